@@ -1,0 +1,47 @@
+//! Embeds the CUDA sources with their digests, for NVRTC to compile at run time.
+
+use std::error::Error;
+use std::fmt::Write;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::PathBuf;
+use std::{env, fs};
+
+const FOLDER: &str = "kernels/cuda";
+
+/// The stem and text of each file with this extension, in order of name.
+fn files(extension: &str) -> std::io::Result<Vec<(String, String)>> {
+    let mut files = Vec::new();
+    for entry in fs::read_dir(FOLDER)? {
+        let path = entry?.path();
+        if let Some(stem) = path.file_stem().filter(|_| path.extension() == Some(extension.as_ref())) {
+            files.push((stem.to_string_lossy().into_owned(), fs::read_to_string(&path)?));
+        }
+    }
+    files.sort();
+    Ok(files)
+}
+
+fn main() -> Result<(), Box<dyn Error>> {
+    println!("cargo::rerun-if-changed={FOLDER}");
+    let headers = files("cuh")?;
+    let mut code = String::from("const HEADERS: &[(&std::ffi::CStr, &std::ffi::CStr)] = &[");
+    for (name, text) in &headers {
+        write!(code, "(c\"{name}.cuh\", c{text:?}),")?;
+    }
+    code.push_str("];\n");
+    let mut all = String::new();
+    for (name, text) in files("cu")? {
+        let mut hasher = DefaultHasher::new();
+        (&text, &headers).hash(&mut hasher);
+        let (item, digest) = (name.to_uppercase(), hasher.finish());
+        writeln!(
+            code,
+            "pub(crate) static {item}: Source = \
+             Source {{ name: {name:?}, text: c{text:?}, headers: HEADERS, digest: {digest} }};"
+        )?;
+        write!(all, "&{item},")?;
+    }
+    writeln!(code, "pub(crate) static ALL: &[&Source] = &[{all}];")?;
+    fs::write(PathBuf::from(env::var("OUT_DIR")?).join("cuda_sources.rs"), code)?;
+    Ok(())
+}

@@ -1,0 +1,144 @@
+//! Allocators, and the memory that they hand out.
+
+use std::alloc::{self, Layout};
+use std::sync::Arc;
+
+use memmap2::{Advice, MmapMut, MmapRaw};
+
+use super::cuda::{CudaDevice, Pinned};
+use super::{Device, Place};
+use crate::error::{Result, ensure, error};
+
+/// Host buffers start on a cache line.
+const ALIGNMENT: usize = 64;
+/// From this size on, host buffers are mapped, so that pages are zeroed only when touched.
+const MAPPED_FROM: usize = 256 << 10;
+
+/// The five allocators of a [`DeviceContext`](super::DeviceContext).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum AllocatorKind {
+    /// Memory on the context's place.
+    Device,
+    /// Ordinary host memory.
+    Host,
+    /// Empty tensors on the context's place, which hold no memory.
+    Zero,
+    /// Empty tensors on the host.
+    HostZero,
+    /// Host memory that a GPU reaches directly; ordinary host memory on other places.
+    Pinned,
+}
+
+impl AllocatorKind {
+    pub(super) const ALL: [Self; 5] = [Self::Device, Self::Host, Self::Zero, Self::HostZero, Self::Pinned];
+}
+
+/// A source of memory for [`Tensor::zeros_in`](crate::Tensor::zeros_in).
+#[derive(Clone)]
+pub struct Allocator {
+    kind: AllocatorKind,
+    place: Place,
+    device: Option<Arc<dyn Device>>,
+}
+
+impl Allocator {
+    pub(crate) const HOST: Self = Self { kind: AllocatorKind::Host, place: Place::Cpu, device: None };
+
+    pub(super) fn new(kind: AllocatorKind, place: Place, device: Option<Arc<dyn Device>>) -> Self {
+        let on_device = matches!(kind, AllocatorKind::Device | AllocatorKind::Zero);
+        Self { kind, place: if on_device { place } else { Place::Cpu }, device }
+    }
+
+    /// Where its memory lies.
+    #[inline]
+    pub fn place(&self) -> Place {
+        self.place
+    }
+
+    /// The device that holds its memory, unless the host does.
+    pub(crate) fn device(&self) -> Option<&Arc<dyn Device>> {
+        self.device.as_ref().filter(|_| self.place != Place::Cpu)
+    }
+
+    /// Host memory comes zeroed; device memory holds anything.
+    pub(crate) fn allocate(&self, bytes: usize) -> Result<Memory> {
+        if bytes == 0 {
+            return Ok(Memory::NONE);
+        }
+        let empty_only = matches!(self.kind, AllocatorKind::Zero | AllocatorKind::HostZero);
+        ensure!(!empty_only, "a zero-size allocator cannot give {bytes} bytes");
+        if let Some(device) = self.device() {
+            let start = device.allocate(bytes)? as *mut u8;
+            return Ok(Memory { start, bytes, owner: Owner::Device(Arc::clone(device)) });
+        }
+        match self.device.as_ref().and_then(CudaDevice::of) {
+            Some(gpu) if self.kind == AllocatorKind::Pinned => {
+                let pinned = gpu.allocate_pinned(bytes)?;
+                Ok(Memory { start: pinned.start(), bytes, owner: Owner::Pinned { _pages: pinned } })
+            }
+            _ => Memory::on_host(bytes)
+                .ok_or_else(|| error!(OutOfMemory, "out of memory: cannot allocate {bytes} bytes")),
+        }
+    }
+}
+
+/// An owned buffer on any place.
+pub(crate) struct Memory {
+    start: *mut u8,
+    bytes: usize,
+    owner: Owner,
+}
+
+enum Owner {
+    Nobody,
+    Heap(Layout),
+    Mapping { _pages: MmapRaw },
+    Pinned { _pages: Pinned },
+    Device(Arc<dyn Device>),
+}
+
+// SAFETY: the buffer is owned, like a `Vec<u8>`, and every owner can free it from any thread.
+unsafe impl Send for Memory {}
+// SAFETY: a shared reference gives out only the address.
+unsafe impl Sync for Memory {}
+
+impl Memory {
+    pub(crate) const NONE: Self =
+        Self { start: std::ptr::without_provenance_mut(ALIGNMENT), bytes: 0, owner: Owner::Nobody };
+
+    fn on_host(bytes: usize) -> Option<Self> {
+        if bytes >= MAPPED_FROM {
+            let pages = MmapRaw::from(MmapMut::map_anon(bytes).ok()?);
+            // Only a hint: a kernel without huge pages refuses it.
+            let _ = pages.advise(Advice::HugePage);
+            return Some(Self { start: pages.as_mut_ptr(), bytes, owner: Owner::Mapping { _pages: pages } });
+        }
+        let layout = Layout::from_size_align(bytes, ALIGNMENT).ok()?;
+        // SAFETY: the only caller has dealt with size 0.
+        let start = unsafe { alloc::alloc_zeroed(layout) };
+        (!start.is_null()).then(|| Self { start, bytes, owner: Owner::Heap(layout) })
+    }
+
+    #[inline]
+    pub(crate) fn start(&self) -> *mut u8 {
+        self.start
+    }
+
+    #[inline]
+    pub(crate) fn bytes(&self) -> usize {
+        self.bytes
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        match &self.owner {
+            // SAFETY: allocated with this layout in `on_host`.
+            Owner::Heap(layout) => unsafe { alloc::dealloc(self.start, *layout) },
+            // SAFETY: this address and size came from this device, and are freed only here.
+            Owner::Device(device) => unsafe { device.free(self.start as u64, self.bytes) },
+            Owner::Nobody | Owner::Mapping { .. } | Owner::Pinned { .. } => {}
+        }
+    }
+}

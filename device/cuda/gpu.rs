@@ -1,0 +1,121 @@
+//! One GPU, as a [`Device`].
+
+use std::any::Any;
+use std::sync::Arc;
+
+use cudarc::driver::result;
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUevent_flags};
+
+use super::driver::{Context, Pinned, checked};
+use super::modules::Modules;
+use super::status::Status;
+use super::{CudaEvent, CudaStream};
+use crate::device::{Device, DeviceEvent, DeviceStream, Stream};
+use crate::error::{Result, error};
+
+pub(crate) struct CudaDevice {
+    pub(super) modules: Modules,
+    pub(crate) status: Status,
+    /// The number of streaming multiprocessors.
+    pub(crate) processors: u32,
+    calc: Arc<CudaStream>,
+    pool: usize,
+    context: Arc<Context>,
+}
+
+impl CudaDevice {
+    pub(crate) fn open(index: u32) -> Result<Self> {
+        let context = Context::retain(index)?;
+        Ok(Self {
+            modules: Modules::new(&context)?,
+            status: Status::new(&context)?,
+            processors: context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+            calc: Arc::new(CudaStream::new(&context)?),
+            pool: create_pool(&context)? as usize,
+            context,
+        })
+    }
+
+    pub(crate) fn of(device: &Arc<dyn Device>) -> Option<&Self> {
+        (&**device as &dyn Any).downcast_ref()
+    }
+
+    /// The GPU that `stream` runs on.
+    pub(crate) fn behind(stream: &Stream) -> Result<&Self> {
+        stream.device().and_then(Self::of).ok_or_else(|| error!(Invalid, "{} is not a GPU", stream.place()))
+    }
+
+    /// Selects this GPU on this thread.
+    pub(crate) fn bind(&self) -> Result<()> {
+        self.context.bind()
+    }
+
+    pub(crate) fn allocate_pinned(&self, bytes: usize) -> Result<Pinned> {
+        Pinned::new(&self.context, bytes)
+    }
+
+    pub(crate) fn timed_event(&self) -> Result<CudaEvent> {
+        CudaEvent::new(&self.context, CUevent_flags::CU_EVENT_DEFAULT)
+    }
+
+    /// Tells this GPU from any other, whatever its index in this process.
+    pub(crate) fn uuid(&self) -> Result<[u8; 16]> {
+        let uuid = checked("identify the GPU", result::device::get_uuid(self.context.device))?;
+        Ok(bytemuck::cast(uuid.bytes))
+    }
+}
+
+/// A pool of our own, so that keeping freed memory does not change other libraries' settings.
+fn create_pool(context: &Context) -> Result<sys::CUmemoryPool> {
+    context.bind()?;
+    let mut keep_everything = u64::MAX;
+    // SAFETY: all-zero properties are valid, and the threshold attribute takes one u64.
+    unsafe {
+        let mut properties: sys::CUmemPoolProps = std::mem::zeroed();
+        properties.allocType = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
+        // The location is a type and an index; cudarc names its fields by CUDA version.
+        let on_device = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32;
+        (&raw mut properties.location).cast::<[i32; 2]>().write([on_device, context.device]);
+        let pool = checked("make a memory pool", result::mem_pool::create(&properties))?;
+        let threshold = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
+        let outcome = result::mem_pool::set_attribute(pool, threshold, (&raw mut keep_everything).cast());
+        checked("set up a memory pool", outcome).map(|()| pool)
+    }
+}
+
+impl Device for CudaDevice {
+    fn calc_stream(&self) -> Arc<dyn DeviceStream> {
+        self.calc.clone()
+    }
+
+    fn create_stream(&self) -> Result<Arc<dyn DeviceStream>> {
+        Ok(Arc::new(CudaStream::new(&self.context)?))
+    }
+
+    fn create_event(&self) -> Result<Box<dyn DeviceEvent>> {
+        Ok(Box::new(CudaEvent::new(&self.context, CUevent_flags::CU_EVENT_DISABLE_TIMING)?))
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<u64> {
+        // SAFETY: the pool and the stream live.
+        let address = unsafe { result::mem_pool::alloc_async(self.pool as _, bytes, self.calc.bind()?) };
+        checked("allocate", address).map_err(|cause| cause.within(format_args!("{bytes} bytes")))
+    }
+
+    unsafe fn free(&self, address: u64, _bytes: usize) {
+        // SAFETY: the caller vouches for the address; the free is ordered after the calc stream.
+        let _ = self.calc.bind().map(|stream| unsafe { result::free_async(address, stream) });
+    }
+
+    fn take_error(&self) -> Result<()> {
+        self.status.take()
+    }
+}
+
+impl Drop for CudaDevice {
+    fn drop(&mut self) {
+        let _ = self.context.bind();
+        // SAFETY: made in `open`. The driver keeps the pool until its pending frees are done.
+        let _ = unsafe { result::mem_pool::destroy(self.pool as _) };
+    }
+}

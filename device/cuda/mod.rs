@@ -1,0 +1,15 @@
+//! NVIDIA GPUs. Every library is opened at run time, so one binary serves hosts with and without.
+
+mod driver;
+mod gpu;
+pub(crate) mod library;
+mod modules;
+pub(crate) mod nvrtc;
+mod status;
+mod stream;
+
+pub(crate) use driver::{Pinned, gpu_count, gpu_name};
+pub(crate) use gpu::CudaDevice;
+pub(crate) use modules::{Argument, Grid, Kernel};
+pub(crate) use nvrtc::Source;
+pub(crate) use stream::{CudaEvent, CudaStream};

@@ -1,0 +1,101 @@
+//! The CPU's comm stream: an in-order queue whose thread starts on first use.
+
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use super::lock;
+use crate::error::{Error, Result};
+
+/// Work for a [`HostQueue`]. It keeps its own result, and must not panic.
+pub(crate) trait HostJob: Send + Sync {
+    fn run(&self);
+}
+
+#[derive(Default)]
+pub(crate) struct HostQueue {
+    shared: Arc<Shared>,
+    submitted: AtomicU64,
+    worker: Mutex<Option<JoinHandle<()>>>,
+}
+
+#[derive(Default)]
+struct Shared {
+    backlog: Mutex<Backlog>,
+    changed: Condvar,
+    finished: AtomicU64,
+}
+
+#[derive(Default)]
+struct Backlog {
+    jobs: VecDeque<Arc<dyn HostJob>>,
+    closed: bool,
+}
+
+impl HostQueue {
+    /// Queues a job and returns its ticket: the number of jobs queued so far.
+    pub(crate) fn submit(&self, job: Arc<dyn HostJob>) -> Result<u64> {
+        let mut worker = lock(&self.worker);
+        if worker.is_none() {
+            let shared = Arc::clone(&self.shared);
+            let started = thread::Builder::new().name("ringops-comm".into()).spawn(move || shared.serve());
+            *worker = Some(started.map_err(|cause| Error::io("start a comm stream", cause))?);
+        }
+        let ticket = self.submitted.fetch_add(1, Ordering::AcqRel) + 1;
+        lock(&self.shared.backlog).jobs.push_back(job);
+        self.shared.changed.notify_all();
+        Ok(ticket)
+    }
+
+    pub(crate) fn last_ticket(&self) -> u64 {
+        self.submitted.load(Ordering::Acquire)
+    }
+
+    pub(crate) fn has_finished(&self, ticket: u64) -> bool {
+        self.shared.finished.load(Ordering::Acquire) >= ticket
+    }
+
+    pub(crate) fn is_idle(&self) -> bool {
+        self.has_finished(self.last_ticket())
+    }
+
+    /// Sleeps until the job with `ticket` has finished, or for `limit`.
+    pub(crate) fn sleep_until(&self, ticket: u64, limit: Duration) {
+        let backlog = lock(&self.shared.backlog);
+        drop(self.shared.changed.wait_timeout_while(backlog, limit, |_| !self.has_finished(ticket)));
+    }
+}
+
+impl Shared {
+    fn serve(&self) {
+        let mut backlog = lock(&self.backlog);
+        loop {
+            if let Some(job) = backlog.jobs.pop_front() {
+                drop(backlog);
+                job.run();
+                drop(job);
+                backlog = lock(&self.backlog);
+                self.finished.fetch_add(1, Ordering::Release);
+                self.changed.notify_all();
+            } else if backlog.closed {
+                return;
+            } else {
+                backlog = self.changed.wait(backlog).unwrap_or_else(PoisonError::into_inner);
+            }
+        }
+    }
+}
+
+impl Drop for HostQueue {
+    fn drop(&mut self) {
+        let Some(worker) = lock(&self.worker).take() else { return };
+        lock(&self.shared.backlog).closed = true;
+        self.shared.changed.notify_all();
+        // A job can hold the last reference to its own queue.
+        if worker.thread().id() != thread::current().id() {
+            let _ = worker.join();
+        }
+    }
+}

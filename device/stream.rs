@@ -1,0 +1,112 @@
+use std::any::Any;
+use std::sync::{Arc, OnceLock};
+
+use super::event::EventPool;
+use super::{Allocator, AllocatorKind, Device, DeviceStream, Event, HostQueue, Place};
+use crate::error::{Result, error};
+
+/// An in-order queue of work on one place. Clones name the same queue.
+///
+/// The CPU's calc stream is the calling thread. A ring's comm stream costs nothing until used.
+#[derive(Clone)]
+pub struct Stream(Arc<Queue>);
+
+struct Queue {
+    place: Place,
+    device: Option<(Arc<dyn Device>, Arc<EventPool>)>,
+    native: OnceLock<Arc<dyn DeviceStream>>,
+    host: Option<HostQueue>,
+}
+
+impl Stream {
+    /// The CPU's calc stream.
+    pub(crate) fn cpu() -> Self {
+        Self(Arc::new(Queue { place: Place::Cpu, device: None, native: OnceLock::new(), host: None }))
+    }
+
+    /// The calc stream of `device`.
+    pub(crate) fn calc(place: Place, device: Arc<dyn Device>) -> Self {
+        let native = OnceLock::from(device.calc_stream());
+        let device = Some((Arc::clone(&device), EventPool::new(device)));
+        Self(Arc::new(Queue { place, device, native, host: None }))
+    }
+
+    /// A new stream on the same place.
+    pub(crate) fn sibling(&self) -> Self {
+        let device = self.0.device.clone();
+        let host = device.is_none().then(HostQueue::default);
+        Self(Arc::new(Queue { place: self.0.place, device, native: OnceLock::new(), host }))
+    }
+
+    /// Where its work runs.
+    #[inline]
+    pub fn place(&self) -> Place {
+        self.0.place
+    }
+
+    /// The vendor's own stream behind this one, for engines and kernels of that vendor.
+    pub fn native<T: DeviceStream>(&self) -> Result<&T> {
+        let native: &dyn Any = self.queue()?;
+        let wanted = std::any::type_name::<T>();
+        native.downcast_ref().ok_or_else(|| error!(Invalid, "a stream on {} is no {wanted}", self.place()))
+    }
+
+    pub(crate) fn queue(&self) -> Result<&dyn DeviceStream> {
+        if let Some(native) = self.0.native.get() {
+            return Ok(&**native);
+        }
+        let device = self.device().ok_or_else(|| error!(Invalid, "the CPU has no device stream"))?;
+        let made = device.create_stream()?;
+        Ok(&**self.0.native.get_or_init(|| made))
+    }
+
+    #[inline]
+    pub(crate) fn device(&self) -> Option<&Arc<dyn Device>> {
+        self.0.device.as_ref().map(|(device, _)| device)
+    }
+
+    /// The queue behind a CPU comm stream.
+    #[inline]
+    pub(crate) fn host_queue(&self) -> Option<&HostQueue> {
+        self.0.host.as_ref()
+    }
+
+    pub(crate) fn is(&self, other: &Stream) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    /// Whether it can have work: a comm stream on a device does not exist until used.
+    pub(crate) fn is_started(&self) -> bool {
+        self.0.native.get().is_some()
+    }
+
+    pub(crate) fn allocator(&self, kind: AllocatorKind) -> Allocator {
+        Allocator::new(kind, self.place(), self.device().cloned())
+    }
+
+    /// Takes an event from the device's pool.
+    pub(crate) fn event(&self) -> Result<Event> {
+        self.0.device.as_ref().map_or(Ok(Event::default()), |(_, pool)| pool.take())
+    }
+
+    pub(crate) fn record(&self, event: &Event) -> Result<()> {
+        event.native().map_or(Ok(()), |event| self.queue()?.record(event))
+    }
+
+    /// An event that stands for the work queued so far.
+    pub(crate) fn mark(&self) -> Result<Event> {
+        let event = self.event()?;
+        self.record(&event)?;
+        Ok(event)
+    }
+
+    /// Holds later work back until `event` is done, without blocking the host.
+    pub(crate) fn wait(&self, event: &Event) -> Result<()> {
+        event.native().map_or(Ok(()), |event| self.queue()?.wait(event))
+    }
+
+    /// Orders later work after what `other` has queued so far.
+    pub(crate) fn follow(&self, other: &Stream) -> Result<()> {
+        if self.is(other) || !other.is_started() { Ok(()) } else { self.wait(&other.mark()?) }
+    }
+}

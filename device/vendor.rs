@@ -1,0 +1,65 @@
+//! What a kind of hardware supplies. CUDA implements these traits, and so can other crates.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use crate::error::Result;
+
+/// One accelerator. Its addresses are opaque to the host, apart from adding byte offsets.
+pub trait Device: Any + Send + Sync {
+    /// The stream that compute runs on; the same one on every call.
+    fn calc_stream(&self) -> Arc<dyn DeviceStream>;
+
+    /// Makes a stream that is not ordered with any other.
+    fn create_stream(&self) -> Result<Arc<dyn DeviceStream>>;
+
+    /// Makes an event. Until it is recorded it counts as done.
+    fn create_event(&self) -> Result<Box<dyn DeviceEvent>>;
+
+    /// Returns the address of `bytes` (never 0) for work queued on the calc stream from now on.
+    fn allocate(&self, bytes: usize) -> Result<u64>;
+
+    /// Gives memory back, without blocking. Work that is already queued may still use it, so it
+    /// must stay valid for that work.
+    ///
+    /// # Safety
+    /// `address` and `bytes` are those of one call to [`Device::allocate`], and are freed once.
+    unsafe fn free(&self, address: u64, bytes: usize);
+
+    /// Takes the error that finished work has left behind, if any. Called after each wait.
+    fn take_error(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// Which ends of a copy are host pointers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CopyDirection {
+    /// From the host. The source must have been read when the call returns.
+    Upload,
+    /// To the host. The destination must have been written when the call returns.
+    Download,
+    /// Within the device.
+    Within,
+}
+
+/// An in-order queue of device work.
+pub trait DeviceStream: Any + Send + Sync {
+    /// Copies `bytes` (never 0) after the work queued so far.
+    ///
+    /// # Safety
+    /// Both ranges are valid, lie where `direction` says, and do not overlap.
+    unsafe fn copy(&self, to: u64, from: u64, bytes: usize, direction: CopyDirection) -> Result<()>;
+
+    /// Makes `event` stand for the work queued so far.
+    fn record(&self, event: &dyn DeviceEvent) -> Result<()>;
+
+    /// Holds later work back until what `event` now stands for is done. Does not block the host.
+    fn wait(&self, event: &dyn DeviceEvent) -> Result<()>;
+}
+
+/// A point in a stream.
+pub trait DeviceEvent: Any + Send + Sync {
+    /// Whether the work before that point is done. Does not block.
+    fn is_done(&self) -> Result<bool>;
+}

@@ -1,0 +1,112 @@
+//! The one error type.
+
+use std::fmt::Display;
+
+/// What went wrong, for callers that react differently to different failures.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A bad argument, program, file or flag, or one past a limit.
+    Invalid,
+    /// A library, device or operator that is needed and absent.
+    Unavailable,
+    /// The operating system refused something.
+    Io,
+    /// Too little host or device memory.
+    OutOfMemory,
+    /// A device or one of its libraries reported a failure.
+    Device,
+    /// Ranks disagree on a call or a setting.
+    Mismatch,
+    /// Ranks wait for each other in a cycle.
+    Deadlock,
+    /// A rank that is needed died, failed or left.
+    PeerLost,
+    /// A wait reached its deadline.
+    Timeout,
+}
+
+/// A failure, with a message that names its cause.
+#[derive(Clone, Debug, thiserror::Error, serde::Serialize, serde::Deserialize)]
+#[error("{}", .0.message)]
+pub struct Error(Box<Details>);
+
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+struct Details {
+    kind: ErrorKind,
+    message: String,
+}
+
+/// The result of everything in this crate that can fail.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+impl Error {
+    /// Makes an error, for operators, devices and engines written outside this crate.
+    #[cold]
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Box::new(Details { kind, message: message.into() }))
+    }
+
+    /// The class of the failure.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// Puts `place` (a file, an operator, a rank) before the message.
+    #[cold]
+    pub(crate) fn within(mut self, place: impl Display) -> Self {
+        self.0.message = format!("{place}: {}", self.0.message);
+        self
+    }
+
+    /// Describes a failed system call; `action` completes "cannot ...".
+    #[cold]
+    pub(crate) fn io(action: impl Display, cause: impl Into<std::io::Error>) -> Self {
+        let cause = cause.into();
+        let kind = match cause.kind() {
+            std::io::ErrorKind::OutOfMemory => ErrorKind::OutOfMemory,
+            _ => ErrorKind::Io,
+        };
+        Self::new(kind, format!("cannot {action}: {cause}"))
+    }
+}
+
+/// Builds an [`Error`] of the named kind from a format string.
+macro_rules! error {
+    ($kind:ident, $($message:tt)+) => {
+        $crate::error::Error::new($crate::error::ErrorKind::$kind, format!($($message)+))
+    };
+}
+
+/// Returns an [`ErrorKind::Invalid`] error unless the condition holds.
+macro_rules! ensure {
+    ($condition:expr, $($message:tt)+) => {{
+        let holds: bool = $condition;
+        if !holds {
+            return Err($crate::error::error!(Invalid, $($message)+));
+        }
+    }};
+}
+
+pub(crate) use {ensure, error};
+
+/// The end of a message about an unknown name: the nearest known one, if any is near.
+pub(crate) fn suggestion<'a>(unknown: &str, known: impl IntoIterator<Item = &'a str>) -> String {
+    const LONGEST_NAME: usize = 100;
+    if unknown.len() > LONGEST_NAME {
+        return String::new();
+    }
+    let lower = unknown.to_lowercase();
+    let scored = known
+        .into_iter()
+        .map(|name| (strsim::normalized_damerau_levenshtein(&lower, &name.to_lowercase()), name));
+    match scored.max_by(|a, b| a.0.total_cmp(&b.0).then(b.1.cmp(a.1))) {
+        Some((likeness, name)) if likeness >= 0.5 => format!("; did you mean `{name}`?"),
+        _ => String::new(),
+    }
+}
+
+/// Joins items with commas, for messages.
+pub(crate) fn list<T: Display>(items: impl IntoIterator<Item = T>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+}

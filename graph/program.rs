@@ -1,0 +1,56 @@
+use std::collections::BTreeMap;
+
+use crate::ops::OpDesc;
+use crate::tensor::TensorSpec;
+
+/// One rank's static graph: operators that run in order over named variables.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Program {
+    pub(crate) ops: Vec<OpDesc>,
+    pub(crate) variables: BTreeMap<String, Variable>,
+    /// What to return when the caller names nothing: the `fetch` key, or the `fetch` operators'
+    /// variables by column.
+    pub(crate) fetch: Vec<String>,
+    /// Each ring's groups of ranks, from the `[rings]` table.
+    pub(crate) rings: BTreeMap<u32, Vec<Vec<usize>>>,
+}
+
+/// What a program declares about a variable.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Variable {
+    /// Absent unless it is a dense tensor of one of our dtypes.
+    pub(crate) spec: Option<TensorSpec>,
+    /// It keeps its value from one run to the next.
+    pub(crate) persistable: bool,
+}
+
+impl Program {
+    /// A program with no operators.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Declares an input, which keeps the value that was fed for one run.
+    pub fn input(&mut self, name: impl Into<String>, spec: TensorSpec) -> &mut Self {
+        self.variables.insert(name.into(), Variable { spec: Some(spec), persistable: false });
+        self
+    }
+
+    /// Declares a persistable input, which carries its value from one run to the next.
+    pub fn parameter(&mut self, name: impl Into<String>, spec: TensorSpec) -> &mut Self {
+        self.variables.insert(name.into(), Variable { spec: Some(spec), persistable: true });
+        self
+    }
+
+    /// Appends an operator.
+    pub fn push(&mut self, op: OpDesc) -> &mut Self {
+        self.ops.push(op);
+        self
+    }
+
+    /// Declares a ring; each rank joins the group that holds it, in the order given.
+    pub fn ring(&mut self, id: u32, groups: Vec<Vec<usize>>) -> &mut Self {
+        self.rings.insert(id, groups);
+        self
+    }
+}

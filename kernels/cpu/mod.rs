@@ -1,0 +1,6 @@
+//! Kernels for the host, with the widest SIMD that the processor has.
+
+mod level;
+pub(crate) mod reduce;
+
+pub(crate) use level::Level;

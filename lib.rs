@@ -1,0 +1,21 @@
+//! Collective operators for static ML graphs, with PaddlePaddle's names and meanings, and the
+//! executor that runs them.
+
+mod device;
+mod error;
+mod flags;
+mod graph;
+mod kernels;
+mod ops;
+mod tensor;
+
+pub use device::{
+    Allocator, AllocatorKind, CopyDirection, Device, DeviceContext, DeviceEvent, DeviceStream, Place, Stream,
+};
+pub use error::{Error, ErrorKind, Result};
+pub use flags::{Flag, Flags};
+pub use graph::Program;
+pub use half::{bf16, f16};
+pub use kernels::Reduction;
+pub use ops::{Attr, OpDesc};
+pub use tensor::{DType, Element, InOut, Shape, Tensor, TensorSpec, TensorView, TensorViewMut};

@@ -1,0 +1,3 @@
+//! The `ringops` command.
+
+fn main() {}

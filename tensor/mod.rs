@@ -1,0 +1,13 @@
+//! Tensors: element types, shapes, owned storage, borrowed views and files.
+
+mod copy;
+mod dtype;
+mod owned;
+mod shape;
+mod view;
+
+pub use dtype::{DType, Element};
+pub(crate) use dtype::{sealed::Convert, with_element};
+pub use owned::Tensor;
+pub use shape::{Shape, TensorSpec};
+pub use view::{InOut, TensorView, TensorViewMut};
