@@ -2,5 +2,6 @@
 
 mod level;
 pub(crate) mod reduce;
+mod simd;
 
 pub(crate) use level::Level;

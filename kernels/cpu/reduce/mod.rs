@@ -1,0 +1,90 @@
+//! Elementwise reduction of several buffers, in their order and in one pass.
+//!
+//! Every level gives the same bits, wherever an element lies in its buffer. f16 and bf16
+//! accumulate in f32 and round once. Max and min keep the earlier of -0 and +0. Every NaN result
+//! is [`Float::NAN`](super::simd::Float::NAN). A single source is copied as it is.
+
+mod partial;
+#[cfg(test)]
+mod tests;
+
+use self::partial::{Partial, Reducible};
+use super::Level;
+use super::simd::{Isa, with_isa};
+use crate::kernels::Reduction;
+use crate::tensor::{DType, with_element};
+
+/// Writes `((sources[0] op sources[1]) op ...)` for `count` elements to `target`.
+///
+/// # Safety
+/// There is at least one source. Every pointer is aligned for `dtype` and valid for `count`
+/// elements. `target` is exactly one of the sources, or overlaps none.
+pub(crate) type Reduce = unsafe fn(sources: &[*const u8], target: *mut u8, count: usize);
+
+/// The kernel for this processor. Bools are reduced as `u8`, with max or min.
+pub(crate) fn select(dtype: DType, reduction: Reduction) -> Reduce {
+    select_at(Level::detect(), dtype, reduction)
+}
+
+/// The kernel for a level that this processor runs.
+fn select_at(level: Level, dtype: DType, reduction: Reduction) -> Reduce {
+    with_isa!(level, I => with_element!(dtype, T => {
+        const KERNELS: [Reduce; Reduction::ALL.len()] =
+            [kernel::<I, T, 0>, kernel::<I, T, 1>, kernel::<I, T, 2>, kernel::<I, T, 3>, kernel::<I, T, 4>];
+        KERNELS[reduction as usize]
+    }))
+}
+
+/// A [`Reduce`] for `Reduction::ALL[OP]`, on a processor that has `I`.
+unsafe fn kernel<I: Isa, T: Reducible, const OP: usize>(
+    sources: &[*const u8],
+    target: *mut u8,
+    count: usize,
+) {
+    let target = target.cast::<T>();
+    // SAFETY: the caller vouches for the instruction set and the pointers.
+    unsafe {
+        match *sources {
+            [only] if only.cast() == target => {}
+            [only] => target.copy_from_nonoverlapping(only.cast(), count),
+            _ => I::enable(
+                #[inline(always)]
+                || {
+                    let done = fold::<T, T::Block<I>, OP>(sources, target, 0, count);
+                    fold::<T, T::Single, OP>(sources, target, done, count);
+                },
+            ),
+        }
+    }
+}
+
+/// Reduces whole `P`s from element `start` on, and returns where the last one ends.
+///
+/// # Safety
+/// As for [`Reduce`], and the processor has the instructions of `P`.
+#[inline(always)]
+unsafe fn fold<T, P: Partial<T>, const OP: usize>(
+    sources: &[*const u8],
+    target: *mut T,
+    mut start: usize,
+    count: usize,
+) -> usize {
+    let reduction = const { Reduction::ALL[OP] };
+    let [first, second, ref rest @ ..] = *sources else { return start };
+    while count - start >= P::WIDTH {
+        // SAFETY: the block lies within `count`, and is written after every source's was read.
+        unsafe {
+            let mut total = P::load(first.cast::<T>().add(start));
+            total = total.combine(P::load(second.cast::<T>().add(start)), reduction);
+            for source in rest {
+                total = total.combine(P::load(source.cast::<T>().add(start)), reduction);
+            }
+            if matches!(reduction, Reduction::Avg) {
+                total = total.divide(sources.len());
+            }
+            total.store(target.add(start));
+        }
+        start += P::WIDTH;
+    }
+    start
+}

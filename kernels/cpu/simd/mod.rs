@@ -1,0 +1,157 @@
+//! Float lanes, so that a kernel is written once and compiled for every [`Level`](super::Level).
+//!
+//! A kernel is generic over an [`Isa`] and runs inside [`Isa::enable`]. Everything that it calls
+//! there must be `#[inline(always)]`: any other function is compiled without the instruction set.
+
+mod arrays;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+use std::ops::{Add, Div, Mul, Sub};
+
+use half::{bf16, f16};
+
+pub(crate) use self::arrays::{Portable, Scalar};
+#[cfg(target_arch = "x86_64")]
+pub(crate) use self::x86::{Avx2, Avx512};
+use crate::tensor::Element;
+
+/// An instruction set and its vectors.
+pub(crate) trait Isa {
+    type F32: Holds<f32> + Holds<f16> + Holds<bf16> + Lanes<Real = f32>;
+    type F64: Holds<f64> + Lanes<Real = f64>;
+
+    /// Runs `kernel`, an `#[inline(always)]` closure, compiled for this instruction set.
+    ///
+    /// # Safety
+    /// The processor has it.
+    unsafe fn enable<R>(kernel: impl FnOnce() -> R) -> R;
+}
+
+/// Evaluates `$body` with `$alias` naming the [`Isa`] of a level.
+macro_rules! with_isa {
+    ($level:expr, $alias:ident => $body:expr) => {
+        match $level {
+            #[cfg(target_arch = "x86_64")]
+            $crate::kernels::cpu::Level::Avx512 => {
+                type $alias = $crate::kernels::cpu::simd::Avx512;
+                $body
+            }
+            #[cfg(target_arch = "x86_64")]
+            $crate::kernels::cpu::Level::Avx2 => {
+                type $alias = $crate::kernels::cpu::simd::Avx2;
+                $body
+            }
+            _ => {
+                type $alias = $crate::kernels::cpu::simd::Portable;
+                $body
+            }
+        }
+    };
+}
+pub(crate) use with_isa;
+
+/// The four operations, rounded as IEEE 754 says.
+pub(crate) trait Arithmetic:
+    Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self>
+{
+}
+
+impl<T: Copy + Add<Output = T> + Sub<Output = T> + Mul<Output = T> + Div<Output = T>> Arithmetic for T {}
+
+/// A vector of floats. Making one is unsafe, so having one proves that its instructions exist.
+pub(crate) trait Lanes: Arithmetic {
+    type Real: Real;
+    const WIDTH: usize;
+
+    /// # Safety
+    /// The processor has this vector's instruction set.
+    unsafe fn splat(value: Self::Real) -> Self;
+
+    /// Another vector, with `value` in every lane.
+    #[inline(always)]
+    fn filled(self, value: Self::Real) -> Self {
+        // SAFETY: `self` exists.
+        unsafe { Self::splat(value) }
+    }
+
+    /// `self` where it is greater than `other`; else, ties and NaN included, `other`.
+    fn larger(self, other: Self) -> Self;
+
+    /// `self` where it is less than `other`; else, ties and NaN included, `other`.
+    fn smaller(self, other: Self) -> Self;
+
+    /// `then` where `self` is NaN, else `otherwise`.
+    fn where_nan(self, then: Self, otherwise: Self) -> Self;
+}
+
+/// Lanes that `WIDTH` elements of `T` are read into and written from. Which lane holds which
+/// element is unspecified, but both directions agree.
+pub(crate) trait Holds<T>: Lanes {
+    /// # Safety
+    /// As for [`Lanes::splat`], and `from` is valid for `WIDTH` elements.
+    unsafe fn load(from: *const T) -> Self;
+
+    /// Rounds to nearest, ties to even. Every NaN becomes [`Float::NAN`].
+    ///
+    /// # Safety
+    /// `to` is valid for `WIDTH` elements.
+    unsafe fn store(self, to: *mut T);
+}
+
+/// An element type of floats.
+pub(crate) trait Float: Element {
+    /// The type that arithmetic on it is done in.
+    type Wide: Real;
+    type Lanes<I: Isa>: Holds<Self> + Lanes<Real = Self::Wide>;
+    /// The one NaN that kernels write: every bit but the sign, as on NVIDIA's GPUs.
+    const NAN: Self;
+
+    fn widen(self) -> Self::Wide;
+    fn narrow(value: Self::Wide) -> Self;
+}
+
+/// `f32` or `f64`.
+pub(crate) trait Real: Float<Wide = Self> + Arithmetic {
+    fn is_nan(self) -> bool;
+}
+
+macro_rules! floats {
+    ($($type:ty: $wide:ty, $lanes:ident, $nan:expr, $narrow:expr;)+) => {$(
+        impl Float for $type {
+            type Wide = $wide;
+            type Lanes<I: Isa> = I::$lanes;
+            const NAN: Self = <$type>::from_bits($nan);
+
+            #[inline(always)]
+            fn widen(self) -> $wide {
+                self.into()
+            }
+
+            #[inline(always)]
+            fn narrow(value: $wide) -> Self {
+                if value.is_nan() { <Self as Float>::NAN } else { $narrow(value) }
+            }
+        }
+    )+};
+}
+
+floats! {
+    f16: f32, F32, u16::MAX >> 1, f16::from_f32;
+    bf16: f32, F32, u16::MAX >> 1, bf16::from_f32;
+    f32: f32, F32, u32::MAX >> 1, f32::from;
+    f64: f64, F64, u64::MAX >> 1, f64::from;
+}
+
+macro_rules! reals {
+    ($($type:ty),+) => {$(
+        impl Real for $type {
+            #[inline(always)]
+            fn is_nan(self) -> bool {
+                self.is_nan()
+            }
+        }
+    )+};
+}
+
+reals!(f32, f64);

@@ -1,0 +1,205 @@
+//! Lanes for AVX2 and AVX-512.
+//!
+//! A vector is two registers. One register of bf16 widens into them without a shuffle, the even
+//! elements into the first and the odd ones into the second.
+
+use std::arch::x86_64::*;
+use std::ops::{Add, Div, Mul, Sub};
+
+use half::{bf16, f16};
+
+use super::{Float, Holds, Isa, Lanes};
+
+pub(crate) struct Avx2;
+pub(crate) struct Avx512;
+
+impl Isa for Avx2 {
+    type F32 = F32x16;
+    type F64 = F64x8;
+
+    #[inline]
+    #[target_feature(enable = "avx2,fma,f16c")]
+    unsafe fn enable<R>(kernel: impl FnOnce() -> R) -> R {
+        kernel()
+    }
+}
+
+impl Isa for Avx512 {
+    type F32 = F32x32;
+    type F64 = F64x16;
+
+    #[inline]
+    #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl")]
+    unsafe fn enable<R>(kernel: impl FnOnce() -> R) -> R {
+        kernel()
+    }
+}
+
+/// The vector whose registers are `$body` of the named vectors' registers.
+macro_rules! each {
+    ($($vector:ident),+ => $body:expr) => {
+        // SAFETY: a vector exists, so its instructions do.
+        unsafe { Self({ $(let $vector = $vector.0;)+ $body }, { $(let $vector = $vector.1;)+ $body }) }
+    };
+}
+
+/// Methods of two vectors that are one instruction.
+macro_rules! binary {
+    ($($method:ident $instruction:ident),+) => {$(
+        #[inline(always)]
+        fn $method(self, other: Self) -> Self {
+            let this = self;
+            each!(this, other => $instruction(this, other))
+        }
+    )+};
+}
+
+macro_rules! vector {
+    (
+        $name:ident($register:ty) of $real:ty:
+        $splat:ident $load:ident $store:ident $add:ident $sub:ident $mul:ident $div:ident $max:ident $min:ident,
+        where_nan($test:ident, $then:ident, $otherwise:ident) = $where_nan:expr,
+    ) => {
+        #[derive(Clone, Copy)]
+        pub(crate) struct $name($register, $register);
+
+        impl Add for $name { type Output = Self; binary!(add $add); }
+        impl Sub for $name { type Output = Self; binary!(sub $sub); }
+        impl Mul for $name { type Output = Self; binary!(mul $mul); }
+        impl Div for $name { type Output = Self; binary!(div $div); }
+
+        impl Lanes for $name {
+            type Real = $real;
+            const WIDTH: usize = size_of::<Self>() / size_of::<$real>();
+
+            #[inline(always)]
+            unsafe fn splat(value: $real) -> Self {
+                // SAFETY: the caller vouches for the instructions.
+                unsafe { Self($splat(value), $splat(value)) }
+            }
+
+            binary!(larger $max, smaller $min);
+
+            #[inline(always)]
+            fn where_nan(self, $then: Self, $otherwise: Self) -> Self {
+                let $test = self;
+                each!($test, $then, $otherwise => $where_nan)
+            }
+        }
+
+        impl Holds<$real> for $name {
+            #[inline(always)]
+            unsafe fn load(from: *const $real) -> Self {
+                // SAFETY: the caller vouches for the instructions and the elements.
+                unsafe { Self($load(from), $load(from.add(Self::WIDTH / 2))) }
+            }
+
+            #[inline(always)]
+            unsafe fn store(self, to: *mut $real) {
+                let Self(low, high) = self.where_nan(self.filled(Float::NAN), self);
+                // SAFETY: the caller vouches for the elements.
+                unsafe {
+                    $store(to, low);
+                    $store(to.add(Self::WIDTH / 2), high);
+                }
+            }
+        }
+    };
+}
+
+vector! {
+    F32x16(__m256) of f32:
+    _mm256_set1_ps _mm256_loadu_ps _mm256_storeu_ps
+    _mm256_add_ps _mm256_sub_ps _mm256_mul_ps _mm256_div_ps _mm256_max_ps _mm256_min_ps,
+    where_nan(x, a, b) = _mm256_blendv_ps(b, a, _mm256_cmp_ps::<_CMP_UNORD_Q>(x, x)),
+}
+
+vector! {
+    F64x8(__m256d) of f64:
+    _mm256_set1_pd _mm256_loadu_pd _mm256_storeu_pd
+    _mm256_add_pd _mm256_sub_pd _mm256_mul_pd _mm256_div_pd _mm256_max_pd _mm256_min_pd,
+    where_nan(x, a, b) = _mm256_blendv_pd(b, a, _mm256_cmp_pd::<_CMP_UNORD_Q>(x, x)),
+}
+
+vector! {
+    F32x32(__m512) of f32:
+    _mm512_set1_ps _mm512_loadu_ps _mm512_storeu_ps
+    _mm512_add_ps _mm512_sub_ps _mm512_mul_ps _mm512_div_ps _mm512_max_ps _mm512_min_ps,
+    where_nan(x, a, b) = _mm512_mask_blend_ps(_mm512_cmp_ps_mask::<_CMP_UNORD_Q>(x, x), b, a),
+}
+
+vector! {
+    F64x16(__m512d) of f64:
+    _mm512_set1_pd _mm512_loadu_pd _mm512_storeu_pd
+    _mm512_add_pd _mm512_sub_pd _mm512_mul_pd _mm512_div_pd _mm512_max_pd _mm512_min_pd,
+    where_nan(x, a, b) = _mm512_mask_blend_pd(_mm512_cmp_pd_mask::<_CMP_UNORD_Q>(x, x), b, a),
+}
+
+/// The 16-bit floats, for a vector of `f32`.
+macro_rules! halves {
+    (
+        $name:ident, f16 in $halves:ty: $widen:ident $narrow:ident,
+        bf16 in $words:ty: $floats:ident $bits:ident $splat:ident $add:ident $and:ident $or:ident
+        $left:ident $right:ident,
+    ) => {
+        impl Holds<f16> for $name {
+            #[inline(always)]
+            unsafe fn load(from: *const f16) -> Self {
+                // SAFETY: the caller vouches for the instructions and the elements.
+                unsafe {
+                    let [low, high] = from.cast::<[$halves; 2]>().read_unaligned();
+                    Self($widen(low), $widen(high))
+                }
+            }
+
+            #[inline(always)]
+            unsafe fn store(self, to: *mut f16) {
+                const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT;
+                let Self(low, high) = self.where_nan(self.filled(Float::NAN), self);
+                // SAFETY: the caller vouches for the elements.
+                unsafe {
+                    to.cast::<$halves>().write_unaligned($narrow::<NEAREST>(low));
+                    to.cast::<$halves>().add(1).write_unaligned($narrow::<NEAREST>(high));
+                }
+            }
+        }
+
+        impl Holds<bf16> for $name {
+            #[inline(always)]
+            unsafe fn load(from: *const bf16) -> Self {
+                // SAFETY: the caller vouches for the instructions and the elements.
+                unsafe {
+                    let pairs = from.cast::<$words>().read_unaligned();
+                    Self($floats($left::<16>(pairs)), $floats($and(pairs, $splat(!0xffff))))
+                }
+            }
+
+            #[inline(always)]
+            unsafe fn store(self, to: *mut bf16) {
+                // The low half of this NaN is clear, so rounding does not carry out of it.
+                let clean = self.where_nan(self.filled(f32::from_bits(0x7fff_0000)), self);
+                let Self(even, odd) = each!(clean => {
+                    let last_kept = $and($right::<16>($bits(clean)), $splat(1));
+                    $floats($add($add($bits(clean), $splat(0x7fff)), last_kept))
+                });
+                // SAFETY: the caller vouches for the elements.
+                unsafe {
+                    let pairs = $or($right::<16>($bits(even)), $and($bits(odd), $splat(!0xffff)));
+                    to.cast::<$words>().write_unaligned(pairs);
+                }
+            }
+        }
+    };
+}
+
+halves! {
+    F32x16, f16 in __m128i: _mm256_cvtph_ps _mm256_cvtps_ph,
+    bf16 in __m256i: _mm256_castsi256_ps _mm256_castps_si256 _mm256_set1_epi32 _mm256_add_epi32
+    _mm256_and_si256 _mm256_or_si256 _mm256_slli_epi32 _mm256_srli_epi32,
+}
+
+halves! {
+    F32x32, f16 in __m256i: _mm512_cvtph_ps _mm512_cvtps_ph,
+    bf16 in __m512i: _mm512_castsi512_ps _mm512_castps_si512 _mm512_set1_epi32 _mm512_add_epi32
+    _mm512_and_si512 _mm512_or_si512 _mm512_slli_epi32 _mm512_srli_epi32,
+}
