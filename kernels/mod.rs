@@ -5,5 +5,6 @@
 pub(crate) mod cpu;
 pub(crate) mod cuda;
 mod reduction;
+pub(crate) mod sample;
 
 pub use reduction::Reduction;

@@ -1,5 +1,7 @@
 //! Kernels for NVIDIA GPUs: each `.cu` file beside the Rust that launches it.
 
+pub(super) mod sample;
+
 use crate::device::Stream;
 use crate::device::cuda::CudaDevice;
 use crate::error::Result;

@@ -1,0 +1,323 @@
+// Class sampling. The launches, in order:
+//   describe  this rank's header, for the ranks to exchange (only with several ranks)
+//   sort      sorts each tile of labels
+//   merge     joins WAYS sorted runs into one, until one is left
+//   tally     keeps the distinct labels, checks them and the headers, and places each shard's
+//   fill      writes the negatives
+//   finish    remaps the labels; writes the positives and replaces those that `fill` drew
+// kernels/cpu/sample.rs explains the draw, and gives the same results.
+#include "common.cuh"
+
+// These two are also in sample.rs. `describe`, `sort` and `tally` run TILE threads a block.
+constexpr int TILE = 1024;
+constexpr int WAYS = 8;
+
+constexpr uint32 WARP = 0xffffffffu;
+constexpr int64 LARGEST = 0x7fffffffffffffffll;
+
+struct Header {
+    int64 num_classes, num_samples, batch, digest;
+};
+
+// What the host knows.
+struct Job {
+    int64 num_classes, num_samples, batch, rank, nranks, most_classes;
+};
+
+struct Faults {
+    Fault samples_differ, batches_differ, labels_differ, bad_header, label_out_of_range;
+};
+
+// What `tally` finds. After a fault there are no positives and no distinct labels.
+struct Totals {
+    int64 positives, distinct;
+};
+
+struct Span {
+    int64 start;   // The shard's first class.
+    int64 first;   // The index of its first positive among the distinct labels.
+    int64 offset;  // The index of its first sample among all ranks' samples.
+};
+
+__device__ uint64 mix(uint64 value) {
+    value += 0x9e3779b97f4a7c15ull;
+    value = (value ^ value >> 30) * 0xbf58476d1ce4e5b9ull;
+    value = (value ^ value >> 27) * 0x94d049bb133111ebull;
+    return value ^ value >> 31;
+}
+
+// The first index in 0..count for which `before` is false; it is true for all earlier ones.
+template <typename Before> __device__ int64 partition_point(int64 count, Before before) {
+    int64 low = 0, high = count;
+    while (low < high) {
+        int64 middle = (low + high) >> 1;
+        if (before(middle)) low = middle + 1;
+        else high = middle;
+    }
+    return low;
+}
+
+// kernels/cpu/permutation.rs, value for value.
+struct Permutation {
+    static constexpr uint32 LEAST_BITS = 2, PAIR_BITS = 16, MOST_ROUNDS = 2 * (1 + PAIR_BITS / LEAST_BITS);
+
+    uint64 size;
+    uint32 bits, radix, rounds;
+    const uint64 *keys;
+
+    // The whole block constructs it together.
+    __device__ Permutation(uint64 key, uint64 size) : size(size) {
+        __shared__ uint64 round_keys[MOST_ROUNDS];
+        if (threadIdx.x < MOST_ROUNDS) round_keys[threadIdx.x] = mix(key + threadIdx.x) | 1ull << 32;
+        __syncthreads();
+        keys = round_keys;
+        bits = max(uint32(63 - __clzll(size | 1)) / 2, LEAST_BITS);
+        radix = max(uint32((size + (1ull << bits) - 1) >> bits), 1u << LEAST_BITS);
+        rounds = 2 * max(1 + (PAIR_BITS + bits - 1) / bits, 3u);
+    }
+
+    __device__ uint32 hash(uint32 round, uint32 digit) const {
+        uint64 key = keys[round];
+        uint32 spread = digit * uint32(key >> 32) + uint32(key);
+        return (spread ^ spread >> 16) * 0x9e3779b1u;
+    }
+
+    // `value` is below the size, or the walk might not end.
+    template <bool INVERSE> __device__ uint64 apply(uint64 value) const {
+        uint32 mask = (1u << bits) - 1, low = uint32(value) & mask, high = uint32(value >> bits);
+        do {
+            for (uint32 round = 0; round < rounds; round += 2) {
+                if (INVERSE) {
+                    low = (low - (hash(rounds - 1 - round, high) >> (32 - bits))) & mask;
+                    high -= __umulhi(hash(rounds - 2 - round, low), radix);
+                    high = min(high, high + radix);
+                } else {
+                    high += __umulhi(hash(round, low), radix);
+                    high = min(high, high - radix);
+                    low = (low + (hash(round + 1, high) >> (32 - bits))) & mask;
+                }
+            }
+            value = uint64(high) << bits | low;
+        } while (value >= size);
+        return value;
+    }
+};
+
+// One block.
+template <typename T> __device__ void describe(Job job, const T *labels, Header *header) {
+    __shared__ uint64 digest;
+    if (threadIdx.x == 0) digest = 0;
+    __syncthreads();
+    uint64 sum = 0;
+    GRID_LOOP(position, job.batch) sum += mix(mix(position) ^ uint64(int64(labels[position])));
+    for (int step = 16; step > 0; step >>= 1) sum += __shfl_xor_sync(WARP, sum, step);
+    if (threadIdx.x % 32 == 0) atomicAdd(&digest, sum);
+    __syncthreads();
+    if (threadIdx.x == 0) *header = {job.num_classes, job.num_samples, job.batch, int64(digest)};
+}
+
+// A bitonic sort with a label in each thread, and a block for each tile.
+template <typename T> __device__ void sort(int64 batch, const T *labels, int64 *sorted) {
+    __shared__ int64 tile[TILE];
+    int thread = threadIdx.x;
+    int64 position = int64(blockIdx.x) * TILE + thread;
+    int64 label = position < batch ? int64(labels[position]) : LARGEST;
+#pragma unroll
+    for (int width = 2; width <= TILE; width <<= 1) {
+#pragma unroll
+        for (int step = width >> 1; step > 0; step >>= 1) {
+            int64 other;
+            if (step < 32) {
+                other = __shfl_xor_sync(WARP, label, step);
+            } else {
+                tile[thread] = label;
+                __syncthreads();
+                other = tile[thread ^ step];
+                __syncthreads();
+            }
+            bool keeps_less = ((thread & width) == 0) == ((thread & step) == 0);
+            if ((other < label) == keeps_less) label = other;
+        }
+    }
+    if (position < batch) sorted[position] = label;
+}
+
+// Each label finds its place by searching all runs of its group side by side; among equal labels,
+// those that come earlier stay earlier. `run` is a power of two.
+extern "C" __global__ void sample_merge(int64 batch, int64 run, const int64 *from, int64 *to) {
+    GRID_LOOP(position, batch) {
+        int64 label = from[position], group = position & ~(run * WAYS - 1);
+        int64 before[WAYS] = {};
+        for (int64 step = run; step > 0; step >>= 1) {
+#pragma unroll
+            for (int way = 0; way < WAYS; way++) {
+                int64 probe = group + way * run + before[way] + step - 1;
+                bool exists = before[way] + step <= run && probe < batch;
+                int64 other = from[exists ? probe : position];
+                if (exists && (other < label || (other == label && probe < position))) before[way] += step;
+            }
+        }
+        int64 place = group;
+#pragma unroll
+        for (int way = 0; way < WAYS; way++) place += before[way];
+        to[place] = label;
+    }
+}
+
+// Copies the first of each run of equal labels, and returns their number to the whole block.
+__device__ int64 keep_distinct(int64 batch, const int64 *sorted, int64 *distinct) {
+    constexpr int ROWS = 8;  // A warp takes this many rows of 32 labels at a time.
+    __shared__ int warp_counts[TILE / 32];
+    int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    int64 count = 0;
+    for (int64 base = 0; base < batch; base += TILE * ROWS) {
+        int64 labels[ROWS];
+        bool is_new[ROWS];
+#pragma unroll
+        for (int row = 0; row < ROWS; row++) {
+            int64 position = base + (warp * ROWS + row) * 32 + lane, within = min(position, batch - 1);
+            labels[row] = sorted[within];
+            is_new[row] = (position < batch) & ((position == 0) | (sorted[max(within - 1, 0ll)] != labels[row]));
+        }
+        int places[ROWS], in_warp = 0;
+#pragma unroll
+        for (int row = 0; row < ROWS; row++) {
+            uint32 votes = __ballot_sync(WARP, is_new[row]);
+            places[row] = in_warp + __popc(votes & ((1u << lane) - 1));
+            in_warp += __popc(votes);
+        }
+        if (lane == 0) warp_counts[warp] = in_warp;
+        __syncthreads();
+        int running = warp_counts[lane];
+        for (int step = 1; step < 32; step <<= 1) {
+            int earlier = __shfl_up_sync(WARP, running, step);
+            if (lane >= step) running += earlier;
+        }
+        int64 warp_start = count + __shfl_sync(WARP, running, warp) - in_warp;
+        count += __shfl_sync(WARP, running, 31);
+#pragma unroll
+        for (int row = 0; row < ROWS; row++) {
+            if (is_new[row]) distinct[warp_start + places[row]] = labels[row];
+        }
+        __syncthreads();
+    }
+    return count;
+}
+
+// Checks that the ranks agree, and writes each shard's start, then the class total.
+__device__ bool place_shards(const Job &job, const Header *headers, Span *spans, const Faults &faults) {
+    int64 start = 0;
+    for (int64 rank = 0; rank < job.nranks; rank++) {
+        Header alone = {job.num_classes, job.num_samples, job.batch, 0};
+        Header first = headers ? headers[0] : alone, header = headers ? headers[rank] : alone;
+        if (header.num_samples != first.num_samples) {
+            faults.samples_differ.report(rank, first.num_samples, header.num_samples);
+        } else if (header.batch != first.batch) {
+            faults.batches_differ.report(rank, first.batch, header.batch);
+        } else if (header.digest != first.digest) {
+            faults.labels_differ.report(rank);
+        } else if (header.num_classes < job.num_samples || header.num_classes > job.most_classes ||
+                   (rank == job.rank && header.num_classes != job.num_classes)) {
+            faults.bad_header.report(rank, header.num_classes);
+        } else {
+            spans[rank].start = start;
+            start += header.num_classes;
+            continue;
+        }
+        return false;
+    }
+    spans[job.nranks].start = start;
+    return true;
+}
+
+// One block. `headers` is null for one rank. `spans` has an entry for each rank, and one more.
+extern "C" __global__ void __launch_bounds__(TILE)
+    sample_tally(Job job, const Header *headers, const int64 *sorted, int64 *distinct, Span *spans, Totals *totals,
+                 Faults faults) {
+    int64 count = keep_distinct(job.batch, sorted, distinct);
+    bool valid = true;
+    if (threadIdx.x == 0) {
+        *totals = {0, 0};
+        valid = place_shards(job, headers, spans, faults);
+        if (valid && count > 0) {
+            int64 least = distinct[0], most = distinct[count - 1], total = spans[job.nranks].start;
+            valid = least >= 0 && most < total;
+            if (!valid) faults.label_out_of_range.report(least < 0 ? least : most, total);
+        }
+    }
+    if (!__syncthreads_and(valid)) return;
+    for (int64 rank = 1 + threadIdx.x; rank < job.nranks; rank += TILE) {
+        int64 start = spans[rank].start;
+        spans[rank].first = partition_point(count, [=](int64 index) { return distinct[index] < start; });
+    }
+    __syncthreads();
+    if (threadIdx.x != 0) return;
+    spans[0].first = 0;
+    spans[job.nranks].first = count;
+    int64 offset = 0;
+    for (int64 rank = 0; rank < job.nranks; rank++) {
+        spans[rank].offset = offset;
+        offset += max(spans[rank + 1].first - spans[rank].first, job.num_samples);
+    }
+    *totals = {spans[job.rank + 1].first - spans[job.rank].first, count};
+}
+
+// `sampled` has at least `num_samples` elements.
+template <typename T> __device__ void fill(Job job, uint64 key, const Totals *totals, T *sampled) {
+    int64 positives = totals->positives;
+    Permutation permutation(key, job.num_classes - positives);
+    GRID_LOOP(index, job.num_samples - positives) sampled[positives + index] = T(permutation.apply<false>(index));
+}
+
+// The first row of blocks remaps, and the second places the positives. `sampled` has `length`
+// elements, at least `num_samples`.
+template <typename T>
+__device__ void finish(Job job, uint64 key, const Totals *totals, const Span *spans, const int64 *distinct,
+                       const T *labels, T *remapped, T *sampled, int64 length) {
+    int64 count = totals->distinct, positives = totals->positives;
+    if (blockIdx.y == 0) {
+        GRID_LOOP(position, job.batch) {
+            int64 label = labels[position], value = 0;
+            if (count > 0) {
+                int64 rank = partition_point(job.nranks - 1, [=](int64 at) { return spans[at + 1].start <= label; });
+                int64 index = partition_point(count, [=](int64 at) { return distinct[at] < label; });
+                value = spans[rank].offset + index - spans[rank].first;
+            }
+            remapped[position] = T(value);
+        }
+        return;
+    }
+    if (positives == 0) return;
+    int64 start = spans[job.rank].start, free = job.num_classes - positives;
+    const int64 *own = distinct + spans[job.rank].first;
+    Permutation permutation(key, free);
+    GRID_LOOP(index, min(positives, length)) {
+        int64 positive = own[index] - start;
+        sampled[index] = T(positive);
+        if (positive >= free) continue;
+        int64 drawn_at = positives + int64(permutation.apply<true>(positive));
+        if (drawn_at >= job.num_samples) continue;
+        // The free class with this many free ones below it lies past every positive with no more.
+        int64 below = free - 1 - index;
+        sampled[drawn_at] = T(below + partition_point(positives, [=](int64 at) { return own[at] - start - at <= below; }));
+    }
+}
+
+#define KERNELS(T) \
+    extern "C" __global__ void __launch_bounds__(TILE) sample_describe_##T(Job job, const T *labels, Header *header) { \
+        describe(job, labels, header); \
+    } \
+    extern "C" __global__ void __launch_bounds__(TILE) sample_sort_##T(int64 batch, const T *labels, int64 *sorted) { \
+        sort(batch, labels, sorted); \
+    } \
+    extern "C" __global__ void sample_fill_##T(Job job, uint64 key, const Totals *totals, T *sampled) { \
+        fill(job, key, totals, sampled); \
+    } \
+    extern "C" __global__ void sample_finish_##T(Job job, uint64 key, const Totals *totals, const Span *spans, \
+                                                 const int64 *distinct, const T *labels, T *remapped, T *sampled, \
+                                                 int64 length) { \
+        finish(job, key, totals, spans, distinct, labels, remapped, sampled, length); \
+    }
+
+KERNELS(int32)
+KERNELS(int64)

@@ -1,0 +1,229 @@
+//! Sampling one shard of the classes: its positives, then uniformly drawn negatives.
+//!
+//! Every rank has the same labels, so once it has all ranks' [`Header`]s it can count each shard's
+//! positives itself. [`Sampler::new`] does that, and [`Sampler::draw`] writes the outputs.
+
+#[cfg(test)]
+mod tests;
+
+use super::cpu::{self, Level, permutation::mix};
+use super::cuda;
+use crate::device::{Place, Stream};
+use crate::error::{Result, ensure};
+use crate::tensor::{DType, TensorView, TensorViewMut};
+
+/// One rank's part of the classes, and how many of them to sample.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Shard {
+    pub(crate) num_classes: usize,
+    pub(crate) num_samples: usize,
+    pub(crate) rank: usize,
+    pub(crate) nranks: usize,
+}
+
+impl Shard {
+    pub(crate) const MOST_CLASSES: usize = 1 << 48;
+    /// Keeps the class total within an `i64`.
+    const MOST_RANKS: usize = (1 << 15) - 1;
+
+    /// Checks the sizes, and that labels of `dtype` can name every class of the shard.
+    ///
+    /// Remapped labels always fit: no sample is larger than its shard, so none exceeds its label.
+    pub(crate) fn check(&self, dtype: DType) -> Result<()> {
+        let Self { num_classes, num_samples, rank, nranks } = *self;
+        ensure!(matches!(dtype, DType::I32 | DType::I64), "labels are int32 or int64, not {dtype}");
+        ensure!(num_samples > 0, "num_samples is 0, and must be at least 1");
+        ensure!(
+            num_samples <= num_classes,
+            "num_samples ({num_samples}) is more than num_classes ({num_classes})"
+        );
+        ensure!(num_classes <= Self::MOST_CLASSES, "num_classes ({num_classes}) is past the limit of 2^48");
+        ensure!(
+            dtype == DType::I64 || num_classes - 1 <= i32::MAX as usize,
+            "class {} of num_classes ({num_classes}) does not fit int32; use int64 labels",
+            num_classes - 1
+        );
+        ensure!(nranks <= Self::MOST_RANKS, "nranks ({nranks}) is past the limit of {}", Self::MOST_RANKS);
+        ensure!(rank < nranks, "rank ({rank}) is not below nranks ({nranks})");
+        Ok(())
+    }
+
+    /// The `int64` elements of scratch that [`Sampler::new`] needs.
+    pub(crate) fn scratch_words(&self, place: Place, batch: usize) -> usize {
+        match place {
+            Place::Cpu => cpu::sample::scratch_words(batch),
+            _ => cuda::sample::scratch_words(self, batch),
+        }
+    }
+
+    fn header(&self, batch: usize, digest: i64) -> Header {
+        let (num_classes, num_samples) = (self.num_classes as i64, self.num_samples as i64);
+        Header { num_classes, num_samples, batch: batch as i64, digest }
+    }
+}
+
+/// What a rank tells the others; `Header` in `cuda/sample.cu`.
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub(crate) struct Header {
+    pub(super) num_classes: i64,
+    pub(super) num_samples: i64,
+    pub(super) batch: i64,
+    /// Of the labels.
+    pub(super) digest: i64,
+}
+
+impl Header {
+    /// Its `int64` elements.
+    pub(crate) const WORDS: usize = size_of::<Self>() / size_of::<i64>();
+}
+
+/// The errors that kernels find, on either place, each from three numbers.
+pub(super) mod fault {
+    use crate::error::{Error, error};
+
+    pub(crate) fn samples_differ([rank, first, other]: [i64; 3]) -> Error {
+        error!(Mismatch, "num_samples is {first} on rank 0 of the ring and {other} on rank {rank}")
+    }
+
+    pub(crate) fn batches_differ([rank, first, other]: [i64; 3]) -> Error {
+        error!(Mismatch, "there are {first} labels on rank 0 of the ring and {other} on rank {rank}")
+    }
+
+    pub(crate) fn labels_differ([rank, ..]: [i64; 3]) -> Error {
+        error!(Mismatch, "ranks 0 and {rank} of the ring have different labels; each needs the whole batch's")
+    }
+
+    pub(crate) fn bad_header([rank, classes, _]: [i64; 3]) -> Error {
+        error!(Mismatch, "num_classes of rank {rank} of the ring arrived as {classes}, which it cannot be")
+    }
+
+    pub(crate) fn label_out_of_range([label, total, _]: [i64; 3]) -> Error {
+        error!(Invalid, "label {label} is out of range: there are {total} classes in all")
+    }
+}
+
+fn expect(stream: &Stream, what: &str, view: &TensorView<'_>, dtype: DType, numel: usize) -> Result<()> {
+    ensure!(
+        view.dtype() == dtype && view.numel() == numel && view.place() == stream.place(),
+        "{what} must be {numel} elements of {dtype} on {}, not {view:?}",
+        stream.place()
+    );
+    Ok(())
+}
+
+fn check_labels(stream: &Stream, shard: &Shard, labels: &TensorView<'_>) -> Result<()> {
+    shard.check(labels.dtype())?;
+    expect(stream, "the labels", labels, labels.dtype(), labels.numel())
+}
+
+/// Writes this rank's [`Header`].
+pub(crate) fn describe(
+    stream: &Stream,
+    shard: &Shard,
+    labels: TensorView<'_>,
+    header: TensorViewMut<'_>,
+) -> Result<()> {
+    check_labels(stream, shard, &labels)?;
+    expect(stream, "the header", header.view(), DType::I64, Header::WORDS)?;
+    let digest = match (stream.place(), labels.dtype()) {
+        (Place::Cpu, DType::I32) => cpu::sample::digest(labels.as_slice::<i32>()?),
+        (Place::Cpu, _) => cpu::sample::digest(labels.as_slice::<i64>()?),
+        // SAFETY: checked above.
+        _ => return unsafe { cuda::sample::describe(stream, shard, labels, header) },
+    };
+    header.into_bytes()?.copy_from_slice(bytemuck::bytes_of(&shard.header(labels.numel(), digest)));
+    Ok(())
+}
+
+/// A batch whose positives have been found.
+pub(crate) struct Sampler<'a> {
+    stream: &'a Stream,
+    shard: Shard,
+    labels: TensorView<'a>,
+    tally: Tally<'a>,
+}
+
+enum Tally<'a> {
+    Cpu(cpu::sample::Tally<'a>, Level),
+    Cuda(cuda::sample::Tally<'a>),
+}
+
+impl<'a> Sampler<'a> {
+    /// Checks the labels and `headers`, which are all ranks' in order; a lone rank needs none.
+    pub(crate) fn new(
+        stream: &'a Stream,
+        shard: Shard,
+        labels: TensorView<'a>,
+        headers: Option<TensorView<'_>>,
+        scratch: TensorViewMut<'a>,
+    ) -> Result<Self> {
+        check_labels(stream, &shard, &labels)?;
+        let words = shard.scratch_words(stream.place(), labels.numel());
+        expect(stream, "the scratch", scratch.view(), DType::I64, words)?;
+        match &headers {
+            Some(headers) => {
+                expect(stream, "the headers", headers, DType::I64, shard.nranks * Header::WORDS)?
+            }
+            None => ensure!(shard.nranks == 1, "{} ranks need each other's headers", shard.nranks),
+        }
+        let tally = if stream.place() == Place::Cpu {
+            let alone = [shard.header(labels.numel(), 0)];
+            let headers = headers.map_or(Ok(&alone[..]), |all| all.as_bytes().map(bytemuck::cast_slice))?;
+            let scratch = bytemuck::cast_slice_mut(scratch.into_slice::<i64>()?);
+            let tally = match labels.dtype() {
+                DType::I32 => cpu::sample::Tally::new(&shard, headers, labels.as_slice::<i32>()?, scratch),
+                _ => cpu::sample::Tally::new(&shard, headers, labels.as_slice::<i64>()?, scratch),
+            };
+            Tally::Cpu(tally?, Level::detect())
+        } else {
+            // SAFETY: checked above.
+            Tally::Cuda(unsafe { cuda::sample::Tally::new(stream, &shard, labels, headers, scratch) }?)
+        };
+        Ok(Self { stream, shard, labels, tally })
+    }
+
+    /// The size of the sample: `num_samples`, or the positives if they are more.
+    ///
+    /// If the batch is larger than `num_samples`, a GPU is asked. That blocks with no deadline, so
+    /// wait for the stream's collectives first.
+    pub(crate) fn sample_count(&self) -> Result<usize> {
+        let positives = match &self.tally {
+            _ if self.labels.numel() <= self.shard.num_samples => 0,
+            Tally::Cpu(tally, _) => tally.positives.len(),
+            Tally::Cuda(tally) => tally.read_positives(self.stream)?,
+        };
+        Ok(positives.max(self.shard.num_samples))
+    }
+
+    /// Writes the outputs; `sampled` has [`Self::sample_count`] elements.
+    ///
+    /// The negatives depend only on `seed`, the shard and its positives.
+    pub(crate) fn draw(
+        &self,
+        seed: u64,
+        remapped: TensorViewMut<'_>,
+        sampled: TensorViewMut<'_>,
+    ) -> Result<()> {
+        let Self { stream, shard, labels, .. } = *self;
+        let count = match self.tally {
+            Tally::Cpu(..) => self.sample_count()?,
+            Tally::Cuda(_) => sampled.view().numel().max(shard.num_samples),
+        };
+        expect(stream, "the remapped labels", remapped.view(), labels.dtype(), labels.numel())?;
+        expect(stream, "the sample", sampled.view(), labels.dtype(), count)?;
+        let key = mix(mix(seed).wrapping_add(shard.rank as u64));
+        let classes = shard.num_classes as u64;
+        match &self.tally {
+            Tally::Cpu(tally, level) if labels.dtype() == DType::I32 => {
+                tally.draw::<i32>(*level, key, classes, remapped.into_slice()?, sampled.into_slice()?);
+            }
+            Tally::Cpu(tally, level) => {
+                tally.draw::<i64>(*level, key, classes, remapped.into_slice()?, sampled.into_slice()?);
+            }
+            // SAFETY: checked above; the stream and the labels are those that it was made from.
+            Tally::Cuda(tally) => unsafe { tally.draw(stream, key, labels, remapped, sampled) }?,
+        }
+        Ok(())
+    }
+}
