@@ -4,7 +4,14 @@
 
 pub(crate) mod cpu;
 pub(crate) mod cuda;
+pub(crate) mod elementwise;
+pub(crate) mod matmul;
+mod operands;
+pub(crate) mod random;
 mod reduction;
+pub(crate) mod rows;
 pub(crate) mod sample;
+pub(crate) mod sums;
 
 pub use reduction::Reduction;
+pub(crate) use rows::{Columns, copy_columns};

@@ -1,11 +1,12 @@
 //! One GPU, as a [`Device`].
 
 use std::any::Any;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use cudarc::driver::result;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUevent_flags};
 
+use super::cublas::Blas;
 use super::driver::{Context, Pinned, checked};
 use super::modules::Modules;
 use super::status::Status;
@@ -18,9 +19,11 @@ pub(crate) struct CudaDevice {
     pub(crate) status: Status,
     /// The number of streaming multiprocessors.
     pub(crate) processors: u32,
+    /// Made at the first matrix product.
+    pub(super) blas: Mutex<Option<Blas>>,
     calc: Arc<CudaStream>,
     pool: usize,
-    context: Arc<Context>,
+    pub(super) context: Arc<Context>,
 }
 
 impl CudaDevice {
@@ -30,6 +33,7 @@ impl CudaDevice {
             modules: Modules::new(&context)?,
             status: Status::new(&context)?,
             processors: context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+            blas: Mutex::default(),
             calc: Arc::new(CudaStream::new(&context)?),
             pool: create_pool(&context)? as usize,
             context,

@@ -1,5 +1,6 @@
 //! NVIDIA GPUs. Every library is opened at run time, so one binary serves hosts with and without.
 
+pub(crate) mod cublas;
 mod driver;
 mod gpu;
 pub(crate) mod library;

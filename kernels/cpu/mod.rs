@@ -1,9 +1,16 @@
 //! Kernels for the host, with the widest SIMD that the processor has.
 
+pub(super) mod elementwise;
 mod level;
+pub(super) mod matmul;
+mod number;
 pub(super) mod permutation;
+pub(super) mod random;
 pub(crate) mod reduce;
+pub(super) mod rows;
 pub(super) mod sample;
 mod simd;
+pub(super) mod sums;
+mod vectorised;
 
 pub(crate) use level::Level;

@@ -2,6 +2,12 @@
 
 pub(super) mod sample;
 
+mod each;
+pub(super) mod elementwise;
+pub(super) mod random;
+pub(super) mod rows;
+pub(super) mod sums;
+
 use crate::device::Stream;
 use crate::device::cuda::CudaDevice;
 use crate::error::Result;

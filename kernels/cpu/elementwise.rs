@@ -1,0 +1,170 @@
+//! Elementwise kernels for the host.
+
+use super::number::{Number, Wide, with_float};
+use super::vectorised::vectorised;
+use crate::error::Result;
+use crate::kernels::elementwise::Affine;
+use crate::tensor::{Convert, InOut, TensorView, TensorViewMut, with_element};
+
+/// An output, and the input of the same length unless the output is its own input.
+struct Slices<'a, T> {
+    input: Option<&'a [T]>,
+    output: &'a mut [T],
+}
+
+impl<'a, T: Number> Slices<'a, T> {
+    #[inline(always)]
+    fn of(data: InOut<'a>) -> Result<Self> {
+        Ok(match data {
+            InOut::InPlace(data) => Self { input: None, output: data.into_slice()? },
+            InOut::Separate(input, output) => {
+                Self { input: Some(input.as_slice()?), output: output.into_slice()? }
+            }
+        })
+    }
+
+    #[inline(always)]
+    fn part(&mut self, start: usize, len: usize) -> Slices<'_, T> {
+        Slices {
+            input: self.input.map(|input| &input[start..][..len]),
+            output: &mut self.output[start..][..len],
+        }
+    }
+
+    #[inline(always)]
+    fn map(self, change: impl Fn(T) -> T) {
+        let Some(input) = self.input else {
+            return self.output.iter_mut().for_each(|value| *value = change(*value));
+        };
+        for (output, &input) in self.output.iter_mut().zip(input) {
+            *output = change(input);
+        }
+    }
+
+    #[inline(always)]
+    fn zip(self, others: &[T], combine: impl Fn(T::Wide, T::Wide) -> T::Wide) {
+        let pairs = self.output.iter_mut().zip(others);
+        let Some(input) = self.input else {
+            for (value, other) in pairs {
+                *value = T::narrow(combine(value.widen(), other.widen()));
+            }
+            return;
+        };
+        for ((output, other), input) in pairs.zip(input) {
+            *output = T::narrow(combine(input.widen(), other.widen()));
+        }
+    }
+
+    #[inline(always)]
+    fn map_vectorised(self, change: impl Fn(T) -> T) {
+        vectorised(
+            self.output.len(),
+            #[inline(always)]
+            move || self.map(change),
+        );
+    }
+
+    fn zip_vectorised(self, others: &[T], combine: impl Fn(T::Wide, T::Wide) -> T::Wide) {
+        vectorised(
+            self.output.len(),
+            #[inline(always)]
+            move || self.zip(others, combine),
+        );
+    }
+}
+
+fn only_element(view: &TensorView<'_>) -> Result<f64> {
+    with_element!(view.dtype(), T => Ok(view.as_slice::<T>()?[0].to_f64()))
+}
+
+pub(in crate::kernels) fn fill(bits: u64, output: TensorViewMut<'_>) -> Result<()> {
+    let size = output.view().dtype().size();
+    let bytes = output.into_bytes()?;
+    match size {
+        1 => bytes.fill(bits as u8),
+        2 => bytemuck::cast_slice_mut(bytes).fill(bits as u16),
+        4 => bytemuck::cast_slice_mut(bytes).fill(bits as u32),
+        _ => bytemuck::cast_slice_mut(bytes).fill(bits),
+    }
+    Ok(())
+}
+
+#[inline]
+pub(in crate::kernels) fn scale(
+    affine: &Affine,
+    factor: Option<&TensorView<'_>>,
+    data: InOut<'_>,
+) -> Result<()> {
+    let terms = [affine.before, factor.map_or(Ok(affine.factor), only_element)?, affine.after];
+    with_element!(data.input().dtype(), T => scale_slices(Slices::<T>::of(data)?, terms));
+    Ok(())
+}
+
+fn scale_slices<T: Number>(data: Slices<'_, T>, terms: [f64; 3]) {
+    let whole = |term: f64| term as i64 as f64 == term && term.abs() < 2f64.powi(63);
+    if T::DTYPE.is_float() || terms.into_iter().all(whole) {
+        let [before, factor, after] = terms.map(T::Wide::of);
+        data.map_vectorised(move |value| T::narrow((value.widen() + before) * factor + after));
+    } else {
+        let [before, factor, after] = terms;
+        data.map(|value| T::from_f64((value.double() + before) * factor + after));
+    }
+}
+
+pub(in crate::kernels) fn add(data: InOut<'_>, addend: TensorView<'_>, run: usize) -> Result<()> {
+    with_element!(addend.dtype(), T => add_slices(Slices::<T>::of(data)?, addend.as_slice()?, run));
+    Ok(())
+}
+
+fn add_slices<T: Number>(mut data: Slices<'_, T>, addends: &[T], run: usize) {
+    let len = data.output.len();
+    vectorised(
+        len,
+        #[inline(always)]
+        move || {
+            if run == 1 {
+                for start in (0..len).step_by(addends.len()) {
+                    data.part(start, addends.len()).zip(addends, |value, addend| value + addend);
+                }
+            } else {
+                for (start, addend) in (0..len).step_by(run).zip(addends.iter().cycle()) {
+                    let addend = addend.widen();
+                    data.part(start, run).map(|value| T::narrow(value.widen() + addend));
+                }
+            }
+        },
+    );
+}
+
+pub(in crate::kernels) fn relu(data: InOut<'_>) -> Result<()> {
+    with_float!(data.input().dtype(), T => {
+        Slices::<T>::of(data)?.map_vectorised(|value| if value.widen() <= 0.0 { T::default() } else { value });
+    });
+    Ok(())
+}
+
+pub(in crate::kernels) fn relu_grad(gradient: InOut<'_>, activation: TensorView<'_>) -> Result<()> {
+    with_float!(activation.dtype(), T => {
+        let pass = |gradient, activation| if activation > 0.0 { gradient } else { 0.0 };
+        Slices::<T>::of(gradient)?.zip_vectorised(activation.as_slice()?, pass);
+    });
+    Ok(())
+}
+
+pub(in crate::kernels) fn sgd(
+    parameter: InOut<'_>,
+    gradient: TensorView<'_>,
+    rate: TensorView<'_>,
+) -> Result<()> {
+    with_float!(gradient.dtype(), T => {
+        let rate = <T as Number>::Wide::of(only_element(&rate)?);
+        Slices::<T>::of(parameter)?.zip_vectorised(gradient.as_slice()?, move |value, slope| value - rate * slope);
+    });
+    Ok(())
+}
+
+pub(in crate::kernels) fn share(total: TensorView<'_>, output: TensorViewMut<'_>) -> Result<()> {
+    let each = only_element(&total)? / output.view().numel() as f64;
+    with_float!(total.dtype(), T => output.into_slice()?.fill(T::rounded(each)));
+    Ok(())
+}

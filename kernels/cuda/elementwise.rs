@@ -1,0 +1,85 @@
+//! Launches `elementwise.cu`. Each function needs the checks of its namesake in `kernels::elementwise`.
+
+use arrayvec::ArrayVec;
+
+use super::each::{launch_each, word_name};
+use super::sources::ELEMENTWISE;
+use crate::device::Stream;
+use crate::device::cuda::Argument;
+use crate::error::Result;
+use crate::kernels::elementwise::Affine;
+use crate::tensor::{InOut, TensorView, TensorViewMut};
+
+/// The kernels' `Scalar`.
+fn scalar(view: &TensorView<'_>) -> [u64; 2] {
+    [view.address(), view.dtype() as u64]
+}
+
+/// Launches a kernel whose parameters are an input, an output, the output's size, and `rest`.
+unsafe fn launch(stream: &Stream, name: &str, data: &InOut<'_>, rest: &[&dyn Argument]) -> Result<()> {
+    let (input, output, count) = (data.input().address(), data.output().address(), data.output().numel());
+    let mut arguments = ArrayVec::<&dyn Argument, 6>::new();
+    arguments.extend([&input as &dyn Argument, &output, &count].iter().chain(rest).copied());
+    // SAFETY: the caller vouches for the views and for `rest`.
+    unsafe { launch_each(stream, &ELEMENTWISE, &[name, data.output().dtype().name()], count, &arguments) }
+}
+
+pub(in crate::kernels) unsafe fn fill(stream: &Stream, bits: u64, output: TensorViewMut<'_>) -> Result<()> {
+    let output = output.view();
+    let (name, count) = (["fill", word_name(output.dtype().size())], output.numel());
+    // SAFETY: it writes the view's `count` elements.
+    unsafe { launch_each(stream, &ELEMENTWISE, &name, count, &[&bits, &output.address(), &count]) }
+}
+
+pub(in crate::kernels) unsafe fn scale(
+    stream: &Stream,
+    affine: &Affine,
+    factor: Option<&TensorView<'_>>,
+    data: InOut<'_>,
+) -> Result<()> {
+    // SAFETY: the factor is one element, or null.
+    unsafe { launch(stream, "scale", &data, &[affine, &factor.map_or([0; 2], scalar)]) }
+}
+
+pub(in crate::kernels) unsafe fn add(
+    stream: &Stream,
+    data: InOut<'_>,
+    addend: TensorView<'_>,
+    run: usize,
+) -> Result<()> {
+    // SAFETY: the addend is read modulo its size, which is not 0.
+    unsafe { launch(stream, "add", &data, &[&addend.address(), &addend.numel(), &run]) }
+}
+
+pub(in crate::kernels) unsafe fn relu(stream: &Stream, data: InOut<'_>) -> Result<()> {
+    // SAFETY: input and output are alike.
+    unsafe { launch(stream, "relu", &data, &[]) }
+}
+
+pub(in crate::kernels) unsafe fn relu_grad(
+    stream: &Stream,
+    gradient: InOut<'_>,
+    activation: TensorView<'_>,
+) -> Result<()> {
+    // SAFETY: the three views are alike.
+    unsafe { launch(stream, "relu_grad", &gradient, &[&activation.address()]) }
+}
+
+pub(in crate::kernels) unsafe fn sgd(
+    stream: &Stream,
+    parameter: InOut<'_>,
+    gradient: TensorView<'_>,
+    rate: TensorView<'_>,
+) -> Result<()> {
+    // SAFETY: the rate is one element, and the other views are alike.
+    unsafe { launch(stream, "sgd", &parameter, &[&gradient.address(), &scalar(&rate)]) }
+}
+
+pub(in crate::kernels) unsafe fn share(
+    stream: &Stream,
+    total: TensorView<'_>,
+    output: TensorViewMut<'_>,
+) -> Result<()> {
+    // SAFETY: the kernel reads only the first element of its input.
+    unsafe { launch(stream, "share", &InOut::Separate(total, output), &[]) }
+}

@@ -1,0 +1,37 @@
+// The arithmetic of kernels/random.rs and kernels/cpu/random.rs.
+#include "numbers.cuh"
+
+__device__ inline uint64 draw(uint64 key, int64 index) {
+    uint64 state = key + uint64(index + 1) * 0x9e3779b97f4a7c15ull;
+    state = (state ^ state >> 30) * 0xbf58476d1ce4e5b9ull;
+    state = (state ^ state >> 27) * 0x94d049bb133111ebull;
+    return state ^ state >> 31;
+}
+
+__device__ inline double unit(uint64 key, int64 index) { return product(double(draw(key, index) >> 12), 0x1p-52); }
+
+__device__ __noinline__ double normal(uint64 key, int64 index, double mean, double deviation) {
+    double radius = deviation * sqrt(-2.0 * log(1.0 - unit(key, index & ~1ll)));
+    double sine, cosine;
+    sincos(product(6.283185307179586, unit(key, index | 1)), &sine, &cosine);
+    return mean + product(radius, index & 1 ? cosine : sine);
+}
+
+#define FLOAT_KERNELS(T) \
+    extern "C" __global__ void uniform_##T(T *output, int64 count, uint64 key, double low, double high) { \
+        GRID_LOOP(i, count) { \
+            T value = rounded<T>(low + product(high - low, unit(key, i))); \
+            output[i] = to_double(value) < high ? value : rounded<T>(low); \
+        } \
+    } \
+    extern "C" __global__ void normal_##T(T *output, int64 count, uint64 key, double mean, double deviation) { \
+        GRID_LOOP(i, count) output[i] = rounded<T>(normal(key, i, mean, deviation)); \
+    }
+FOR_FLOATS(FLOAT_KERNELS)
+
+#define INTEGERS(T) \
+    extern "C" __global__ void integers_##T(T *output, int64 count, uint64 key, uint64 low, uint64 span) { \
+        GRID_LOOP(i, count) output[i] = T(low + __umul64hi(draw(key, i), span)); \
+    }
+INTEGERS(int32)
+INTEGERS(int64)

@@ -1,0 +1,104 @@
+//! Kernels that treat each element alone.
+//!
+//! f16 and bf16 are computed in f32 and rounded once, and no product is fused with a sum, so the
+//! CPU and the GPU give the same bits. Integers wrap.
+
+use super::operands::{dispatch, expect, expect_alike, expect_float, expect_number, expect_place};
+use crate::device::Stream;
+use crate::error::{Result, ensure};
+use crate::tensor::{InOut, TensorView, TensorViewMut};
+
+/// `(x + before) * factor + after`.
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub(crate) struct Affine {
+    pub(super) before: f64,
+    pub(super) factor: f64,
+    pub(super) after: f64,
+}
+
+impl Affine {
+    pub(crate) fn new(factor: f64, bias: f64, bias_after: bool) -> Self {
+        // Adding -0 changes no value, not even the sign of a zero.
+        let (before, after) = if bias_after { (-0.0, bias) } else { (bias, -0.0) };
+        Self { before, factor, after }
+    }
+}
+
+/// Sets every element to the low bytes of `bits`.
+pub(crate) fn fill(stream: &Stream, bits: u64, output: TensorViewMut<'_>) -> Result<()> {
+    expect_place(stream, output.view())?;
+    dispatch!(stream, elementwise::fill(bits, output))
+}
+
+/// Applies `affine`, with the one element of `factor`, if given, in place of its own factor.
+///
+/// Integers are exact if all three terms are whole. Otherwise they go through f64, and come back
+/// rounded toward zero and saturated.
+#[inline]
+pub(crate) fn scale(
+    stream: &Stream,
+    affine: &Affine,
+    factor: Option<&TensorView<'_>>,
+    data: InOut<'_>,
+) -> Result<()> {
+    expect_alike(stream, data.output(), data.input())?;
+    expect_number(data.input())?;
+    if let Some(factor) = factor {
+        expect(stream, factor, factor.dtype(), 1)?;
+    }
+    dispatch!(stream, elementwise::scale(affine, factor, data))
+}
+
+/// Adds `addend`, each of whose elements serves `run` neighbours, over and over to the end.
+pub(crate) fn add(stream: &Stream, data: InOut<'_>, addend: TensorView<'_>, run: usize) -> Result<()> {
+    let input = data.input();
+    expect_alike(stream, data.output(), input)?;
+    expect_number(input)?;
+    expect(stream, &addend, input.dtype(), addend.numel())?;
+    if input.numel() == 0 {
+        return Ok(());
+    }
+    let tiles = input.numel().is_multiple_of(addend.numel().saturating_mul(run));
+    ensure!(tiles, "{} in runs of {run} does not tile {}", addend.spec(), input.spec());
+    dispatch!(stream, elementwise::add(data, addend, run))
+}
+
+/// Replaces negative numbers by 0. NaN stays.
+pub(crate) fn relu(stream: &Stream, data: InOut<'_>) -> Result<()> {
+    expect_alike(stream, data.output(), data.input())?;
+    expect_float(data.input())?;
+    dispatch!(stream, elementwise::relu(data))
+}
+
+/// Keeps `gradient` where `activation` is positive, and writes 0 elsewhere.
+pub(crate) fn relu_grad(stream: &Stream, gradient: InOut<'_>, activation: TensorView<'_>) -> Result<()> {
+    expect_paired_floats(stream, &gradient, &activation)?;
+    dispatch!(stream, elementwise::relu_grad(gradient, activation))
+}
+
+/// Subtracts `gradient` times the one element of `rate`, whose dtype is free.
+pub(crate) fn sgd(
+    stream: &Stream,
+    parameter: InOut<'_>,
+    gradient: TensorView<'_>,
+    rate: TensorView<'_>,
+) -> Result<()> {
+    expect_paired_floats(stream, &parameter, &gradient)?;
+    expect(stream, &rate, rate.dtype(), 1)?;
+    dispatch!(stream, elementwise::sgd(parameter, gradient, rate))
+}
+
+/// Shares the one element of `total` equally among those of `output`: the gradient of a mean.
+pub(crate) fn share(stream: &Stream, total: TensorView<'_>, output: TensorViewMut<'_>) -> Result<()> {
+    expect_place(stream, output.view())?;
+    expect_float(output.view())?;
+    expect(stream, &total, output.view().dtype(), 1)?;
+    dispatch!(stream, elementwise::share(total, output))
+}
+
+fn expect_paired_floats(stream: &Stream, data: &InOut<'_>, other: &TensorView<'_>) -> Result<()> {
+    expect_float(data.input())?;
+    expect_alike(stream, data.output(), data.input())?;
+    expect_alike(stream, other, data.input())
+}

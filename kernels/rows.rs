@@ -1,0 +1,150 @@
+//! Kernels that move rows: by index, or between matrices of different widths.
+
+use super::operands::{dispatch, expect, expect_float, expect_place, expect_scratch};
+use crate::device::Stream;
+use crate::error::{Error, Result, ensure, error};
+use crate::tensor::{DType, TensorView, TensorViewMut};
+
+/// Where a band of columns lies in a flat tensor, in elements: row `r` starts at
+/// `offset + r * stride`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Columns {
+    pub(crate) offset: usize,
+    pub(crate) stride: usize,
+}
+
+impl Columns {
+    /// Checks that `rows` rows of `width` elements, neither of them 0, lie apart within `view`.
+    fn expect_within(self, view: &TensorView<'_>, rows: usize, width: usize) -> Result<()> {
+        let Self { offset, stride } = self;
+        let end = (rows - 1).saturating_mul(stride).saturating_add(offset).saturating_add(width);
+        ensure!(
+            end <= view.numel() && (width..=view.numel()).contains(&stride),
+            "{rows} rows of {width} elements, {stride} apart from {offset} on, do not fit {}",
+            view.spec()
+        );
+        Ok(())
+    }
+}
+
+/// Copies `rows` rows of `width` elements of any dtype.
+pub(crate) fn copy_columns(
+    stream: &Stream,
+    from: TensorView<'_>,
+    from_columns: Columns,
+    to: TensorViewMut<'_>,
+    to_columns: Columns,
+    rows: usize,
+    width: usize,
+) -> Result<()> {
+    expect_place(stream, &from)?;
+    expect(stream, to.view(), from.dtype(), to.view().numel())?;
+    if rows == 0 || width == 0 {
+        return Ok(());
+    }
+    from_columns.expect_within(&from, rows, width)?;
+    to_columns.expect_within(to.view(), rows, width)?;
+    dispatch!(stream, rows::copy_columns(from, from_columns, to, to_columns, rows, width))
+}
+
+/// How indices name the rows of a table.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Lookup {
+    /// Each index is a row.
+    Gather,
+    /// The table holds the ids from `start` on. Other ids of the vocabulary have no row here.
+    Embedding { start: i64, vocabulary: Option<i64> },
+}
+
+/// The numbers of a lookup; `Table` in `cuda/rows.cu`.
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub(super) struct Table {
+    pub(super) rows: usize,
+    pub(super) width: usize,
+    pub(super) start: i64,
+    /// Indices lie below it; negative if they have no limit.
+    pub(super) limit: i64,
+}
+
+/// Words the report of a bad index: its value, its position and [`Table::limit`].
+pub(super) type BadIndex = fn([i64; 3]) -> Error;
+
+impl Lookup {
+    /// Checks that `picked` has a row of `table` for each index.
+    fn check(
+        self,
+        stream: &Stream,
+        table: &TensorView<'_>,
+        indices: &TensorView<'_>,
+        picked: &TensorView<'_>,
+    ) -> Result<(Table, BadIndex)> {
+        expect_place(stream, table)?;
+        expect_place(stream, indices)?;
+        let integers = matches!(indices.dtype(), DType::I32 | DType::I64);
+        ensure!(integers, "expected indices of int32 or int64, got {}", indices.spec());
+        let (&rows, row) =
+            table.dims().split_first().ok_or_else(|| error!(Invalid, "{} has no rows", table.spec()))?;
+        let width = row.iter().product();
+        expect(stream, picked, table.dtype(), indices.numel().saturating_mul(width))?;
+        Ok(match self {
+            Self::Gather => (Table { rows, width, start: 0, limit: rows as i64 }, bad_row),
+            Self::Embedding { start, vocabulary } => {
+                ensure!(start >= 0, "a table cannot start at id {start}");
+                (Table { rows, width, start, limit: vocabulary.unwrap_or(-1) }, bad_id)
+            }
+        })
+    }
+}
+
+fn bad_row([index, position, rows]: [i64; 3]) -> Error {
+    error!(Invalid, "gather index {index} at position {position} is out of range for {rows} rows")
+}
+
+fn bad_id([id, position, vocabulary]: [i64; 3]) -> Error {
+    match id {
+        ..0 => error!(Invalid, "c_embedding id {id} at position {position} is out of range: it is negative"),
+        _ => error!(
+            Invalid,
+            "c_embedding id {id} at position {position} is out of range for vocab_size {vocabulary}"
+        ),
+    }
+}
+
+/// Writes each index's row of `table`, or zeros if it has none there.
+pub(crate) fn gather(
+    stream: &Stream,
+    lookup: Lookup,
+    table: TensorView<'_>,
+    indices: TensorView<'_>,
+    output: TensorViewMut<'_>,
+) -> Result<()> {
+    let (layout, bad_index) = lookup.check(stream, &table, &indices, output.view())?;
+    dispatch!(stream, rows::gather(layout, bad_index, table, indices, output))
+}
+
+/// The bytes of scratch that [`gather_grad`] needs: two lists of a row and a position per index.
+pub(crate) fn gather_grad_scratch(indices: usize) -> usize {
+    2 * indices * size_of::<[i64; 2]>()
+}
+
+/// Sets each row of `table` to the sum of the rows of `gradient` whose index names it.
+///
+/// The indices are sorted first, so every sum runs in their order, on the GPU too.
+pub(crate) fn gather_grad(
+    stream: &Stream,
+    lookup: Lookup,
+    gradient: TensorView<'_>,
+    indices: TensorView<'_>,
+    mut table: TensorViewMut<'_>,
+    scratch: TensorViewMut<'_>,
+) -> Result<()> {
+    let (layout, bad_index) = lookup.check(stream, table.view(), &indices, &gradient)?;
+    expect_float(&gradient)?;
+    expect_scratch(stream, scratch.view(), gather_grad_scratch(indices.numel()))?;
+    super::elementwise::fill(stream, 0, table.reborrow())?;
+    if indices.numel() == 0 {
+        return Ok(());
+    }
+    dispatch!(stream, rows::gather_grad(layout, bad_index, gradient, indices, table, scratch))
+}
