@@ -18,4 +18,5 @@ pub use graph::Program;
 pub use half::{bf16, f16};
 pub use kernels::Reduction;
 pub use ops::{Attr, OpDesc};
+pub use tensor::file::{load_tensors, save_tensors};
 pub use tensor::{DType, Element, InOut, Shape, Tensor, TensorSpec, TensorView, TensorViewMut};

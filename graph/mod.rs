@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+pub(crate) mod format;
 mod program;
 
 pub use program::Program;

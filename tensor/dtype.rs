@@ -77,16 +77,17 @@ impl DType {
             20 => Self::U8,
             21 => Self::I8,
             22 => Self::BF16,
-            1 => return Err(unsupported("int16")),
-            23 => return Err(unsupported("complex64")),
-            24 => return Err(unsupported("complex128")),
-            _ => return Err(unsupported(&format!("number {code}"))),
+            1 => return Err(Self::unsupported("int16")),
+            23 => return Err(Self::unsupported("complex64")),
+            24 => return Err(Self::unsupported("complex128")),
+            _ => return Err(Self::unsupported(&format!("number {code}"))),
         })
     }
-}
 
-fn unsupported(name: &str) -> Error {
-    error!(Invalid, "dtype {name} is not one of {}", list(DType::ALL))
+    /// The error for a dtype that a file names and we lack.
+    pub(super) fn unsupported(name: &str) -> Error {
+        error!(Invalid, "dtype {name} is not one of {}", list(Self::ALL))
+    }
 }
 
 impl fmt::Display for DType {
@@ -101,7 +102,7 @@ impl FromStr for DType {
     /// Reads a [`DType::name`], in any letter case.
     fn from_str(name: &str) -> Result<Self> {
         let found = Self::ALL.into_iter().find(|dtype| dtype.name().eq_ignore_ascii_case(name));
-        found.ok_or_else(|| unsupported(&format!("`{name}`")))
+        found.ok_or_else(|| Self::unsupported(&format!("`{name}`")))
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod copy;
 mod dtype;
+pub(crate) mod file;
 mod owned;
 mod shape;
 mod view;

@@ -1,0 +1,79 @@
+//! A program's inputs, from formats that name their tensors and from those that do not.
+
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use prost::Message;
+
+use super::proto::{TensorDesc, damaged};
+use crate::error::{Result, ensure, error};
+use crate::graph::Program;
+use crate::tensor::file::{Source, extension, load_npy, load_tensors, read_file};
+use crate::tensor::{Tensor, TensorSpec};
+
+impl Program {
+    /// Reads what one `--input` argument names: a `.safetensors` or `.npz` file, `NAME=FILE.npy`,
+    /// or Paddle's `.pdiparams`, which holds this program's persistable variables.
+    pub fn load_inputs(&self, argument: impl AsRef<Path>) -> Result<BTreeMap<String, Tensor>> {
+        let argument = argument.as_ref();
+        match extension(argument).as_str() {
+            "npy" => {
+                let (name, path) = split_name(argument).ok_or_else(|| {
+                    error!(Invalid, "{0}: a .npy file holds no name; write NAME={0}", argument.display())
+                })?;
+                Ok(BTreeMap::from([(name.to_owned(), load_npy(path)?)]))
+            }
+            "pdiparams" => read_file(argument, |file, len| self.read_parameters(&mut Source::new(file, len))),
+            _ => load_tensors(argument),
+        }
+    }
+
+    /// Paddle writes the persistable variables one after the other, sorted by name.
+    fn read_parameters(&self, source: &mut Source<'_>) -> Result<BTreeMap<String, Tensor>> {
+        let parameters: Vec<_> = self.variables.iter().filter(|(_, variable)| variable.persistable).collect();
+        let count = parameters.len();
+        let mut tensors = BTreeMap::new();
+        for (index, (name, variable)) in parameters.into_iter().enumerate() {
+            ensure!(
+                !source.is_empty(),
+                "it ends before `{name}`, after {index} of the program's {count} persistable variables"
+            );
+            let tensor = read_parameter(source, variable.spec)
+                .map_err(|error| error.within(format_args!("tensor {index}, for `{name}`")))?;
+            tensors.insert(name.clone(), tensor);
+        }
+        ensure!(source.is_empty(), "it holds more than the program's {count} persistable variables");
+        Ok(tensors)
+    }
+}
+
+fn split_name(argument: &Path) -> Option<(&str, &Path)> {
+    let mut parts = argument.as_os_str().as_bytes().splitn(2, |&byte| byte == b'=');
+    let name = str::from_utf8(parts.next()?).ok().filter(|name| !name.is_empty())?;
+    Some((name, Path::new(OsStr::from_bytes(parts.next()?))))
+}
+
+/// A version, sequence offsets, another version, a `TensorDesc` after its length, and the data.
+fn read_parameter(source: &mut Source<'_>, declared: Option<TensorSpec>) -> Result<Tensor> {
+    const MAX_DESC_BYTES: u32 = 1024;
+    let expect_version = |source: &mut Source<'_>| match u32::from_le_bytes(source.array()?) {
+        0 => Ok(()),
+        version => Err(damaged(format!("tensor version {version} is not 0"))),
+    };
+    expect_version(source)?;
+    let levels = u64::from_le_bytes(source.array()?);
+    ensure!(levels == 0, "it has {levels} levels of sequence offsets (LoD), which are not supported");
+    expect_version(source)?;
+    let desc_len = u32::from_le_bytes(source.array()?);
+    if desc_len > MAX_DESC_BYTES {
+        return Err(damaged(format!("a tensor description of {desc_len} bytes")));
+    }
+    let spec = TensorDesc::decode(&source.bytes(desc_len.into())?[..]).map_err(damaged)?.spec()?;
+    if let Some(declared) = declared {
+        let agrees = declared.dtype == spec.dtype && declared.shape.agrees_with(&spec.shape);
+        ensure!(agrees, "the file holds {spec}, but the program declares {declared}");
+    }
+    source.tensor(spec)
+}

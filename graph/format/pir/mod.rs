@@ -1,0 +1,228 @@
+//! Paddle 3's PIR programs. Their operators make numbered values, which become our variables.
+
+mod json;
+mod naming;
+mod signatures;
+
+use std::collections::{BTreeSet, HashMap};
+
+use json::Op;
+use naming::{Draft, Publication, Step, Storage};
+use signatures::Signature;
+
+use super::limits::NameBudget;
+use crate::error::{Result, ensure, error};
+use crate::graph::program::{Program, Variable};
+use crate::ops::{Attr, OpDesc};
+use crate::tensor::{Convert, Shape, TensorSpec, with_element};
+
+pub(super) fn parse(bytes: Vec<u8>) -> Result<Program> {
+    let ops = json::read(&bytes)?;
+    drop(bytes);
+    let mut translator = Translator::default();
+    for (index, op) in ops.into_iter().enumerate() {
+        translator
+            .translate(&op)
+            .map_err(|error| error.within(format_args!("operator {index} ({})", op.name())))?;
+    }
+    translator.draft.into_program()
+}
+
+/// Indices into [`Draft::storage`]: one for a tensor, any number for a vector, none if absent.
+type Value = Vec<usize>;
+
+#[derive(Default)]
+struct Translator {
+    draft: Draft,
+    values: HashMap<i64, Value>,
+    budget: NameBudget,
+}
+
+impl Translator {
+    fn translate(&mut self, op: &Op) -> Result<()> {
+        let operands =
+            op.operands.iter().map(|operand| self.value(operand.id)).collect::<Result<Vec<_>>>()?;
+        let text = |value: Option<Attr>| match value {
+            Some(Attr::Str(name)) => Ok(name),
+            _ => Err(error!(Invalid, "it has no name")),
+        };
+        let name = |key| text(op.attribute(key));
+        // Dialect 0's `split` takes a vector apart; dialect 1's is an operator on tensors.
+        match op.kind.as_str() {
+            "p" => self.input(op, text(op.attrs.get(3).and_then(json::Data::scalar))?, true),
+            "0.parameter" => self.input(op, name("parameter_name")?, true),
+            "1.data" | "1.feed" => self.input(op, name("name")?, op.result_is_persistable()),
+            "1.fetch" => {
+                let column = if let Some(Attr::Int(column)) = op.attribute("col") { column } else { 0 };
+                self.publish(op, &operands, name("name")?, Some(column))
+            }
+            "0.set_parameter" => self.publish(op, &operands, name("parameter_name")?, None),
+            "0.shadow_output" => self.publish(op, &operands, name("output_name")?, None),
+            "0.combine" => self.alias(op, vec![operands.concat()]),
+            "0.split" => self.alias(op, operands.concat().into_iter().map(|member| vec![member]).collect()),
+            _ => self.operator(op, &operands),
+        }
+    }
+
+    fn value(&mut self, id: i64) -> Result<Value> {
+        if id == 0 {
+            return Ok(Value::new());
+        }
+        let value =
+            self.values.get(&id).ok_or_else(|| error!(Invalid, "no earlier operator makes value %{id}"))?;
+        value.iter().try_for_each(|_| self.budget.spend(""))?;
+        Ok(value.clone())
+    }
+
+    fn define(&mut self, id: i64, value: Value) -> Result<()> {
+        ensure!(self.values.insert(id, value).is_none(), "value %{id} is made twice");
+        Ok(())
+    }
+
+    /// Makes an operator's results other ids for existing values.
+    fn alias(&mut self, op: &Op, values: Vec<Value>) -> Result<()> {
+        op.results().zip(values).try_for_each(|((id, _), value)| self.define(id, value))
+    }
+
+    fn input(&mut self, op: &Op, name: String, persistable: bool) -> Result<()> {
+        let (id, declared) = op.results().next().ok_or_else(|| error!(Invalid, "it has no result"))?;
+        let storage = self.draft.input(name, Variable { spec: declared.spec()?, persistable });
+        self.define(id, vec![storage])
+    }
+
+    fn publish(&mut self, op: &Op, operands: &[Value], name: String, column: Option<i64>) -> Result<()> {
+        let &[storage] = &operands.concat()[..] else {
+            return Err(error!(Invalid, "`{name}` is not one tensor"));
+        };
+        self.draft.storage[storage].is_read = true;
+        self.draft.steps.push(Step::Publish(Publication { storage, name, column }));
+        self.alias(op, vec![vec![storage]])
+    }
+
+    fn operator(&mut self, op: &Op, operands: &[Value]) -> Result<()> {
+        let results = self.results(op, operands)?;
+        let mut desc = OpDesc { from_paddle: true, ..OpDesc::new(op.name()) };
+        desc.nested = nested_types(op).into_iter().map(str::to_owned).collect();
+        let attrs = op.attributes().filter(|(name, _)| *name != "struct_name" && !name.starts_with("op_"));
+        desc.attrs =
+            attrs.map(|(name, value)| (signatures::attribute_name(name).to_owned(), value)).collect();
+
+        let signature = signatures::find(op.name());
+        let known = signature.and_then(|signature| self.in_our_terms(signature, &desc, operands, &results));
+        let call = known.unwrap_or_else(|| {
+            if signature.is_some() {
+                // A form that the registry's operator of this name would misread.
+                desc.name.insert_str(0, "pd_op.");
+            }
+            naming::Call {
+                desc,
+                inputs: vec![("X", operands.concat())],
+                outputs: vec![("Out", results.concat())],
+            }
+        });
+        let constant = self.spec(results.first()).and_then(|spec| constant(op, spec));
+        self.draft.push(call, constant);
+        Ok(())
+    }
+
+    fn results(&mut self, op: &Op, operands: &[Value]) -> Result<Vec<Value>> {
+        let mut overwritten =
+            signatures::overwritten_operand(op.name()).and_then(|index| operands.get(index));
+        let mut results = Vec::new();
+        for (id, declared) in op.results() {
+            let members = declared.members();
+            let value = match overwritten.take() {
+                // `reshape_` and its like declare another shape, which needs a variable of its own.
+                Some(operand)
+                    if signatures::find(op.name()).is_some()
+                        || self.spec(Some(operand)) == declared.spec()? =>
+                {
+                    operand.clone()
+                }
+                _ => {
+                    let mut value = Value::new();
+                    for (index, member) in members.iter().enumerate() {
+                        let name =
+                            if members.len() == 1 { format!("%{id}") } else { format!("%{id}.{index}") };
+                        value.push(self.draft.add(Storage::new(name, member.spec()?)));
+                    }
+                    value
+                }
+            };
+            self.define(id, value.clone())?;
+            results.push(value);
+        }
+        Ok(results)
+    }
+
+    fn spec(&self, value: Option<&Value>) -> Option<TensorSpec> {
+        self.draft.storage[*value?.first()?].variable.spec
+    }
+
+    /// The call to a registry's operator that does the same, if there is one.
+    fn in_our_terms(
+        &self,
+        signature: Signature,
+        desc: &OpDesc,
+        operands: &[Value],
+        results: &[Value],
+    ) -> Option<naming::Call> {
+        if operands.len() > signature.operands.len() || results.len() > signature.results.len() {
+            return None;
+        }
+        let mut desc = OpDesc { name: signature.name.to_owned(), ..desc.clone() };
+        let mut inputs = Vec::new();
+        for (&slot, operand) in signature.operands.iter().zip(operands) {
+            let constant = operand.first().and_then(|&storage| self.draft.storage[storage].constant.clone());
+            match (slot.strip_prefix('='), constant) {
+                _ if slot == signatures::UNREAD || operand.is_empty() => {}
+                (None, _) => inputs.push((slot, operand.clone())),
+                (Some(name), Some(constant)) => desc = desc.attr(name, constant),
+                (Some("scale"), None) => inputs.push(("ScaleTensor", operand.clone())),
+                (Some(_), None) => return None,
+            }
+        }
+        match signature.name {
+            "fill_constant" => {
+                let spec = self.spec(results.first()).filter(|spec| spec.shape.is_known())?;
+                let dims: Vec<_> = spec.shape.dims().iter().map(|&dim| dim as i64).collect();
+                desc = desc.attr("shape", dims).attr("dtype", spec.dtype.name());
+            }
+            "reduce_mean" | "reduce_mean_grad" => {
+                let axes = if let Some(Attr::List(axes)) = desc.attrs.get("dim") { axes.len() } else { 1 };
+                let rank = self.spec(operands.first())?.shape.dims().len();
+                desc = desc.attr("reduce_all", axes == 0 || axes >= rank);
+            }
+            _ => {}
+        }
+        let outputs = signature.results.iter().copied().zip(results.iter().cloned()).collect();
+        Some(naming::Call { desc, inputs, outputs })
+    }
+}
+
+/// The value of an operator's result, if it is a number or a short list that can be an attribute.
+fn constant(op: &Op, spec: TensorSpec) -> Option<Attr> {
+    match (op.name(), op.attribute("value")?) {
+        ("full_int_array", Attr::List(values)) => {
+            let integers = values.iter().all(|value| matches!(value, Attr::Int(_)));
+            (integers && values.len() <= Shape::MAX_RANK).then_some(Attr::List(values))
+        }
+        ("full", Attr::Float(value)) if spec.shape.numel() == Some(1) => {
+            let stored = with_element!(spec.dtype, T => Convert::to_f64(<T as Convert>::from_f64(value)));
+            Some(if spec.dtype.is_float() { Attr::Float(stored) } else { Attr::Int(stored as i64) })
+        }
+        _ => None,
+    }
+}
+
+/// The distinct operator types in an operator's regions, at any depth.
+fn nested_types(op: &Op) -> BTreeSet<&str> {
+    let (mut pending, mut types) = (vec![op], BTreeSet::new());
+    while let Some(parent) = pending.pop() {
+        for child in parent.regions.iter().flat_map(|region| &region.blocks).flat_map(|block| &block.ops) {
+            types.insert(signatures::find(child.name()).map_or(child.name(), |signature| signature.name));
+            pending.push(child);
+        }
+    }
+    types
+}

@@ -1,0 +1,111 @@
+//! Tensor files: safetensors in and out, and numpy's formats in.
+
+#![forbid(unsafe_code)]
+
+mod numpy;
+mod safetensors;
+mod source;
+
+use std::collections::BTreeMap;
+use std::io::{BufWriter, Write};
+use std::path::{Path, PathBuf};
+
+use atomic_write_file::AtomicWriteFile;
+pub(crate) use source::{Source, extension, read_file};
+
+use super::{Tensor, TensorView};
+use crate::error::{Error, Result, ensure, error};
+
+/// Reads every tensor of a safetensors file, or of a numpy archive if the name ends in `.npz`.
+pub fn load_tensors(path: impl AsRef<Path>) -> Result<BTreeMap<String, Tensor>> {
+    let path = path.as_ref();
+    read_file(path, |file, len| match extension(path).as_str() {
+        "npz" => numpy::read_archive(file, len),
+        "npy" | "pdiparams" => {
+            Err(error!(Invalid, "this format has no names; `Program::load_inputs` supplies them"))
+        }
+        "pdparams" | "pdopt" | "pt" | "pth" | "pkl" => {
+            Err(error!(Invalid, "Python pickles are not read; save the tensors as .safetensors or .npz"))
+        }
+        _ => safetensors::read(&mut Source::new(file, len)),
+    })
+}
+
+/// Reads the one array of a `.npy` file.
+pub(crate) fn load_npy(path: &Path) -> Result<Tensor> {
+    read_file(path, |file, len| numpy::read_array(&mut Source::new(file, len)))
+}
+
+/// Writes tensors that are on the CPU as a safetensors file, which appears whole or not at all.
+pub fn save_tensors<'a>(
+    path: impl AsRef<Path>,
+    tensors: impl IntoIterator<Item = (&'a str, TensorView<'a>)>,
+) -> Result<()> {
+    stage_tensors(path.as_ref(), tensors)?.commit()
+}
+
+/// Does all that [`save_tensors`] does, except giving the file its name.
+pub(crate) fn stage_tensors<'a>(
+    path: &Path,
+    tensors: impl IntoIterator<Item = (&'a str, TensorView<'a>)>,
+) -> Result<StagedFile> {
+    let file = stage(path, tensors.into_iter().collect()).map_err(|error| error.within(path.display()))?;
+    Ok(StagedFile { file, path: path.to_owned() })
+}
+
+fn stage(path: &Path, tensors: Vec<(&str, TensorView<'_>)>) -> Result<AtomicWriteFile> {
+    ensure!(
+        !matches!(extension(path).as_str(), "npz" | "npy" | "pdiparams"),
+        "tensors are written as safetensors only; name the file .safetensors"
+    );
+    // Committing renames over the target, which would fail on a directory and replace a device.
+    ensure!(!path.as_os_str().as_encoded_bytes().ends_with(b"/"), "it names a directory, not a file");
+    path.metadata().map_or(Ok(()), |target| source::expect_regular(&target))?;
+    let parts = safetensors::lay_out(tensors)?;
+    let write = || {
+        let mut file = AtomicWriteFile::open(path)?;
+        let mut writer = BufWriter::new(&mut file);
+        parts.iter().try_for_each(|part| writer.write_all(part))?;
+        writer.flush()?;
+        drop(writer);
+        std::io::Result::Ok(file)
+    };
+    write().map_err(|cause| Error::io("write it", cause))
+}
+
+/// A complete file that has no name yet, and vanishes with this value or its process.
+#[derive(Debug)]
+pub(crate) struct StagedFile {
+    file: AtomicWriteFile,
+    path: PathBuf,
+}
+
+impl StagedFile {
+    /// Puts the file in the place of whatever had its name.
+    pub(crate) fn commit(self) -> Result<()> {
+        self.file.commit().map_err(|cause| Error::io("write it", cause).within(self.path.display()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_staged_file_is_invisible_until_it_is_committed() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("out.safetensors");
+        let entries = || folder.path().read_dir().unwrap().count();
+        let stage = |values: &[i32]| stage_tensors(&path, [("x", values.into())]).unwrap();
+        let saved = || load_tensors(&path).unwrap()["x"].as_slice::<i32>().unwrap().to_vec();
+
+        let (dropped, kept) = (stage(&[1]), stage(&[2, 3]));
+        assert_eq!(entries(), 0);
+        drop(dropped);
+        kept.commit().unwrap();
+        let replacement = stage(&[4]);
+        assert_eq!((entries(), saved()), (1, vec![2, 3]));
+        replacement.commit().unwrap();
+        assert_eq!((entries(), saved()), (1, vec![4]));
+    }
+}

@@ -1,0 +1,81 @@
+//! The safetensors format: a length, a JSON header, then each tensor's bytes.
+
+use std::borrow::Cow;
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use safetensors::tensor::{Dtype, Metadata, TensorInfo};
+
+use super::Source;
+use crate::error::{Result, ensure, error};
+use crate::tensor::{DType, Tensor, TensorSpec, TensorView};
+
+/// Room for about 150,000 tensors.
+const MAX_HEADER_BYTES: u64 = 16 << 20;
+
+fn stored(dtype: DType) -> Dtype {
+    match dtype {
+        DType::Bool => Dtype::BOOL,
+        DType::I8 => Dtype::I8,
+        DType::U8 => Dtype::U8,
+        DType::I32 => Dtype::I32,
+        DType::I64 => Dtype::I64,
+        DType::F16 => Dtype::F16,
+        DType::BF16 => Dtype::BF16,
+        DType::F32 => Dtype::F32,
+        DType::F64 => Dtype::F64,
+    }
+}
+
+pub(super) fn read(source: &mut Source<'_>) -> Result<BTreeMap<String, Tensor>> {
+    let header_len = u64::from_le_bytes(source.array()?);
+    ensure!(
+        header_len <= MAX_HEADER_BYTES,
+        "not a safetensors file, or its header of {header_len} bytes is past the limit of {} MiB",
+        MAX_HEADER_BYTES >> 20
+    );
+    // Parsing also checks that the tensors follow each other without gaps, and fit their shapes.
+    let header: Metadata = serde_json::from_slice(&source.bytes(header_len)?)
+        .map_err(|cause| error!(Invalid, "bad safetensors header: {cause}"))?;
+    let mut entries = Vec::from_iter(header.tensors());
+    entries.sort_by_key(|(_, info)| info.data_offsets);
+    let mut tensors = BTreeMap::new();
+    for (name, info) in entries {
+        let tensor =
+            read_tensor(source, info).map_err(|error| error.within(format_args!("tensor `{name}`")))?;
+        tensors.insert(name, tensor);
+    }
+    source.finish()?;
+    Ok(tensors)
+}
+
+fn read_tensor(source: &mut Source<'_>, info: &TensorInfo) -> Result<Tensor> {
+    let dtype = DType::ALL.into_iter().find(|&dtype| stored(dtype) == info.dtype);
+    let dtype = dtype.ok_or_else(|| DType::unsupported(&info.dtype.to_string()))?;
+    source.tensor(TensorSpec::sized(dtype, &info.shape)?)
+}
+
+/// The parts of a file, in order. The data is borrowed, not copied.
+pub(super) fn lay_out<'a>(mut tensors: Vec<(&str, TensorView<'a>)>) -> Result<Vec<Cow<'a, [u8]>>> {
+    tensors.sort_by_key(|&(name, _)| name);
+    if let Some(pair) = tensors.windows(2).find(|pair| pair[0].0 == pair[1].0) {
+        return Err(error!(Invalid, "two tensors are named `{}`", pair[0].0));
+    }
+    // Widest first after a padded header, so that a reader that maps the file finds them aligned.
+    tensors.sort_by_key(|(_, view)| Reverse(view.dtype().size()));
+    let (mut entries, mut data, mut offset) = (Vec::new(), Vec::new(), 0);
+    for (name, view) in tensors {
+        ensure!(name != "__metadata__", "safetensors reserves the name `{name}`");
+        data.push(view.as_bytes().map_err(|error| error.within(format_args!("tensor `{name}`")))?.into());
+        let data_offsets = (offset, offset + view.byte_len());
+        offset = data_offsets.1;
+        let info = TensorInfo { dtype: stored(view.dtype()), shape: view.dims().to_vec(), data_offsets };
+        entries.push((name.to_owned(), info));
+    }
+    let header = Metadata::new(None, entries).map_err(|cause| error!(Invalid, "{cause}"))?;
+    let mut header = serde_json::to_vec(&header).map_err(|cause| error!(Invalid, "{cause}"))?;
+    header.resize(header.len().next_multiple_of(8), b' ');
+    let header_len = header.len() as u64;
+    ensure!(header_len <= MAX_HEADER_BYTES, "the header is past the limit of {} MiB", MAX_HEADER_BYTES >> 20);
+    Ok([header_len.to_le_bytes().to_vec().into(), header.into()].into_iter().chain(data).collect())
+}
