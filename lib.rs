@@ -5,6 +5,8 @@ mod device;
 mod error;
 mod flags;
 mod graph;
+#[doc(hidden)]
+pub mod internal;
 mod kernels;
 mod ops;
 mod tensor;

@@ -103,7 +103,7 @@ impl Draft {
                 Step::Call(call) | Step::Constant(call, _) => calls.push(call),
                 Step::Publish(publication) => {
                     fetch.extend(publication.column.map(|column| (column, publication.name.clone())));
-                    self.publish(publication, position, &mut calls, &mut last_calls);
+                    self.publish(publication, position, &mut calls, &mut last_calls)?;
                 }
             }
         }
@@ -129,7 +129,7 @@ impl Draft {
         position: usize,
         calls: &mut Vec<Call>,
         last_calls: &mut Vec<Call>,
-    ) {
+    ) -> Result<()> {
         let Publication { storage: source, name, column } = what;
         let is_final = self.storage[source].written_until <= position;
         let spec = self.storage[source].variable.spec;
@@ -137,6 +137,10 @@ impl Draft {
             Some(target) if target == source && (is_final || column.is_none()) => target,
             // The name's owner may be in use until the program ends.
             Some(target) if column.is_some() => {
+                ensure!(
+                    !self.storage[target].variable.persistable,
+                    "`{name}` names both a parameter and a fetched result that differs from it"
+                );
                 let kept = self.add(Storage::new(format!("%fetch{position}"), spec));
                 calls.push(assign(source, kept));
                 last_calls.push(assign(kept, target));
@@ -153,6 +157,7 @@ impl Draft {
             }
         };
         self.storage[target].variable.persistable |= column.is_none();
+        Ok(())
     }
 
     fn spell(&self, slots: Slots, budget: &mut NameBudget) -> Result<BTreeMap<String, Vec<String>>> {
