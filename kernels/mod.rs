@@ -5,6 +5,7 @@
 pub(crate) mod cpu;
 pub(crate) mod cuda;
 pub(crate) mod elementwise;
+pub(crate) mod loss;
 pub(crate) mod matmul;
 mod operands;
 pub(crate) mod random;

@@ -13,5 +13,5 @@ pub(crate) use driver::{Pinned, gpu_count, gpu_name};
 pub(crate) use gpu::CudaDevice;
 pub(crate) use modules::{Argument, Grid, Kernel};
 pub(crate) use nvrtc::Source;
-pub(crate) use status::Fault;
+pub(crate) use status::{Describe, Fault};
 pub(crate) use stream::{CudaEvent, CudaStream};

@@ -2,6 +2,7 @@
 
 pub(super) mod elementwise;
 mod level;
+pub(super) mod loss;
 pub(super) mod matmul;
 mod number;
 pub(super) mod permutation;

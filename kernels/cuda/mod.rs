@@ -4,6 +4,7 @@ pub(super) mod sample;
 
 mod each;
 pub(super) mod elementwise;
+pub(super) mod loss;
 pub(super) mod random;
 pub(super) mod rows;
 pub(super) mod sums;

@@ -50,7 +50,11 @@ unsafe fn kernel<I: Isa, T: Reducible, const OP: usize>(
             _ => I::enable(
                 #[inline(always)]
                 || {
-                    let done = fold::<T, T::Block<I>, OP>(sources, target, 0, count);
+                    // A known length compiles the loop over further sources away.
+                    let done = match *sources {
+                        [first, second] => fold::<T, T::Block<I>, OP>(&[first, second], target, 0, count),
+                        _ => fold::<T, T::Block<I>, OP>(sources, target, 0, count),
+                    };
                     fold::<T, T::Single, OP>(sources, target, done, count);
                 },
             ),

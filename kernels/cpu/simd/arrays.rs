@@ -74,6 +74,21 @@ impl<R: Real, const N: usize> Lanes for Array<R, N> {
     fn where_nan(self, then: Self, otherwise: Self) -> Self {
         Self(from_fn(|lane| if self.0[lane].is_nan() { then.0[lane] } else { otherwise.0[lane] }))
     }
+
+    #[inline(always)]
+    fn mul_add(self, factor: Self, addend: Self) -> Self {
+        self * factor + addend
+    }
+
+    #[inline(always)]
+    fn low_bits_as_exponent(self) -> Self {
+        Self(self.0.map(R::low_bits_as_exponent))
+    }
+
+    #[inline(always)]
+    fn lanes(&self) -> &[R] {
+        &self.0
+    }
 }
 
 impl<T: Float, const N: usize> Holds<T> for Array<T::Wide, N> {

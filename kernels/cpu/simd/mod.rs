@@ -4,6 +4,7 @@
 //! there must be `#[inline(always)]`: any other function is compiled without the instruction set.
 
 mod arrays;
+mod exp;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
@@ -12,6 +13,7 @@ use std::ops::{Add, Div, Mul, Sub};
 use half::{bf16, f16};
 
 pub(crate) use self::arrays::{Portable, Scalar};
+pub(crate) use self::exp::exp;
 #[cfg(target_arch = "x86_64")]
 pub(crate) use self::x86::{Avx2, Avx512};
 use crate::tensor::Element;
@@ -83,6 +85,15 @@ pub(crate) trait Lanes: Arithmetic {
 
     /// `then` where `self` is NaN, else `otherwise`.
     fn where_nan(self, then: Self, otherwise: Self) -> Self;
+
+    /// `self * factor + addend`. Levels differ in whether the product is rounded.
+    fn mul_add(self, factor: Self, addend: Self) -> Self;
+
+    /// [`Real::low_bits_as_exponent`] of each lane.
+    fn low_bits_as_exponent(self) -> Self;
+
+    /// The lanes, in any order.
+    fn lanes(&self) -> &[Self::Real];
 }
 
 /// Lanes that `WIDTH` elements of `T` are read into and written from. Which lane holds which
@@ -113,7 +124,15 @@ pub(crate) trait Float: Element {
 
 /// `f32` or `f64`.
 pub(crate) trait Real: Float<Wide = Self> + Arithmetic {
+    const ZERO: Self;
+    /// The least finite value.
+    const LOWEST: Self;
+    const FRACTION_BITS: u32;
+
     fn is_nan(self) -> bool;
+
+    /// Shifts the bits left by `FRACTION_BITS`.
+    fn low_bits_as_exponent(self) -> Self;
 }
 
 macro_rules! floats {
@@ -146,6 +165,15 @@ floats! {
 macro_rules! reals {
     ($($type:ty),+) => {$(
         impl Real for $type {
+            const ZERO: Self = 0.0;
+            const LOWEST: Self = Self::MIN;
+            const FRACTION_BITS: u32 = Self::MANTISSA_DIGITS - 1;
+
+            #[inline(always)]
+            fn low_bits_as_exponent(self) -> Self {
+                Self::from_bits(self.to_bits() << Self::FRACTION_BITS)
+            }
+
             #[inline(always)]
             fn is_nan(self) -> bool {
                 self.is_nan()

@@ -8,7 +8,7 @@ use std::ops::{Add, Div, Mul, Sub};
 
 use half::{bf16, f16};
 
-use super::{Float, Holds, Isa, Lanes};
+use super::{Float, Holds, Isa, Lanes, Real};
 
 pub(crate) struct Avx2;
 pub(crate) struct Avx512;
@@ -58,9 +58,11 @@ macro_rules! vector {
     (
         $name:ident($register:ty) of $real:ty:
         $splat:ident $load:ident $store:ident $add:ident $sub:ident $mul:ident $div:ident $max:ident $min:ident,
+        $mul_add:ident $bits:ident $left:ident $floats:ident,
         where_nan($test:ident, $then:ident, $otherwise:ident) = $where_nan:expr,
     ) => {
         #[derive(Clone, Copy)]
+        #[repr(C)]
         pub(crate) struct $name($register, $register);
 
         impl Add for $name { type Output = Self; binary!(add $add); }
@@ -84,6 +86,24 @@ macro_rules! vector {
             fn where_nan(self, $then: Self, $otherwise: Self) -> Self {
                 let $test = self;
                 each!($test, $then, $otherwise => $where_nan)
+            }
+
+            #[inline(always)]
+            fn mul_add(self, factor: Self, addend: Self) -> Self {
+                let this = self;
+                each!(this, factor, addend => $mul_add(this, factor, addend))
+            }
+
+            #[inline(always)]
+            fn low_bits_as_exponent(self) -> Self {
+                let this = self;
+                each!(this => $floats($left::<{ <$real>::FRACTION_BITS as _ }>($bits(this))))
+            }
+
+            #[inline(always)]
+            fn lanes(&self) -> &[$real] {
+                // SAFETY: the two registers are `WIDTH` floats with no padding.
+                unsafe { std::slice::from_raw_parts(std::ptr::from_ref(self).cast(), Self::WIDTH) }
             }
         }
 
@@ -111,6 +131,7 @@ vector! {
     F32x16(__m256) of f32:
     _mm256_set1_ps _mm256_loadu_ps _mm256_storeu_ps
     _mm256_add_ps _mm256_sub_ps _mm256_mul_ps _mm256_div_ps _mm256_max_ps _mm256_min_ps,
+    _mm256_fmadd_ps _mm256_castps_si256 _mm256_slli_epi32 _mm256_castsi256_ps,
     where_nan(x, a, b) = _mm256_blendv_ps(b, a, _mm256_cmp_ps::<_CMP_UNORD_Q>(x, x)),
 }
 
@@ -118,6 +139,7 @@ vector! {
     F64x8(__m256d) of f64:
     _mm256_set1_pd _mm256_loadu_pd _mm256_storeu_pd
     _mm256_add_pd _mm256_sub_pd _mm256_mul_pd _mm256_div_pd _mm256_max_pd _mm256_min_pd,
+    _mm256_fmadd_pd _mm256_castpd_si256 _mm256_slli_epi64 _mm256_castsi256_pd,
     where_nan(x, a, b) = _mm256_blendv_pd(b, a, _mm256_cmp_pd::<_CMP_UNORD_Q>(x, x)),
 }
 
@@ -125,6 +147,7 @@ vector! {
     F32x32(__m512) of f32:
     _mm512_set1_ps _mm512_loadu_ps _mm512_storeu_ps
     _mm512_add_ps _mm512_sub_ps _mm512_mul_ps _mm512_div_ps _mm512_max_ps _mm512_min_ps,
+    _mm512_fmadd_ps _mm512_castps_si512 _mm512_slli_epi32 _mm512_castsi512_ps,
     where_nan(x, a, b) = _mm512_mask_blend_ps(_mm512_cmp_ps_mask::<_CMP_UNORD_Q>(x, x), b, a),
 }
 
@@ -132,6 +155,7 @@ vector! {
     F64x16(__m512d) of f64:
     _mm512_set1_pd _mm512_loadu_pd _mm512_storeu_pd
     _mm512_add_pd _mm512_sub_pd _mm512_mul_pd _mm512_div_pd _mm512_max_pd _mm512_min_pd,
+    _mm512_fmadd_pd _mm512_castpd_si512 _mm512_slli_epi64 _mm512_castsi512_pd,
     where_nan(x, a, b) = _mm512_mask_blend_pd(_mm512_cmp_pd_mask::<_CMP_UNORD_Q>(x, x), b, a),
 }
 
