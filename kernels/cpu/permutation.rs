@@ -6,7 +6,7 @@
 //!
 //! `Permutation` in `kernels/cuda/sample.cu` gives the same values.
 
-use super::Level;
+use super::sample::Label;
 
 /// How many values are permuted at once.
 pub(super) const BLOCK: usize = 128;
@@ -16,7 +16,7 @@ const LEAST_BITS: u32 = 2;
 /// Each double round after the first brings a pair of values closer to uniform by about the width
 /// of a digit. There are enough of them for this many bits.
 const PAIR_BITS: u32 = 16;
-const MOST_DOUBLE_ROUNDS: usize = 1 + (PAIR_BITS / LEAST_BITS) as usize;
+const MOST_ROUNDS: usize = 2 * (1 + PAIR_BITS / LEAST_BITS) as usize;
 
 /// A bijection in which every bit of the result depends on every bit of the input (SplitMix64's).
 #[inline]
@@ -38,96 +38,118 @@ pub(super) struct Permutation {
     size: u64,
     low_bits: u32,
     high_radix: u32,
-    double_rounds: usize,
-    round_keys: [[u64; 2]; MOST_DOUBLE_ROUNDS],
+    rounds: usize,
+    round_keys: [u64; MOST_ROUNDS],
 }
 
 impl Permutation {
     /// `size` is at least 1 and under 2^60.
     pub(super) fn new(key: u64, size: u64) -> Self {
         let low_bits = (size.ilog2() / 2).max(LEAST_BITS);
-        let round_key = |round: usize| mix(key.wrapping_add(round as u64));
         Self {
             size,
             low_bits,
             high_radix: (size.div_ceil(1 << low_bits) as u32).max(1 << LEAST_BITS),
-            double_rounds: (1 + PAIR_BITS.div_ceil(low_bits) as usize).max(3),
-            round_keys: std::array::from_fn(|pair| [round_key(2 * pair), round_key(2 * pair + 1)]),
+            rounds: 2 * (1 + PAIR_BITS.div_ceil(low_bits) as usize).max(3),
+            round_keys: std::array::from_fn(|round| mix(key.wrapping_add(round as u64))),
         }
     }
 
-    /// Replaces each of `values`, which are below the size, by its image or its `INVERSE` image.
-    pub(super) fn apply<const INVERSE: bool>(&self, level: Level, values: &mut [u64; BLOCK]) {
-        match level.min(Level::detect()) {
-            // SAFETY: the processor has this level.
-            #[cfg(target_arch = "x86_64")]
-            Level::Avx512 => unsafe { self.walk_avx512::<INVERSE>(values) },
-            // SAFETY: as above.
-            #[cfg(target_arch = "x86_64")]
-            Level::Avx2 => unsafe { self.walk_avx2::<INVERSE>(values) },
-            _ => self.walk::<INVERSE>(values),
+    /// Writes the images of `0..images.len()`, which are at most all of them.
+    #[inline(always)]
+    pub(super) fn first_images<T: Label>(&self, images: &mut [T]) {
+        let mut digits = Digits::<BLOCK>::ZERO;
+        for (block, first) in images.chunks_mut(BLOCK).zip((0..).step_by(BLOCK)) {
+            let (first_low, first_high) = self.split(first);
+            for lane in 0..BLOCK {
+                let (low, carry) = (first_low + lane as u32, (first_low + lane as u32) >> self.low_bits);
+                (digits.lows[lane], digits.highs[lane]) = (low & self.low_mask(), first_high + carry);
+            }
+            self.permute::<false, T>(&mut digits, block);
         }
     }
 
-    #[cfg(target_arch = "x86_64")]
-    #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
-    fn walk_avx512<const INVERSE: bool>(&self, values: &mut [u64; BLOCK]) {
-        self.walk::<INVERSE>(values);
-    }
-
-    #[cfg(target_arch = "x86_64")]
-    #[target_feature(enable = "avx2")]
-    fn walk_avx2<const INVERSE: bool>(&self, values: &mut [u64; BLOCK]) {
-        self.walk::<INVERSE>(values);
+    /// Writes the inverse images of at most [`BLOCK`] values, which are below the size.
+    #[inline(always)]
+    pub(super) fn inverse_images(&self, values: &[u64], inverses: &mut [i64]) {
+        let mut digits = Digits::<BLOCK>::ZERO;
+        for ((&value, low), high) in values.iter().zip(&mut digits.lows).zip(&mut digits.highs) {
+            (*low, *high) = self.split(value);
+        }
+        self.permute::<true, i64>(&mut digits, inverses);
     }
 
     #[inline(always)]
-    fn walk<const INVERSE: bool>(&self, values: &mut [u64; BLOCK]) {
-        self.encipher::<INVERSE, BLOCK>(values);
-        for group in values.as_chunks_mut::<16>().0 {
-            // The sign bit says whether any value is past the size.
-            if group.iter().fold(0, |signs, &value| signs | (self.size - 1).wrapping_sub(value)) >> 63 != 0 {
-                self.walk_back::<INVERSE>(group);
+    fn low_mask(&self) -> u32 {
+        (1 << self.low_bits) - 1
+    }
+
+    #[inline(always)]
+    fn split(&self, value: u64) -> (u32, u32) {
+        (value as u32 & self.low_mask(), (value >> self.low_bits) as u32)
+    }
+
+    #[inline(always)]
+    fn join(&self, low: u32, high: u32) -> u64 {
+        u64::from(high) << self.low_bits | u64::from(low)
+    }
+
+    /// Lanes past the end of `results` are computed, and ignored.
+    #[inline(always)]
+    fn permute<const INVERSE: bool, T: Label>(&self, digits: &mut Digits<BLOCK>, results: &mut [T]) {
+        self.encipher::<INVERSE, BLOCK>(digits);
+        let (last_low, last_high) = self.split(self.size - 1);
+        let mut any_past = false;
+        for ((result, &low), &high) in results.iter_mut().zip(&digits.lows).zip(&digits.highs) {
+            *result = T::narrow(self.join(low, high));
+            any_past |= (high + u32::from(low > last_low)) as i32 > last_high as i32;
+        }
+        if any_past {
+            for ((result, &low), &high) in results.iter_mut().zip(&digits.lows).zip(&digits.highs) {
+                if high >= last_high {
+                    *result = T::narrow(self.walk_back::<INVERSE>(low, high));
+                }
             }
         }
     }
 
     #[cold]
-    fn walk_back<const INVERSE: bool>(&self, values: &mut [u64]) {
-        for value in values {
-            while *value >= self.size {
-                self.encipher::<INVERSE, 1>(std::array::from_mut(value));
-            }
+    fn walk_back<const INVERSE: bool>(&self, low: u32, high: u32) -> u64 {
+        let mut digits = Digits { lows: [low], highs: [high] };
+        while self.join(digits.lows[0], digits.highs[0]) >= self.size {
+            self.encipher::<INVERSE, 1>(&mut digits);
         }
+        self.join(digits.lows[0], digits.highs[0])
     }
 
-    /// Runs every round once. The loops over lanes are what the compiler vectorises.
+    /// Runs every round. The compiler vectorises the loops over lanes.
     #[inline(always)]
-    fn encipher<const INVERSE: bool, const LANES: usize>(&self, values: &mut [u64; LANES]) {
-        let (bits, radix) = (self.low_bits, self.high_radix);
-        let mask = (1 << bits) - 1;
-        let high_step = |key, low| ((u64::from(hash(key, low)) * u64::from(radix)) >> 32) as u32;
-        let low_step = |key, high| hash(key, high) >> (32 - bits);
-        let (mut lows, mut highs) = ([0; LANES], [0; LANES]);
-        for lane in 0..LANES {
-            (lows[lane], highs[lane]) = (values[lane] as u32 & mask, (values[lane] >> bits) as u32);
-        }
-        for pair in 0..self.double_rounds {
-            let [first, second] = self.round_keys[if INVERSE { self.double_rounds - 1 - pair } else { pair }];
-            for (low, high) in lows.iter_mut().zip(&mut highs) {
-                if INVERSE {
-                    *low = low.wrapping_sub(low_step(second, *high)) & mask;
-                    let difference = high.wrapping_sub(high_step(first, *low));
-                    *high = difference.min(difference.wrapping_add(radix));
-                } else {
-                    let sum = high.wrapping_add(high_step(first, *low));
+    fn encipher<const INVERSE: bool, const LANES: usize>(&self, Digits { lows, highs }: &mut Digits<LANES>) {
+        let (bits, mask, radix) = (self.low_bits, self.low_mask(), self.high_radix);
+        for round in (0..self.rounds).map(|round| if INVERSE { self.rounds - 1 - round } else { round }) {
+            let key = self.round_keys[round];
+            if round % 2 == 0 {
+                for (high, &low) in highs.iter_mut().zip(&*lows) {
+                    let step = ((u64::from(hash(key, low)) * u64::from(radix)) >> 32) as u32;
+                    let sum = high.wrapping_add(if INVERSE { radix - step } else { step });
                     *high = sum.min(sum.wrapping_sub(radix));
-                    *low = low.wrapping_add(low_step(second, *high)) & mask;
+                }
+            } else {
+                for (low, &high) in lows.iter_mut().zip(&*highs) {
+                    let step = hash(key, high) >> (32 - bits);
+                    *low = low.wrapping_add(if INVERSE { step.wrapping_neg() } else { step }) & mask;
                 }
             }
         }
-        for lane in 0..LANES {
-            values[lane] = u64::from(highs[lane]) << bits | u64::from(lows[lane]);
-        }
     }
+}
+
+#[repr(align(64))]
+struct Digits<const LANES: usize> {
+    lows: [u32; LANES],
+    highs: [u32; LANES],
+}
+
+impl<const LANES: usize> Digits<LANES> {
+    const ZERO: Self = Self { lows: [0; LANES], highs: [0; LANES] };
 }

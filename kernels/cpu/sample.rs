@@ -85,10 +85,6 @@ impl<'a> Tally<'a> {
     }
 
     /// Writes the remapped labels, and fills `sampled` with the positives and then negatives.
-    ///
-    /// The negatives are the first values of a permutation of `0..free`, where `free` counts the
-    /// classes that are not positive. The i-th positive stands there for the i-th free class from
-    /// the top. The inverse permutation finds the positives, so no sample has to be looked up.
     pub(crate) fn draw<T: Label>(
         &self,
         level: Level,
@@ -101,38 +97,53 @@ impl<'a> Tally<'a> {
             remapped[position as usize] = T::narrow(value);
         }
         let (front, negatives) = sampled.split_at_mut(self.positives.len());
-        narrow(self.positives, front);
-        if negatives.is_empty() {
-            return;
-        }
-        let free = num_classes - self.positives.len() as u64;
-        let permutation = Permutation::new(key, free);
-        let mut block = [0; BLOCK];
+        front.iter_mut().zip(self.positives).for_each(|(class, &positive)| *class = T::narrow(positive));
+        let draw = match level.min(Level::detect()) {
+            _ if negatives.is_empty() => return,
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512 => draw_negatives_avx512,
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx2 => draw_negatives_avx2,
+            _ => draw_negatives as unsafe fn(u64, u64, &[u64], &mut [T]),
+        };
+        // SAFETY: the processor has that level.
+        unsafe { draw(key, num_classes, self.positives, negatives) }
+    }
+}
 
-        for (chunk, first) in negatives.chunks_mut(BLOCK).zip((0..).step_by(BLOCK)) {
-            block.iter_mut().zip(first..).for_each(|(value, index)| *value = index);
-            block[chunk.len()..].fill(0);
-            permutation.apply::<false>(level, &mut block);
-            narrow(&block, chunk);
-        }
+/// The negatives are the first values of a permutation of `0..free`, where `free` counts the
+/// classes that are not positive. The i-th positive stands there for the i-th free class from the
+/// top. The inverse permutation finds the positives, so no sample has to be looked up.
+#[inline(always)]
+fn draw_negatives<T: Label>(key: u64, num_classes: u64, positives: &[u64], negatives: &mut [T]) {
+    let free = num_classes - positives.len() as u64;
+    let permutation = Permutation::new(key, free);
+    permutation.first_images(negatives);
 
-        let (below, above) = self.positives.split_at(self.positives.partition_point(|&class| class < free));
-        let mut taken = above.iter().rev().peekable();
-        let mut substitutes = (free..num_classes).rev().filter(|class| taken.next_if_eq(&class).is_none());
-        for chunk in below.chunks(BLOCK) {
-            block[..chunk.len()].copy_from_slice(chunk);
-            permutation.apply::<true>(level, &mut block);
-            for (&index, substitute) in block[..chunk.len()].iter().zip(&mut substitutes) {
-                if let Some(negative) = negatives.get_mut(index as usize) {
-                    *negative = T::narrow(substitute);
-                }
+    let (below, above) = positives.split_at(positives.partition_point(|&class| class < free));
+    let mut taken = above.iter().rev().peekable();
+    let mut substitutes = (free..num_classes).rev().filter(|class| taken.next_if_eq(&class).is_none());
+    for block in below.chunks(BLOCK) {
+        let indices = &mut [0; BLOCK][..block.len()];
+        permutation.inverse_images(block, indices);
+        for (&index, substitute) in indices.iter().zip(&mut substitutes) {
+            if let Some(negative) = negatives.get_mut(index as usize) {
+                *negative = T::narrow(substitute);
             }
         }
     }
 }
 
-fn narrow<T: Label>(from: &[u64], to: &mut [T]) {
-    to.iter_mut().zip(from).for_each(|(to, &from)| *to = T::narrow(from));
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+fn draw_negatives_avx2<T: Label>(key: u64, num_classes: u64, positives: &[u64], negatives: &mut [T]) {
+    draw_negatives(key, num_classes, positives, negatives);
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
+fn draw_negatives_avx512<T: Label>(key: u64, num_classes: u64, positives: &[u64], negatives: &mut [T]) {
+    draw_negatives(key, num_classes, positives, negatives);
 }
 
 /// Checks that the ranks agree, and adds their shards up.
