@@ -6,8 +6,9 @@
 #[cfg(test)]
 mod tests;
 
-use super::cpu::{self, Level, permutation::mix};
-use super::cuda;
+use super::cpu::{self, Level};
+use super::operands::{expect, expect_alike, expect_place};
+use super::{cuda, random};
 use crate::device::{Place, Stream};
 use crate::error::{Result, ensure};
 use crate::tensor::{DType, TensorView, TensorViewMut};
@@ -103,18 +104,9 @@ pub(super) mod fault {
     }
 }
 
-fn expect(stream: &Stream, what: &str, view: &TensorView<'_>, dtype: DType, numel: usize) -> Result<()> {
-    ensure!(
-        view.dtype() == dtype && view.numel() == numel && view.place() == stream.place(),
-        "{what} must be {numel} elements of {dtype} on {}, not {view:?}",
-        stream.place()
-    );
-    Ok(())
-}
-
 fn check_labels(stream: &Stream, shard: &Shard, labels: &TensorView<'_>) -> Result<()> {
     shard.check(labels.dtype())?;
-    expect(stream, "the labels", labels, labels.dtype(), labels.numel())
+    expect_place(stream, labels)
 }
 
 /// Writes this rank's [`Header`].
@@ -125,7 +117,7 @@ pub(crate) fn describe(
     header: TensorViewMut<'_>,
 ) -> Result<()> {
     check_labels(stream, shard, &labels)?;
-    expect(stream, "the header", header.view(), DType::I64, Header::WORDS)?;
+    expect(stream, header.view(), DType::I64, Header::WORDS)?;
     let digest = match (stream.place(), labels.dtype()) {
         (Place::Cpu, DType::I32) => cpu::sample::digest(labels.as_slice::<i32>()?),
         (Place::Cpu, _) => cpu::sample::digest(labels.as_slice::<i64>()?),
@@ -160,11 +152,9 @@ impl<'a> Sampler<'a> {
     ) -> Result<Self> {
         check_labels(stream, &shard, &labels)?;
         let words = shard.scratch_words(stream.place(), labels.numel());
-        expect(stream, "the scratch", scratch.view(), DType::I64, words)?;
+        expect(stream, scratch.view(), DType::I64, words)?;
         match &headers {
-            Some(headers) => {
-                expect(stream, "the headers", headers, DType::I64, shard.nranks * Header::WORDS)?
-            }
+            Some(headers) => expect(stream, headers, DType::I64, shard.nranks * Header::WORDS)?,
             None => ensure!(shard.nranks == 1, "{} ranks need each other's headers", shard.nranks),
         }
         let tally = if stream.place() == Place::Cpu {
@@ -210,9 +200,9 @@ impl<'a> Sampler<'a> {
             Tally::Cpu(..) => self.sample_count()?,
             Tally::Cuda(_) => sampled.view().numel().max(shard.num_samples),
         };
-        expect(stream, "the remapped labels", remapped.view(), labels.dtype(), labels.numel())?;
-        expect(stream, "the sample", sampled.view(), labels.dtype(), count)?;
-        let key = mix(mix(seed).wrapping_add(shard.rank as u64));
+        expect_alike(stream, remapped.view(), &labels)?;
+        expect(stream, sampled.view(), labels.dtype(), count)?;
+        let key = random::draw(random::draw(seed, 0), shard.rank);
         let classes = shard.num_classes as u64;
         match &self.tally {
             Tally::Cpu(tally, level) if labels.dtype() == DType::I32 => {

@@ -5,7 +5,7 @@ mod level;
 pub(super) mod loss;
 pub(super) mod matmul;
 mod number;
-pub(super) mod permutation;
+mod permutation;
 pub(super) mod random;
 pub(crate) mod reduce;
 pub(super) mod rows;

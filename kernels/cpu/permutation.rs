@@ -7,6 +7,7 @@
 //! `Permutation` in `kernels/cuda/sample.cu` gives the same values.
 
 use super::sample::Label;
+use crate::kernels::random;
 
 /// How many values are permuted at once.
 pub(super) const BLOCK: usize = 128;
@@ -17,15 +18,6 @@ const LEAST_BITS: u32 = 2;
 /// of a digit. There are enough of them for this many bits.
 const PAIR_BITS: u32 = 16;
 const MOST_ROUNDS: usize = 2 * (1 + PAIR_BITS / LEAST_BITS) as usize;
-
-/// A bijection in which every bit of the result depends on every bit of the input (SplitMix64's).
-#[inline]
-pub(crate) fn mix(value: u64) -> u64 {
-    let value = value.wrapping_add(0x9e37_79b9_7f4a_7c15);
-    let value = (value ^ (value >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    let value = (value ^ (value >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-    value ^ (value >> 31)
-}
 
 /// A round's hash; its upper bits are the good ones.
 #[inline(always)]
@@ -51,7 +43,7 @@ impl Permutation {
             low_bits,
             high_radix: (size.div_ceil(1 << low_bits) as u32).max(1 << LEAST_BITS),
             rounds: 2 * (1 + PAIR_BITS.div_ceil(low_bits) as usize).max(3),
-            round_keys: std::array::from_fn(|round| mix(key.wrapping_add(round as u64))),
+            round_keys: std::array::from_fn(|round| random::draw(key, round)),
         }
     }
 
@@ -144,6 +136,7 @@ impl Permutation {
     }
 }
 
+/// Values split into their digits, a lane for each.
 #[repr(align(64))]
 struct Digits<const LANES: usize> {
     lows: [u32; LANES],

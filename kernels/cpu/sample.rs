@@ -1,8 +1,10 @@
 //! Class sampling on the host, in O(batch + samples).
 
 use super::Level;
-use super::permutation::{BLOCK, Permutation, mix};
+use super::permutation::{BLOCK, Permutation};
+use super::simd::{Isa, with_isa};
 use crate::error::Result;
+use crate::kernels::random;
 use crate::kernels::sample::{Header, Shard, fault};
 use crate::tensor::Element;
 
@@ -33,7 +35,7 @@ pub(crate) fn scratch_words(batch: usize) -> usize {
 
 /// Depends on every label and its position. `sample_describe` in `sample.cu` gives the same.
 pub(crate) fn digest<T: Label>(labels: &[T]) -> i64 {
-    let terms = labels.iter().zip(0..).map(|(&label, position)| mix(mix(position) ^ label.into() as u64));
+    let terms = labels.iter().enumerate().map(|(at, &label)| random::draw(label.into() as u64, at));
     terms.fold(0, u64::wrapping_add) as i64
 }
 
@@ -98,16 +100,13 @@ impl<'a> Tally<'a> {
         }
         let (front, negatives) = sampled.split_at_mut(self.positives.len());
         front.iter_mut().zip(self.positives).for_each(|(class, &positive)| *class = T::narrow(positive));
-        let draw = match level.min(Level::detect()) {
-            _ if negatives.is_empty() => return,
-            #[cfg(target_arch = "x86_64")]
-            Level::Avx512 => draw_negatives_avx512,
-            #[cfg(target_arch = "x86_64")]
-            Level::Avx2 => draw_negatives_avx2,
-            _ => draw_negatives as unsafe fn(u64, u64, &[u64], &mut [T]),
-        };
+        if negatives.is_empty() {
+            return;
+        }
         // SAFETY: the processor has that level.
-        unsafe { draw(key, num_classes, self.positives, negatives) }
+        with_isa!(level.min(Level::detect()), I => unsafe {
+            I::enable(#[inline(always)] || draw_negatives(key, num_classes, self.positives, negatives));
+        });
     }
 }
 
@@ -132,18 +131,6 @@ fn draw_negatives<T: Label>(key: u64, num_classes: u64, positives: &[u64], negat
             }
         }
     }
-}
-
-#[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx2")]
-fn draw_negatives_avx2<T: Label>(key: u64, num_classes: u64, positives: &[u64], negatives: &mut [T]) {
-    draw_negatives(key, num_classes, positives, negatives);
-}
-
-#[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
-fn draw_negatives_avx512<T: Label>(key: u64, num_classes: u64, positives: &[u64], negatives: &mut [T]) {
-    draw_negatives(key, num_classes, positives, negatives);
 }
 
 /// Checks that the ranks agree, and adds their shards up.

@@ -39,8 +39,9 @@ struct Span {
     int64 offset;  // The index of its first sample among all ranks' samples.
 };
 
-__device__ uint64 mix(uint64 value) {
-    value += 0x9e3779b97f4a7c15ull;
+// `draw` in kernels/random.rs.
+__device__ uint64 draw(uint64 key, int64 index) {
+    uint64 value = key + uint64(index + 1) * 0x9e3779b97f4a7c15ull;
     value = (value ^ value >> 30) * 0xbf58476d1ce4e5b9ull;
     value = (value ^ value >> 27) * 0x94d049bb133111ebull;
     return value ^ value >> 31;
@@ -68,7 +69,7 @@ struct Permutation {
     // The whole block constructs it together.
     __device__ Permutation(uint64 key, uint64 size) : size(size) {
         __shared__ uint64 round_keys[MOST_ROUNDS];
-        if (threadIdx.x < MOST_ROUNDS) round_keys[threadIdx.x] = mix(key + threadIdx.x) | 1ull << 32;
+        if (threadIdx.x < MOST_ROUNDS) round_keys[threadIdx.x] = draw(key, threadIdx.x) | 1ull << 32;
         __syncthreads();
         keys = round_keys;
         bits = max(uint32(63 - __clzll(size | 1)) / 2, LEAST_BITS);
@@ -109,7 +110,7 @@ template <typename T> __device__ void describe(Job job, const T *labels, Header 
     if (threadIdx.x == 0) digest = 0;
     __syncthreads();
     uint64 sum = 0;
-    GRID_LOOP(position, job.batch) sum += mix(mix(position) ^ uint64(int64(labels[position])));
+    GRID_LOOP(position, job.batch) sum += draw(int64(labels[position]), position);
     for (int step = 16; step > 0; step >>= 1) sum += __shfl_xor_sync(WARP, sum, step);
     if (threadIdx.x % 32 == 0) atomicAdd(&digest, sum);
     __syncthreads();
@@ -269,29 +270,25 @@ template <typename T> __device__ void fill(Job job, uint64 key, const Totals *to
     GRID_LOOP(index, job.num_samples - positives) sampled[positives + index] = T(permutation.apply<false>(index));
 }
 
-// The first row of blocks remaps, and the second places the positives. `sampled` has `length`
-// elements, at least `num_samples`.
+__device__ int64 remap(int64 label, const Span *spans, int64 nranks, const int64 *distinct, int64 count) {
+    const Span &span = spans[partition_point(nranks - 1, [=](int64 at) { return spans[at + 1].start <= label; })];
+    return span.offset - span.first + partition_point(count, [=](int64 at) { return distinct[at] < label; });
+}
+
+// The first `batch` items remap a label each, and the next place a positive each. `sampled` has
+// `length` elements, at least `num_samples`.
 template <typename T>
 __device__ void finish(Job job, uint64 key, const Totals *totals, const Span *spans, const int64 *distinct,
                        const T *labels, T *remapped, T *sampled, int64 length) {
-    int64 count = totals->distinct, positives = totals->positives;
-    if (blockIdx.y == 0) {
-        GRID_LOOP(position, job.batch) {
-            int64 label = labels[position], value = 0;
-            if (count > 0) {
-                int64 rank = partition_point(job.nranks - 1, [=](int64 at) { return spans[at + 1].start <= label; });
-                int64 index = partition_point(count, [=](int64 at) { return distinct[at] < label; });
-                value = spans[rank].offset + index - spans[rank].first;
-            }
-            remapped[position] = T(value);
-        }
-        return;
-    }
-    if (positives == 0) return;
-    int64 start = spans[job.rank].start, free = job.num_classes - positives;
-    const int64 *own = distinct + spans[job.rank].first;
+    int64 count = totals->distinct, positives = totals->positives, free = job.num_classes - positives;
     Permutation permutation(key, free);
-    GRID_LOOP(index, min(positives, length)) {
+    GRID_LOOP(item, job.batch + min(positives, length)) {
+        if (item < job.batch) {
+            remapped[item] = T(count > 0 ? remap(labels[item], spans, job.nranks, distinct, count) : 0);
+            continue;
+        }
+        int64 index = item - job.batch, start = spans[job.rank].start;
+        const int64 *own = distinct + spans[job.rank].first;
         int64 positive = own[index] - start;
         sampled[index] = T(positive);
         if (positive >= free) continue;
@@ -299,7 +296,8 @@ __device__ void finish(Job job, uint64 key, const Totals *totals, const Span *sp
         if (drawn_at >= job.num_samples) continue;
         // The free class with this many free ones below it lies past every positive with no more.
         int64 below = free - 1 - index;
-        sampled[drawn_at] = T(below + partition_point(positives, [=](int64 at) { return own[at] - start - at <= below; }));
+        int64 passed = partition_point(positives, [=](int64 at) { return own[at] - start - at <= below; });
+        sampled[drawn_at] = T(below + passed);
     }
 }
 

@@ -1,5 +1,6 @@
 //! Launches the kernels of `sample.cu`, which describes them.
 
+use super::each::launch_each;
 use super::sources::SAMPLE;
 use crate::device::Stream;
 use crate::device::cuda::{Argument, CudaDevice, Fault, Grid, Kernel};
@@ -38,14 +39,6 @@ impl Job {
 /// The scratch holds the totals, the spans, and two buffers of labels.
 pub(crate) fn scratch_words(shard: &Shard, batch: usize) -> usize {
     TOTALS_WORDS + SPAN_WORDS * (shard.nranks + 1) + 2 * batch
-}
-
-/// `rows` rows of blocks, each for a `GRID_LOOP` over `count` items.
-fn looping(gpu: &CudaDevice, count: usize, rows: u32) -> Grid {
-    const THREADS: usize = 256;
-    const BLOCKS_PER_PROCESSOR: usize = 8;
-    let blocks = count.div_ceil(THREADS).clamp(1, gpu.processors as usize * BLOCKS_PER_PROCESSOR);
-    Grid { blocks: (blocks as u32, rows), threads: THREADS as u32, shared_bytes: 0 }
 }
 
 /// # Safety
@@ -114,7 +107,7 @@ impl<'a> Tally<'a> {
             }
             let mut run = TILE;
             while run < batch {
-                launch(stream, &["sample_merge"], looping(gpu, batch, 1), &[&batch, &run, &sorted, &spare])?;
+                launch_each(stream, &SAMPLE, &["sample_merge"], batch, &[&batch, &run, &sorted, &spare])?;
                 (sorted, spare, run) = (spare, sorted, run * WAYS);
             }
             let arguments: [&dyn Argument; 7] =
@@ -142,17 +135,22 @@ impl<'a> Tally<'a> {
         remapped: TensorViewMut<'_>,
         sampled: TensorViewMut<'_>,
     ) -> Result<()> {
-        let (gpu, dtype) = (CudaDevice::behind(stream)?, labels.dtype().name());
+        let dtype = labels.dtype().name();
         let Self { job, spans, distinct, .. } = self;
         let (totals, labels, remapped) = (self.totals.address(), labels.address(), remapped.view().address());
         let (sampled, length) = (sampled.view().address(), sampled.view().numel());
         // SAFETY: the caller vouches for the views, and `new` queued the work that fills the scratch.
         unsafe {
-            let grid = looping(gpu, job.num_samples, 1);
-            launch(stream, &["sample_fill", dtype], grid, &[job, &key, &totals, &sampled])?;
+            launch_each(
+                stream,
+                &SAMPLE,
+                &["sample_fill", dtype],
+                job.num_samples,
+                &[job, &key, &totals, &sampled],
+            )?;
             let arguments: [&dyn Argument; 9] =
                 [job, &key, &totals, spans, distinct, &labels, &remapped, &sampled, &length];
-            launch(stream, &["sample_finish", dtype], looping(gpu, job.batch, 2), &arguments)
+            launch_each(stream, &SAMPLE, &["sample_finish", dtype], 2 * job.batch, &arguments)
         }
     }
 }

@@ -42,9 +42,9 @@ impl Case {
     }
 
     /// With `batch` labels scattered over all classes.
-    fn scattered(shards: &[usize], num_samples: usize, batch: u64) -> Self {
+    fn scattered(shards: &[usize], num_samples: usize, batch: usize) -> Self {
         let total = shards.iter().sum::<usize>() as u64;
-        let labels: Vec<_> = (0..batch).map(|index| (mix(index ^ total) % total) as i64).collect();
+        let labels: Vec<_> = (0..batch).map(|index| (random::draw(total, index) % total) as i64).collect();
         Self::new(shards, num_samples, &labels)
     }
 
@@ -90,6 +90,7 @@ impl Case {
         let headers = (shard.nranks > 1).then(|| headers.view());
         let result = then(Sampler::new(stream, shard, labels.view(), headers, scratch.view_mut())?);
         if let Some(device) = stream.device() {
+            // A download waits for the stream.
             download(stream, &scratch);
             device.take_error()?;
         }
@@ -142,7 +143,7 @@ fn outputs(sampler: &Sampler<'_>, seed: u64) -> Outputs {
 
 fn cases() -> impl Strategy<Value = Case> {
     let classes = prop_oneof![4 => 1..12usize, 4 => 1..600usize, 1 => 1..1usize << 28, 1 => 1..1usize << 48];
-    let parts = (prop::collection::vec(classes, 1..6), 0..600usize, 0..400u64, any::<bool>(), any::<u64>());
+    let parts = (prop::collection::vec(classes, 1..6), 0..600usize, 0..400usize, any::<bool>(), any::<u64>());
     parts.prop_map(|(shards, samples, batch, narrow, seed)| {
         let num_samples = 1 + samples % shards.iter().min().unwrap();
         let dtype = if narrow && shards.iter().sum::<usize>() < 1 << 31 { DType::I32 } else { DType::I64 };
