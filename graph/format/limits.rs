@@ -5,11 +5,17 @@ use crate::error::{Result, ensure};
 
 pub(super) const MAX_FILE_BYTES: u64 = 256 << 20;
 const MAX_OPERATORS: usize = 1_000_000;
+const MAX_VARIABLES: usize = 2_000_000;
 /// An item is a protobuf field, a JSON value or a TOML token.
 const MAX_ITEMS: usize = 16_000_000;
 
 pub(super) fn check_operators(count: usize) -> Result<()> {
     ensure!(count <= MAX_OPERATORS, "the program is past the limit of {MAX_OPERATORS} operators");
+    Ok(())
+}
+
+pub(super) fn check_variables(count: usize) -> Result<()> {
+    ensure!(count <= MAX_VARIABLES, "the program is past the limit of {MAX_VARIABLES} variables");
     Ok(())
 }
 

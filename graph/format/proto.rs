@@ -163,6 +163,7 @@ enum Part {
 #[derive(Default)]
 pub(super) struct Census {
     operators: usize,
+    variables: usize,
     items: usize,
 }
 
@@ -173,7 +174,9 @@ impl Census {
 
     fn count(&mut self, mut bytes: &[u8], part: Part) -> Result<()> {
         self.operators += usize::from(part == Part::Op);
+        self.variables += usize::from(part == Part::Var);
         limits::check_operators(self.operators)?;
+        limits::check_variables(self.variables)?;
         while !bytes.is_empty() {
             let (tag, wire_type) = decode_key(&mut bytes).map_err(damaged)?;
             let len = match wire_type {

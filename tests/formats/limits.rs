@@ -40,6 +40,15 @@ fn too_many_operators_are_refused() {
 }
 
 #[test]
+fn too_many_variables_are_refused() {
+    const COUNT: usize = 2_000_001;
+    assert_refused(parse_program("pdmodel", &field(1, field(3, "").repeat(COUNT))), &["2000000 variables"]);
+    let members = vec!["0"; COUNT].join(",");
+    let split = format!(r##"{{"#":"1.split","O":{{"%":1,"TT":{{"#":"0.t_vec","D":[{members}]}}}}}}"##);
+    assert_refused(parse_program("json", pir(&split).as_bytes()), &["2000000 variables"]);
+}
+
+#[test]
 fn too_many_items_are_refused() {
     const COUNT: usize = 16_000_001;
     let packed_integers = field(1, field(4, field(4, field(6, vec![0; COUNT]))));

@@ -51,13 +51,13 @@ fn programs() {
 #[test]
 fn tensor_files() {
     let model = program("paddle2/inference.pdmodel");
-    let arrays = load_tensors(fixture("numpy/stored.npz")).unwrap();
+    let arrays = load_tensors(fixture("arrays/stored.npz")).unwrap();
     let safetensors = with_file("t.safetensors", "", |path| {
         save_tensors(path, arrays.iter().map(|(name, array)| (name.as_str(), array.view()))).unwrap();
         std::fs::read(path).unwrap()
     });
     let names =
-        ["numpy/fortran.npy", "numpy/stored.npz", "numpy/compressed.npz", "paddle2/inference.pdiparams"];
+        ["arrays/fortran.npy", "arrays/stored.npz", "arrays/compressed.npz", "paddle2/inference.pdiparams"];
     let files = names.map(|name| (name, fixture_bytes(name)));
     for (name, original) in files.into_iter().chain([("t.safetensors", safetensors)]) {
         let prefix = if name.ends_with(".npy") { "x=" } else { "" };

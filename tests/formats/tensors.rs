@@ -85,17 +85,17 @@ fn a_safetensors_header_is_checked_against_the_data() {
 fn every_layout_of_an_array_gives_the_same_tensor() {
     let counting: Vec<_> = (0..24u8).map(f32::from).collect();
     for name in ["plain", "fortran", "big_endian"] {
-        let tensor = npy(&fixture(&format!("numpy/{name}.npy"))).unwrap();
+        let tensor = npy(&fixture(&format!("arrays/{name}.npy"))).unwrap();
         assert_eq!((tensor.dims(), tensor.as_slice().unwrap()), (&[2, 3, 4][..], &counting[..]), "{name}");
     }
-    let columns = &load_tensors(fixture("numpy/columns.npz")).unwrap()["columns"];
+    let columns = &load_tensors(fixture("arrays/columns.npz")).unwrap()["columns"];
     assert_eq!(columns.dims(), [300, 70]);
     assert_eq!(columns.as_slice::<i64>().unwrap(), Vec::from_iter((0..300 * 70).map(|index| index % 11)));
 }
 
 #[test]
 fn archives_are_read_stored_or_compressed() {
-    for name in ["numpy/stored.npz", "numpy/compressed.npz"] {
+    for name in ["arrays/stored.npz", "arrays/compressed.npz"] {
         let arrays = load_tensors(fixture(name)).unwrap();
         assert_eq!(arrays.iter().filter(|(name, array)| array.dtype().name() == *name).count(), 8);
         assert_eq!(arrays["bool"].as_slice::<u8>().unwrap(), [0, 1, 1]);
@@ -108,10 +108,10 @@ fn archives_are_read_stored_or_compressed() {
 
 #[test]
 fn numpy_files_that_cannot_be_read_are_refused_by_name() {
-    assert_refused(npy(&fixture("numpy/complex.npy")), &["complex.npy", "complex64"]);
-    assert_refused(npy(&fixture("numpy/fields.npy")), &["named fields"]);
-    assert_refused(load_tensors(fixture("numpy/int16.npz")), &["int16.npz", "`short`", "`int16`"]);
-    assert_refused(Program::new().load_inputs(fixture("numpy/plain.npy")), &["NAME="]);
+    assert_refused(npy(&fixture("arrays/complex.npy")), &["complex.npy", "complex64"]);
+    assert_refused(npy(&fixture("arrays/fields.npy")), &["named fields"]);
+    assert_refused(load_tensors(fixture("arrays/int16.npz")), &["int16.npz", "`short`", "`int16`"]);
+    assert_refused(Program::new().load_inputs(fixture("arrays/plain.npy")), &["NAME="]);
     let huge = npy_file("{'descr': '<f8', 'fortran_order': True, 'shape': (1048576, 1048576), }", &[0; 8]);
     assert_refused(with_file("huge.npy", huge, npy), &["huge.npy", "truncated"]);
 }

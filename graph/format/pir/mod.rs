@@ -10,7 +10,7 @@ use json::Op;
 use naming::{Draft, Publication, Step, Storage};
 use signatures::Signature;
 
-use super::limits::NameBudget;
+use super::limits::{self, NameBudget};
 use crate::error::{Result, ensure, error};
 use crate::graph::program::{Program, Variable};
 use crate::ops::{Attr, OpDesc};
@@ -131,6 +131,7 @@ impl Translator {
         let mut results = Vec::new();
         for (id, declared) in op.results() {
             let members = declared.members();
+            limits::check_variables(self.draft.storage.len() + members.len())?;
             let value = match overwritten.take() {
                 // `reshape_` and its like declare another shape, which needs a variable of its own.
                 Some(operand)
