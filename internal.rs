@@ -6,3 +6,24 @@ use crate::{Program, Result};
 pub fn parse_program(extension: &str, bytes: &[u8]) -> Result<Program> {
     crate::graph::format::parser(extension)?(bytes.to_vec())
 }
+
+/// The environment for one rank of a new job on this host, whose ranks share a GPU if so told.
+pub fn rank_environment(
+    job: &str,
+    rank: usize,
+    size: usize,
+    shares_gpu: bool,
+) -> Vec<(&'static str, String)> {
+    let mut variables = vec![(crate::comm::store::JOB_VARIABLE, job.to_owned())];
+    variables.extend(["RANK", "LOCAL_RANK"].map(|name| (name, rank.to_string())));
+    variables.extend(["WORLD_SIZE", "LOCAL_WORLD_SIZE"].map(|name| (name, size.to_string())));
+    if shares_gpu {
+        variables.extend(crate::comm::engine::nccl::shared_gpu_environment(job, rank));
+    }
+    variables
+}
+
+/// A job name that no other job has.
+pub fn new_job() -> Result<String> {
+    crate::comm::store::Seat::new_job()
+}

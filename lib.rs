@@ -1,6 +1,7 @@
 //! Collective operators for static ML graphs, with PaddlePaddle's names and meanings, and the
 //! executor that runs them.
 
+mod comm;
 mod device;
 mod error;
 mod flags;
@@ -11,6 +12,11 @@ mod kernels;
 mod ops;
 mod tensor;
 
+pub use comm::{
+    Backend, Buffers, Call, CallKind, CommContext, CommContextManager, Engine, Exchange, LegacyTable,
+    ParallelContext, ParallelStrategy, PrefixStore, ProcessGroup, Ring, Runtime, RuntimeOptions, Store, Task,
+    Transfer,
+};
 pub use device::{
     Allocator, AllocatorKind, CopyDirection, Device, DeviceContext, DeviceEvent, DeviceStream, Place, Stream,
 };
@@ -19,6 +25,9 @@ pub use flags::{Flag, Flags};
 pub use graph::Program;
 pub use half::{bf16, f16};
 pub use kernels::Reduction;
-pub use ops::{Attr, OpDesc};
+pub use ops::{
+    Args, Attr, Attrs, Inference, Invocation, Op, OpContext, OpDef, OpDesc, Operator, Output, OutputShapes,
+    Registry, RingUse, Traffic,
+};
 pub use tensor::file::{load_tensors, save_tensors};
 pub use tensor::{DType, Element, InOut, Shape, Tensor, TensorSpec, TensorView, TensorViewMut};

@@ -14,6 +14,15 @@ pub enum Place {
 }
 
 impl Place {
+    /// The device of the same kind that has this index.
+    pub(crate) fn with_index(self, index: u32) -> Self {
+        match self {
+            Place::Cpu => Place::Cpu,
+            Place::Cuda(_) => Place::Cuda(index),
+            Place::Custom(name, _) => Place::Custom(name, index),
+        }
+    }
+
     /// The device's index among those of its kind; 0 for the host.
     pub fn index(self) -> u32 {
         match self {

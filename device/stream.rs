@@ -105,8 +105,10 @@ impl Stream {
         event.native().map_or(Ok(()), |event| self.queue()?.wait(event))
     }
 
-    /// Orders later work after what `other` has queued so far.
-    pub(crate) fn follow(&self, other: &Stream) -> Result<()> {
-        if self.is(other) || !other.is_started() { Ok(()) } else { self.wait(&other.mark()?) }
+    /// Makes memory that was just allocated usable here: it is ordered on the calc stream.
+    pub(crate) fn after_allocation(&self) -> Result<()> {
+        let (Some(device), event) = (self.device(), self.event()?) else { return Ok(()) };
+        event.native().map_or(Ok(()), |event| device.calc_stream().record(event))?;
+        self.wait(&event)
     }
 }

@@ -2,6 +2,39 @@
 
 #![forbid(unsafe_code)]
 
+mod args;
+mod attrs;
+mod context;
+mod def;
 mod desc;
+mod inference;
+mod invocation;
+mod op;
+mod operator;
+mod registry;
+mod spelling;
 
+mod allreduce;
+
+pub use args::{Args, Output};
+pub use attrs::Attrs;
+use attrs::Membership;
+pub use context::OpContext;
+pub use def::OpDef;
+pub(crate) use def::{MAX_SLOTS, Role};
 pub use desc::{Attr, OpDesc};
+pub use inference::Inference;
+pub use invocation::{Invocation, OutputShapes};
+pub use op::Op;
+pub use operator::{Operator, RingUse, Traffic};
+pub use registry::Registry;
+
+/// Every family's definitions.
+#[rustfmt::skip]
+fn builtin() -> impl Iterator<Item = OpDef> {
+    [
+        allreduce::defs(),
+    ]
+    .into_iter()
+    .flatten()
+}

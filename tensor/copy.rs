@@ -10,7 +10,7 @@ impl Stream {
     /// A copy to the host blocks with no deadline, so wait for the stream's collectives first.
     pub(crate) fn copy(&self, from: TensorView<'_>, to: TensorViewMut<'_>) -> Result<()> {
         let target = to.view();
-        let alike = from.dtype() == target.dtype() && from.numel() == target.numel();
+        let alike = from.dtype().stored() == target.dtype().stored() && from.numel() == target.numel();
         ensure!(alike, "cannot copy {} into {}", from.spec(), target.spec());
         for place in [from.place(), target.place()] {
             ensure!(

@@ -65,6 +65,12 @@ impl DType {
         matches!(self, Self::F16 | Self::BF16 | Self::F32 | Self::F64)
     }
 
+    /// The dtype of the [`Element`] that holds it.
+    #[inline]
+    pub(super) fn stored(self) -> Self {
+        if self == Self::Bool { Self::U8 } else { self }
+    }
+
     /// Reads the number that Paddle's files and `dtype` attributes use.
     pub(crate) fn from_paddle(code: i64) -> Result<Self> {
         Ok(match code {

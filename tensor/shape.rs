@@ -95,6 +95,26 @@ impl Shape {
         Self::new(&dims[..self.rank])
     }
 
+    /// The shape of `parts` such tensors joined along `axis`. 0-d ones give a vector.
+    pub(crate) fn joined(&self, axis: usize, parts: usize) -> Result<Self> {
+        if self.rank == 0 {
+            return Self::new(&[parts]);
+        }
+        self.known_dim(axis)
+            .map_or(Ok(*self), |dim| self.with_dim(axis, dim.saturating_mul(parts).min(Self::UNKNOWN - 1)))
+    }
+
+    /// The shape of one of `parts` equal blocks along `axis`.
+    pub(crate) fn divided(&self, axis: usize, parts: usize) -> Result<Self> {
+        ensure!(axis < self.rank, "a tensor of shape {self} has no axis to divide among {parts} ranks");
+        let Some(dim) = self.known_dim(axis) else { return Ok(*self) };
+        ensure!(
+            dim.is_multiple_of(parts),
+            "{parts} ranks do not divide {dim}, dimension {axis} of shape {self}"
+        );
+        self.with_dim(axis, dim / parts)
+    }
+
     /// Whether the two could be the same shape, once unknown dimensions are known.
     pub(crate) fn agrees_with(&self, other: &Shape) -> bool {
         self.rank == other.rank && self.dims().iter().zip(other.dims()).all(|(&a, &b)| Self::dims_agree(a, b))

@@ -127,8 +127,7 @@ impl<'a> TensorView<'a> {
 
     #[inline]
     fn expect_element<T: Element>(&self) -> Result<()> {
-        let stored = if self.dtype() == DType::Bool { DType::U8 } else { self.dtype() };
-        ensure!(stored == T::DTYPE, "cannot read {} as {}", self.spec, T::DTYPE);
+        ensure!(self.dtype().stored() == T::DTYPE, "cannot read {} as {}", self.spec, T::DTYPE);
         Ok(())
     }
 }
@@ -267,6 +266,14 @@ impl<'a> InOut<'a> {
         match self {
             Self::InPlace(data) => (None, data),
             Self::Separate(input, output) => (Some(input), output),
+        }
+    }
+
+    /// The input and the output of a call that cannot work in place.
+    pub(crate) fn separate(self) -> Result<(TensorView<'a>, TensorViewMut<'a>)> {
+        match self {
+            Self::Separate(input, output) => Ok((input, output)),
+            Self::InPlace(_) => Err(crate::error::error!(Invalid, "this call cannot work in place")),
         }
     }
 

@@ -61,12 +61,6 @@ impl CudaDevice {
     pub(crate) fn timed_event(&self) -> Result<CudaEvent> {
         CudaEvent::new(&self.context, CUevent_flags::CU_EVENT_DEFAULT)
     }
-
-    /// Tells this GPU from any other, whatever its index in this process.
-    pub(crate) fn uuid(&self) -> Result<[u8; 16]> {
-        let uuid = checked("identify the GPU", result::device::get_uuid(self.context.device))?;
-        Ok(bytemuck::cast(uuid.bytes))
-    }
 }
 
 /// A pool of our own, so that keeping freed memory does not change other libraries' settings.

@@ -72,10 +72,10 @@ impl Found {
 
 /// Declares a table of C functions, and `load`, which fills it from a [`Found`].
 macro_rules! function_table {
-    ($table:ident { $($name:ident($($argument:ty),*) -> $output:ty;)+ }) => {
+    ($visibility:vis $table:ident { $($name:ident($($argument:ty),*) -> $output:ty;)+ }) => {
         #[allow(non_snake_case)]
-        struct $table {
-            $($name: unsafe extern "C" fn($($argument),*) -> $output,)+
+        $visibility struct $table {
+            $($visibility $name: unsafe extern "C" fn($($argument),*) -> $output,)+
             found: $crate::device::cuda::library::Found,
         }
 

@@ -1,0 +1,227 @@
+//! An engine under the control channel's watch. Both paths hold one of these for each ring.
+
+#![forbid(unsafe_code)]
+
+use std::sync::{Arc, Mutex, Weak};
+
+use super::Roster;
+use super::control::{
+    Abortable, CallKind, LANE_DEPTH, Label, Lane, Monitor, RankSet, RingControl, Signature, Subject,
+};
+use super::engine::{Backend, Call, Engine, Transfer};
+use crate::device::{Stream, lock};
+use crate::error::{Result, ensure, error};
+
+pub(crate) struct Communicator {
+    pub(crate) control: Arc<RingControl>,
+    pub(crate) monitor: Arc<Monitor>,
+    /// The calc stream of the ring's place.
+    pub(super) calc: Stream,
+    state: Arc<Mutex<State>>,
+}
+
+struct State {
+    /// Absent once aborted.
+    engine: Option<Box<dyn Engine>>,
+    calls: u64,
+    /// On a device, the stream of the last call.
+    last_stream: Option<Stream>,
+}
+
+impl Abortable for Mutex<State> {
+    fn poll(&self) -> Result<()> {
+        self.try_lock().ok().and_then(|mut state| Some(state.engine.as_mut()?.poll())).unwrap_or(Ok(()))
+    }
+
+    fn abort(&self) {
+        let engine = lock(self).engine.take();
+        engine.into_iter().for_each(|mut engine| engine.abort());
+    }
+}
+
+/// What a call posts on the control channel.
+#[derive(Clone, Copy)]
+pub(super) enum Posted<'a> {
+    Collective(&'a Signature),
+    Transfers(&'a [Transfer]),
+}
+
+/// Who makes a call, and where it runs.
+#[derive(Clone, Copy)]
+pub(super) struct Origin<'a> {
+    pub(super) stream: &'a Stream,
+    pub(super) label: &'a Label,
+    /// From a CPU comm stream's thread.
+    pub(super) background: bool,
+}
+
+impl Communicator {
+    /// A ring's id: where its control lies, its size, and the engine's own id.
+    pub(super) fn unique_id(monitor: &Monitor, backend: &dyn Backend, size: usize) -> Result<Vec<u8>> {
+        check_position(monitor, 0, size)?;
+        let control = monitor.board.file.reserve(RingControl::bytes(size))?;
+        Ok([&control.to_le_bytes(), &size.to_le_bytes(), &backend.unique_id(size)?[..]].concat())
+    }
+
+    /// Returns once every member has joined.
+    pub(super) fn connect(
+        monitor: &Arc<Monitor>,
+        backend: &dyn Backend,
+        calc: Stream,
+        id: &[u8],
+        roster: &Roster<'_>,
+    ) -> Result<Self> {
+        let &Roster { position, size, .. } = roster;
+        check_position(monitor, position, size)?;
+        let (header, engine_id) = id
+            .split_first_chunk::<16>()
+            .ok_or_else(|| error!(Invalid, "{} bytes are no ring's id", id.len()))?;
+        let [offset, made_for]: [u64; 2] = bytemuck::cast(*header);
+        if made_for != size as u64 {
+            let (name, rank) = (&roster.name, monitor.board.rank);
+            let cause = error!(
+                Mismatch,
+                "ranks disagree on the size of {name}: its first member has {made_for}, but rank {rank} has {size}"
+            );
+            monitor.abort(&cause);
+            return Err(cause);
+        }
+        let control = Arc::new(RingControl::join(
+            &monitor.board,
+            offset,
+            roster.name.clone(),
+            position,
+            size,
+            calc.device().is_some(),
+        )?);
+        monitor.watch(&control);
+        let joined = || (0..size).filter_map(|position| control.rank_at(position));
+        let lacks = || {
+            let present: RankSet = joined().collect();
+            roster.candidates(monitor).iter().filter(|&rank| !present.contains(rank)).collect()
+        };
+        let what = || format!("to join {}", roster.name);
+        let all_needed = roster.is_known(monitor);
+        monitor.wait_at(
+            monitor.board.bell(),
+            Subject::Ranks { what: &what, lacks: &lacks, all_needed },
+            || joined().count() == size || control.check().is_err(),
+        )?;
+        control.check()?;
+
+        let subject = Subject::Connecting(&control);
+        let engine = backend.connect(
+            &Call { stream: &calc, monitor, subject, digest: None },
+            engine_id,
+            position,
+            size,
+        );
+        let engine = Some(engine.map_err(|cause| monitor.blame(&control, cause))?);
+        let state = Arc::new(Mutex::new(State { engine, calls: 0, last_stream: None }));
+        let _ = control.engine.set(Arc::downgrade(&state) as Weak<dyn Abortable>);
+        Ok(Self { control, monitor: Arc::clone(monitor), calc, state })
+    }
+
+    /// Posts a call and has the engine run it. On a device it is only queued.
+    #[inline]
+    pub(super) fn submit(
+        &self,
+        origin: Origin<'_>,
+        posted: Posted<'_>,
+        run: impl FnOnce(&mut dyn Engine, &Call<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let (control, monitor, stream) = (&self.control, &self.monitor, origin.stream);
+        let mut state = lock(&self.state);
+        control.check()?;
+        let State { engine: Some(engine), calls, last_stream } = &mut *state else {
+            return Err(error!(Invalid, "{} was aborted", control.name));
+        };
+        let on_device = stream.device().is_some();
+        if on_device || matches!(posted, Posted::Transfers(_)) {
+            self.make_room(posted)?;
+        }
+        *calls += 1;
+        let digest = self.post(posted, *calls, origin.label).map_err(|cause| control.fail(cause))?;
+        if on_device {
+            // A ring's calls run in the order issued, whichever stream they name.
+            if last_stream.as_ref().is_none_or(|last| !last.is(stream))
+                && let Some(last) = last_stream.replace(stream.clone())
+            {
+                monitor.follow(stream, &last, &stream.event()?)?;
+            }
+            let call = Call { stream, monitor, subject: Subject::Launch(control), digest };
+            let launch = || run(&mut **engine, &call).map_err(|cause| monitor.blame(control, cause));
+            return if control.size == 1 { launch() } else { monitor.fly(stream, control, *calls, launch) };
+        }
+        let subject = if origin.background { Subject::Background(control) } else { Subject::Call(control) };
+        let call = Call { stream, monitor, subject, digest };
+        run(&mut **engine, &call).map_err(|cause| control.fail(cause))?;
+        // In a scatter, only the root's peers hear from it, and it hears from none.
+        let compared = engine.compares_digests()
+            && !matches!(posted, Posted::Collective(Signature { kind: CallKind::Scatter, .. }));
+        if !compared {
+            call.wait(|| control.agrees(*calls)).map_err(|cause| control.fail(cause))?;
+        }
+        match posted {
+            Posted::Collective(_) => control.finish_collective(),
+            Posted::Transfers(_) => control.finish(*calls),
+        }
+        Ok(())
+    }
+
+    /// Lets earlier calls finish until the lanes can take this one.
+    fn make_room(&self, posted: Posted<'_>) -> Result<()> {
+        let wait = |lane, entries| {
+            let room = || self.control.has_room(lane, entries);
+            if self.control.size == 1 || room() { Ok(()) } else { self.monitor.wait_for_room(room) }
+        };
+        let Posted::Transfers(transfers) = posted else {
+            return wait(Lane::Collective, 1);
+        };
+        transfers.iter().try_for_each(|transfer| {
+            let mut entries = transfers.len();
+            if entries > LANE_DEPTH {
+                entries = transfers.iter().filter(|other| other.lane() == transfer.lane()).count();
+                ensure!(entries <= LANE_DEPTH, "an exchange holds at most {LANE_DEPTH} sends to a rank and as many receives, not {entries}");
+            }
+            wait(transfer.lane(), entries)
+        })
+    }
+
+    /// Returns a collective's digest.
+    #[inline]
+    fn post(&self, posted: Posted<'_>, call: u64, label: &Label) -> Result<Option<u64>> {
+        match posted {
+            Posted::Collective(signature) => {
+                self.control.post(Lane::Collective, call, signature, label).map(|()| Some(signature.digest()))
+            }
+            Posted::Transfers(transfers) => {
+                let post = |transfer: &Transfer| {
+                    self.control.post(transfer.lane(), call, &transfer.signature(), label)
+                };
+                transfers.iter().try_for_each(post).map(|()| None)
+            }
+        }
+    }
+}
+
+pub(super) fn check_position(monitor: &Monitor, position: usize, size: usize) -> Result<()> {
+    let ranks = monitor.board.size;
+    ensure!((1..=ranks).contains(&size), "a job of {ranks} ranks cannot have a ring of {size}");
+    ensure!(position < size, "there is no position {position} in a ring of {size}");
+    Ok(())
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        if self.calc.device().is_some() {
+            let last_stream = lock(&self.state).last_stream.take();
+            let healthy = self.control.check().is_ok()
+                && last_stream.is_none_or(|stream| self.monitor.synchronize(&stream).is_ok());
+            // Ending an engine can wait for its peers, which may drop their rings in another order.
+            let state = Arc::clone(&self.state);
+            self.monitor.reap(move || if healthy { drop(lock(&state).engine.take()) } else { state.abort() });
+        }
+        self.control.close();
+    }
+}

@@ -1,0 +1,213 @@
+//! The job's board: who is there, who has gone and why, and who is stalled on whom.
+
+use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open, test_kill_process};
+use rustix::thread::{CpuSet, sched_getaffinity};
+
+use super::stall::StallRecord;
+use super::{Bell, JobFile, Mapping, RankSet, Shareable};
+use crate::error::{Error, ErrorKind, Result, error};
+
+/// Text that one rank writes and others read. What does not fit is cut.
+#[repr(C)]
+pub(super) struct Note<const BYTES: usize> {
+    len: AtomicU32,
+    bytes: [AtomicU8; BYTES],
+}
+
+impl<const BYTES: usize> Note<BYTES> {
+    pub(super) fn write(&self, text: &str) {
+        self.bytes.iter().zip(text.bytes()).for_each(|(to, from)| to.store(from, Relaxed));
+        self.len.store(text.len().min(BYTES) as u32, Release);
+    }
+
+    pub(super) fn read(&self) -> String {
+        let written = self.bytes.iter().take(self.len.load(Acquire) as usize);
+        String::from_utf8_lossy(&written.map(|byte| byte.load(Relaxed)).collect::<Vec<_>>()).into_owned()
+    }
+}
+
+/// Holds the first error that is put into it.
+#[repr(C)]
+pub(super) struct ErrorCell {
+    claimed: AtomicU32,
+    /// Written last: an index into `KINDS` plus one.
+    kind: AtomicU32,
+    message: Note<3000>,
+}
+
+/// The kinds that concern every rank alike. Other ranks see any other as the loss of a peer.
+const KINDS: [ErrorKind; 4] =
+    [ErrorKind::PeerLost, ErrorKind::Mismatch, ErrorKind::Deadlock, ErrorKind::Timeout];
+
+impl ErrorCell {
+    /// Stores `cause`, which `rank` met, as other ranks should see it.
+    pub(super) fn put(&self, rank: usize, cause: &Error) {
+        if self.claimed.swap(1, AcqRel) == 0 {
+            let shared = KINDS.iter().position(|&kind| kind == cause.kind());
+            match shared {
+                Some(_) => self.message.write(&cause.to_string()),
+                None => self.message.write(&format!("rank {rank} failed: {cause}")),
+            }
+            self.kind.store(shared.unwrap_or(0) as u32 + 1, Release);
+        }
+    }
+
+    #[inline]
+    pub(super) fn is_set(&self) -> bool {
+        self.kind.load(Acquire) != 0
+    }
+
+    pub(super) fn get(&self) -> Option<Error> {
+        let kind = KINDS.get(self.kind.load(Acquire).checked_sub(1)? as usize)?;
+        Some(Error::new(*kind, self.message.read()))
+    }
+}
+
+/// What is needed to watch a process.
+#[derive(Clone, Copy, serde::Serialize, serde::Deserialize)]
+pub(crate) struct Identity {
+    pid: u32,
+    /// A pid means nothing in another pid namespace.
+    namespace: u64,
+}
+
+impl Identity {
+    pub(crate) fn own() -> Self {
+        let namespace = std::fs::metadata("/proc/self/ns/pid").map_or(0, |link| link.ino());
+        Self { pid: getpid().as_raw_pid() as u32, namespace }
+    }
+}
+
+#[repr(C)]
+struct Head {
+    bell: Bell,
+    /// The union of the ranks' CPU affinities.
+    cores: [AtomicU64; CpuSet::MAX_CPU / 64],
+}
+// SAFETY: only atomics.
+unsafe impl Shareable for Head {}
+
+#[repr(C, align(128))]
+pub(super) struct RankRecord {
+    /// 0 until the rank has joined.
+    pid: AtomicU32,
+    left: AtomicU32,
+    namespace: AtomicU64,
+    /// How many job-wide meetings it has entered, and what it brought to the last two.
+    pub(super) meetings: AtomicU64,
+    pub(super) ballots: [AtomicU64; 2],
+    failure: ErrorCell,
+    pub(super) stall: StallRecord,
+}
+// SAFETY: only atomics.
+unsafe impl Shareable for RankRecord {}
+
+pub(crate) struct Board {
+    pub(crate) file: Arc<JobFile>,
+    pub(crate) rank: usize,
+    pub(crate) size: usize,
+    mapping: Mapping,
+    namespace: u64,
+}
+
+impl Board {
+    /// The board's share of the job's file, whose first piece it is.
+    pub(crate) fn bytes(size: usize) -> usize {
+        size_of::<Head>() + size * size_of::<RankRecord>()
+    }
+
+    pub(crate) fn open(file: Arc<JobFile>, rank: usize, size: usize) -> Result<Self> {
+        let mapping = file.map(JobFile::START, Self::bytes(size))?;
+        mapping.commit(0, Self::bytes(size))?;
+        let board = Self { file, rank, size, mapping, namespace: Identity::own().namespace };
+        let allowed = sched_getaffinity(None).unwrap_or_default();
+        for core in (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)) {
+            board.head().cores[core / 64].fetch_or(1 << (core % 64), Relaxed);
+        }
+        Ok(board)
+    }
+
+    fn head(&self) -> &Head {
+        self.mapping.at(0)
+    }
+
+    pub(super) fn record(&self, rank: usize) -> &RankRecord {
+        self.mapping.at(size_of::<Head>() + rank * size_of::<RankRecord>())
+    }
+
+    /// Rung for news that is not about one ring's data.
+    pub(crate) fn bell(&self) -> &Bell {
+        &self.head().bell
+    }
+
+    pub(crate) fn others(&self) -> RankSet {
+        (0..self.size).filter(|&rank| rank != self.rank).collect()
+    }
+
+    /// Whether the ranks outnumber their cores, so that spinning would keep a peer from running.
+    pub(super) fn is_crowded(&self) -> bool {
+        self.size > self.head().cores.iter().map(|word| word.load(Relaxed).count_ones() as usize).sum()
+    }
+
+    pub(crate) fn admit(&self, rank: usize, identity: Identity) {
+        self.record(rank).namespace.store(identity.namespace, Relaxed);
+        self.record(rank).pid.store(identity.pid, Release);
+    }
+
+    pub(crate) fn has_joined(&self, rank: usize) -> bool {
+        self.record(rank).pid.load(Acquire) != 0
+    }
+
+    /// Tells all ranks why this one cannot go on.
+    pub(crate) fn post_failure(&self, cause: &Error) {
+        self.record(self.rank).failure.put(self.rank, cause);
+        self.bell().ring();
+    }
+
+    pub(crate) fn leave(&self) {
+        self.record(self.rank).left.store(1, Release);
+        self.bell().ring();
+    }
+
+    /// Why a rank will make no more calls, if so. `wanted_by` completes "... while ...".
+    ///
+    /// Whatever the rank published before it went is visible afterwards.
+    pub(super) fn absence(&self, rank: usize, wanted_by: impl FnOnce() -> String) -> Option<Error> {
+        let ended = self.has_ended(rank);
+        let how = match self.record(rank).failure.get() {
+            Some(failure) => return Some(failure),
+            None if self.has_left(rank) => "left the job",
+            None if ended => "died",
+            None => return None,
+        };
+        Some(error!(PeerLost, "rank {rank} {how} while {}", wanted_by()))
+    }
+
+    /// Whether it dropped its runtime with no failure.
+    pub(super) fn has_left(&self, rank: usize) -> bool {
+        let record = self.record(rank);
+        record.left.load(Acquire) != 0 && !record.failure.is_set()
+    }
+
+    fn has_ended(&self, rank: usize) -> bool {
+        let record = self.record(rank);
+        let pid = Pid::from_raw(record.pid.load(Acquire) as i32);
+        let Some(pid) = pid.filter(|_| record.namespace.load(Relaxed) == self.namespace) else {
+            return false;
+        };
+        match pidfd_open(pid, PidfdFlags::empty()) {
+            // Readable from the moment it ends, even if its parent has not collected it.
+            Ok(process) => {
+                poll(&mut [PollFd::new(&process, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+            }
+            Err(_) => test_kill_process(pid) == Err(Errno::SRCH),
+        }
+    }
+}

@@ -1,0 +1,28 @@
+//! The control channel, which runs beside every engine.
+//!
+//! Ranks post here, without waiting, that they live and which call they are in. Whoever waits
+//! compares, so a mismatch, a death or a cycle ends the wait with an error that names the ranks.
+
+mod board;
+mod flights;
+mod lanes;
+mod monitor;
+mod ranks;
+mod ring_control;
+mod segment;
+mod signal;
+mod signature;
+mod stall;
+mod sync;
+mod watchdog;
+
+pub(crate) use board::{Board, Identity};
+pub(crate) use flights::Marker;
+pub(crate) use lanes::{LANE_DEPTH, Lane};
+pub(crate) use monitor::{Monitor, Purpose, Subject};
+pub(crate) use ranks::{MAX_RANKS, RankSet};
+pub(crate) use ring_control::{Abortable, RingControl};
+pub(crate) use segment::{JobFile, Mapping, Region, Shareable};
+pub(crate) use signal::{Bell, CHANNEL_SLOTS, COLLECTIVE_SLOTS, Inflow, Outflow, Receipt, Stamp, Steps};
+pub use signature::CallKind;
+pub(crate) use signature::{Label, Signature};

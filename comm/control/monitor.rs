@@ -1,0 +1,334 @@
+//! Every wait of a rank: spin, yield, then sleep, looking between naps for a reason to give up.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::time::{Duration, Instant};
+use std::{hint, thread};
+
+use super::stall::{CycleSearch, RANKS_SHOWN, Stall};
+use super::watchdog::Supervision;
+use super::{Bell, Board, RankSet, RingControl};
+use crate::device::lock;
+use crate::error::{Error, ErrorKind, Result, error};
+
+const SPINS: u32 = 400;
+/// A sleep costs tens of microseconds, so it starts only when that no longer matters.
+const YIELD_FOR: Duration = Duration::from_millis(2);
+/// Naps double up to this, which bounds how late a death is noticed.
+const LONGEST_NAP: Duration = Duration::from_millis(25);
+/// A device library that is this slow to launch a call is waiting for the peers to make theirs.
+const SLOW_LAUNCH: Duration = Duration::from_secs(1);
+
+/// What a wait is for.
+#[derive(Clone, Copy)]
+pub(crate) enum Subject<'a> {
+    /// The issuing thread is inside a blocking call on the ring.
+    Call(&'a RingControl),
+    /// A CPU comm stream's thread is inside a call on the ring.
+    Background(&'a RingControl),
+    /// A device library is launching a call on the ring.
+    Launch(&'a RingControl),
+    /// A ring's engine is connecting, now that all members have joined.
+    Connecting(&'a RingControl),
+    /// A CPU comm stream's job, which has its own deadline.
+    Job,
+    /// Work on a device. The closure says whether calls in flight hold it up.
+    Device(&'a dyn Fn() -> bool),
+    /// Other ranks, outside any call. `what` completes "waits for rank 1 ...".
+    Ranks {
+        what: &'a dyn Fn() -> String,
+        lacks: &'a dyn Fn() -> RankSet,
+        /// False if it is not known which of them are needed, so that one may leave.
+        all_needed: bool,
+    },
+}
+
+pub(crate) struct Monitor {
+    pub(crate) board: Arc<Board>,
+    pub(crate) timeout: Duration,
+    pub(super) devices: Supervision,
+    rings: Mutex<Vec<Weak<RingControl>>>,
+    crowded: AtomicBool,
+    failure: OnceLock<Error>,
+}
+
+impl Monitor {
+    pub(crate) fn new(board: Board, timeout: Duration) -> Arc<Self> {
+        let (devices, rings, failure) = Default::default();
+        Arc::new(Self {
+            board: Arc::new(board),
+            timeout,
+            devices,
+            rings,
+            crowded: AtomicBool::new(true),
+            failure,
+        })
+    }
+
+    pub(crate) fn watch(&self, ring: &Arc<RingControl>) {
+        self.crowded.store(self.board.is_crowded(), Relaxed);
+        let mut rings = lock(&self.rings);
+        rings.retain(|ring| ring.strong_count() > 0);
+        rings.push(Arc::downgrade(ring));
+    }
+
+    fn rings(&self) -> Vec<Arc<RingControl>> {
+        lock(&self.rings).iter().filter_map(Weak::upgrade).collect()
+    }
+
+    /// Ends this rank's part in the job: fails its rings and tells every rank why.
+    pub(crate) fn abort(&self, cause: &Error) {
+        self.board.post_failure(self.failure.get_or_init(|| cause.clone()));
+        self.rings().iter().for_each(|ring| drop(ring.fail(cause.clone())));
+        self.abandon_flights(cause);
+    }
+
+    /// The error that this rank was aborted with, or the first of a ring.
+    pub(crate) fn first_failure(&self) -> Option<Error> {
+        self.failure.get().cloned().or_else(|| self.rings().iter().find_map(|ring| ring.check().err()))
+    }
+
+    /// Waits for news in shared memory, whose writer rings `bell`. Rings it too, before pausing.
+    #[inline]
+    pub(crate) fn wait_at(
+        &self,
+        bell: &Bell,
+        subject: Subject<'_>,
+        mut ready: impl FnMut() -> bool,
+    ) -> Result<()> {
+        for _ in 0..if self.crowded.load(Relaxed) { 1 } else { SPINS } {
+            if ready() {
+                return Ok(());
+            }
+            hint::spin_loop();
+        }
+        bell.ring();
+        self.wait(subject, &mut |nap| Ok(if nap.is_zero() { ready() } else { bell.sleep(nap, &mut ready) }))
+    }
+
+    /// Waits for something that can only be polled.
+    pub(crate) fn wait_polling(
+        &self,
+        subject: Subject<'_>,
+        mut ready: impl FnMut() -> Result<bool>,
+    ) -> Result<()> {
+        self.wait(subject, &mut |nap| {
+            thread::sleep(nap / 32);
+            ready()
+        })
+    }
+
+    /// Waits until `attempt` succeeds. It may take as long as it is given.
+    #[inline(never)]
+    pub(crate) fn wait(
+        &self,
+        subject: Subject<'_>,
+        attempt: &mut dyn FnMut(Duration) -> Result<bool>,
+    ) -> Result<()> {
+        if attempt(Duration::ZERO)? {
+            return Ok(());
+        }
+        let start = Instant::now();
+        while start.elapsed() < YIELD_FOR {
+            thread::yield_now();
+            if attempt(Duration::ZERO)? {
+                return Ok(());
+            }
+        }
+        let mut search = CycleSearch::new(&self.board);
+        let mut nap = YIELD_FOR;
+        loop {
+            self.patrol(subject, start.elapsed(), &mut search)?;
+            let asleep = Instant::now();
+            while let Some(rest) = nap.checked_sub(asleep.elapsed()) {
+                if attempt(rest)? {
+                    return Ok(());
+                }
+            }
+            // A process that was suspended gets one more look before the deadline is judged.
+            if attempt(Duration::ZERO)? {
+                return Ok(());
+            }
+            nap = LONGEST_NAP.min(nap * 2);
+        }
+    }
+
+    fn patrol(&self, subject: Subject<'_>, waited: Duration, search: &mut CycleSearch<'_>) -> Result<()> {
+        let outcome = self.find_fault(subject, waited, search);
+        // No call can break a cycle, and the other ranks in it must hear of it too.
+        if let Some(cause) = outcome.as_ref().err().filter(|cause| cause.kind() == ErrorKind::Deadlock) {
+            self.abort(cause);
+        }
+        outcome
+    }
+
+    fn find_fault(&self, subject: Subject<'_>, waited: Duration, search: &mut CycleSearch<'_>) -> Result<()> {
+        match subject {
+            Subject::Call(ring) | Subject::Background(ring) | Subject::Launch(ring) => {
+                ring.inspect()?;
+                if waited > self.timeout {
+                    return Err(ring.fail(self.overdue(ring)));
+                }
+            }
+            Subject::Connecting(ring) => {
+                ring.check()?;
+                let what = || format!("to connect {}", ring.name);
+                self.find_lost_rank(&what, &RankSet::default, true)?;
+                if waited > self.timeout {
+                    return Err(self.timed_out(&format!("waits {}", what()), Vec::new()));
+                }
+            }
+            Subject::Ranks { what, lacks, all_needed } => {
+                self.failure.get().map_or(Ok(()), |cause| Err(cause.clone()))?;
+                self.find_lost_rank(what, lacks, all_needed)?;
+                if waited > self.timeout {
+                    let late = lacks().iter().map(|rank| (rank, String::new())).collect();
+                    return Err(self.timed_out(&format!("waits for {} {}", lacks(), what()), late));
+                }
+            }
+            Subject::Device(held) if waited > self.timeout && !held() => {
+                return Err(self.timed_out("waits for work on its device", Vec::new()));
+            }
+            Subject::Job | Subject::Device(_) => {}
+        }
+        if let Subject::Background(_) = subject {
+            return Ok(());
+        }
+        self.supervise();
+        search.look(self.stall(subject, waited)).map_or(Ok(()), Err)
+    }
+
+    fn find_lost_rank(
+        &self,
+        what: &dyn Fn() -> String,
+        lacks: &dyn Fn() -> RankSet,
+        all_needed: bool,
+    ) -> Result<()> {
+        let lacked = lacks();
+        let may_leave = !all_needed && lacked.iter().any(|rank| !self.board.has_left(rank));
+        // A rank that has already done its part may still fail or die, which dooms the job too.
+        for rank in self.board.others().iter() {
+            let waiter = || format!("rank {} waits {}", self.board.rank, what());
+            if let Some(cause) = self.board.absence(rank, waiter)
+                && (!self.board.has_left(rank) || (!may_leave && lacks().contains(rank)))
+            {
+                return Err(cause);
+            }
+        }
+        Ok(())
+    }
+
+    /// What this rank is stalled on, unless it can get further without help.
+    fn stall(&self, subject: Subject<'_>, waited: Duration) -> Option<Stall> {
+        let rings = self.rings();
+        let progress = rings.iter().map(|ring| ring.progress()).sum();
+        let mut waits = Vec::new();
+        match subject {
+            Subject::Connecting(_) => return None,
+            Subject::Launch(_) if waited < SLOW_LAUNCH => return None,
+            Subject::Device(held) if !held() => return None,
+            Subject::Ranks { what, lacks, .. } => {
+                waits.push((what(), lacks().iter().filter(|&rank| !self.board.has_left(rank)).collect()));
+            }
+            _ => {}
+        }
+        for ring in rings.iter().filter(|ring| ring.is_busy() && ring.check().is_ok()) {
+            let (call, lacks) = ring.front()?;
+            waits.push((format!("in {call}"), lacks));
+        }
+        if waits.is_empty() || waits.iter().any(|(_, lacks): &(_, RankSet)| lacks.is_empty()) {
+            return None;
+        }
+        let calls: Vec<_> = waits.iter().map(|(what, lacks)| format!("for {lacks} {what}")).collect();
+        let lacks = waits.iter().flat_map(|(_, lacks)| lacks.iter()).collect();
+        Some(Stall { lacks, calls: format!("waits {}", calls.join(", and ")), progress })
+    }
+
+    /// The error for a call on `ring` that has reached its deadline.
+    pub(super) fn overdue(&self, ring: &RingControl) -> Error {
+        let (call, mut late) =
+            ring.front().unwrap_or_else(|| (format!("a call on {}", ring.name), RankSet::default()));
+        let mut laggards = ring.laggards();
+        if late.is_empty() {
+            // All have entered the call, so the one at fault is the one that is not waiting in it.
+            let before: Vec<_> =
+                laggards.iter().map(|&(rank, _)| (rank, self.board.beats_of(rank))).collect();
+            thread::sleep(2 * LONGEST_NAP);
+            late.extend(
+                before
+                    .into_iter()
+                    .filter(|&(rank, beats)| self.board.beats_of(rank) == beats)
+                    .map(|(rank, _)| rank),
+            );
+        }
+        laggards.sort_by_key(|(rank, _)| !late.contains(*rank));
+        let whom = if late.is_empty() { String::new() } else { format!(" for {late}") };
+        self.timed_out(&format!("waits{whom} in {call}"), laggards)
+    }
+
+    /// `peers` pairs ranks with what is known of their last call.
+    fn timed_out(&self, own: &str, peers: Vec<(usize, String)>) -> Error {
+        let lines = peers.into_iter().take(RANKS_SHOWN).map(|(rank, last_call)| {
+            let state = match self.board.stall_of(rank) {
+                Some(stall) => stall,
+                None if !self.board.has_joined(rank) => "has not started".to_owned(),
+                None if last_call.is_empty() => "is busy or stopped".to_owned(),
+                None => last_call,
+            };
+            format!("\n  rank {rank} {state}")
+        });
+        error!(
+            Timeout,
+            "timed out after {:?}: rank {} {own}{}",
+            self.timeout,
+            self.board.rank,
+            lines.collect::<String>()
+        )
+    }
+
+    /// Returns when all ranks have come to the same `purpose`, with the union of their `votes`.
+    pub(crate) fn meet(&self, purpose: Purpose, votes: u32) -> Result<u32> {
+        let board = &self.board;
+        let own = board.record(board.rank);
+        let meeting = own.meetings.load(Relaxed) + 1;
+        // Nobody enters the meeting after next before everybody has read this one's ballots.
+        let ballot = |rank| &board.record(rank).ballots[meeting as usize % 2];
+        ballot(board.rank).store((purpose as u64) << 32 | u64::from(votes), Relaxed);
+        own.meetings.store(meeting, Release);
+        board.bell().ring();
+        let lacks = || {
+            (0..board.size)
+                .filter(|&rank| board.record(rank).meetings.load(Acquire) < meeting)
+                .collect::<RankSet>()
+        };
+        let what = || Purpose::WORDS[purpose as usize].to_owned();
+        self.wait_at(board.bell(), Subject::Ranks { what: &what, lacks: &lacks, all_needed: true }, || {
+            lacks().is_empty()
+        })?;
+        (0..board.size).try_fold(0, |union, rank| {
+            let theirs = ballot(rank).load(Relaxed);
+            match Purpose::WORDS.get((theirs >> 32) as usize) {
+                Some(other) if theirs >> 32 != purpose as u64 => Err(error!(
+                    Mismatch,
+                    "rank {} is about {}, but rank {rank} is about {other}",
+                    board.rank,
+                    what()
+                )),
+                _ => Ok(union | theirs as u32),
+            }
+        })
+    }
+}
+
+/// Why all of a job's ranks meet.
+#[derive(Clone, Copy)]
+pub(crate) enum Purpose {
+    Start,
+    Plan,
+    Finish,
+}
+
+impl Purpose {
+    const WORDS: [&'static str; 3] = ["to start the job", "to build a plan", "to finish"];
+}

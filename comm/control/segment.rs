@@ -1,0 +1,180 @@
+//! The one memory file that a job's ranks share, and the pieces that are mapped from it.
+//!
+//! It is a memfd: it has no name to leak, does not count against /dev/shm, and ends with the job.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+
+use memmap2::{MmapOptions, MmapRaw};
+use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, fstat, memfd_create};
+use rustix::io::{Errno, retry_on_intr};
+
+use super::{Bell, Receipt, Stamp};
+use crate::error::{Error, Result, ensure, error};
+
+/// Pieces start on a multiple of this, which every page size divides.
+const GRANULE: u64 = 64 << 10;
+
+/// A type that can lie in memory that other processes write.
+///
+/// # Safety
+/// It holds only atomics, so any bytes are a valid value and a shared reference allows writes.
+pub(crate) unsafe trait Shareable: Sync {}
+// SAFETY: atomic.
+unsafe impl Shareable for AtomicU64 {}
+// SAFETY: two atomics.
+unsafe impl Shareable for Bell {}
+// SAFETY: two atomics.
+unsafe impl Shareable for Stamp {}
+// SAFETY: one atomic.
+unsafe impl Shareable for Receipt {}
+
+pub(crate) struct JobFile {
+    file: OwnedFd,
+    /// Starts with the number of granules handed out.
+    first: MmapRaw,
+}
+
+impl JobFile {
+    /// The offset of the first piece that is reserved.
+    pub(crate) const START: u64 = GRANULE;
+
+    pub(crate) fn create() -> Result<Arc<Self>> {
+        let file = memfd_create("ringops", MemfdFlags::CLOEXEC)
+            .map_err(|cause| Error::io("make shared memory", cause))?;
+        commit(&file, 0, 1)?;
+        Self::adopt(file)
+    }
+
+    /// Takes over the file that another rank made.
+    pub(crate) fn adopt(file: OwnedFd) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self { first: map(&file, 0, GRANULE as usize)?, file }))
+    }
+
+    pub(crate) fn descriptor(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+
+    /// Sets `bytes` of zeros aside and returns their offset. They cost memory only once committed,
+    /// and are never handed out again.
+    pub(crate) fn reserve(&self, bytes: usize) -> Result<u64> {
+        // SAFETY: the first page is committed, and holds just this counter.
+        let handed_out = unsafe { &*self.first.as_ptr().cast::<AtomicU64>() };
+        let granules = (bytes as u64).div_ceil(GRANULE);
+        let offset = Self::START + GRANULE * handed_out.fetch_add(granules, Ordering::Relaxed);
+        // Unlike truncation, this can only grow the file, so ranks may race.
+        commit(&self.file, offset + bytes as u64 - 1, 1)?;
+        Ok(offset)
+    }
+
+    /// Maps a piece that some rank has reserved.
+    pub(crate) fn map(self: &Arc<Self>, offset: u64, bytes: usize) -> Result<Mapping> {
+        let size =
+            fstat(&self.file).map_err(|cause| Error::io("measure shared memory", cause))?.st_size as u64;
+        let reserved = offset >= Self::START
+            && offset.is_multiple_of(GRANULE)
+            && offset.saturating_add(bytes as u64) <= size;
+        ensure!(reserved, "the ring's id does not belong to this job");
+        Ok(Mapping { pages: map(&self.file, offset, bytes)?, offset, file: Arc::clone(self) })
+    }
+}
+
+fn map(file: &OwnedFd, offset: u64, bytes: usize) -> Result<MmapRaw> {
+    let pages = MmapOptions::new().offset(offset).len(bytes).map_raw(file);
+    pages.map_err(|cause| Error::io(format_args!("map {bytes} bytes of shared memory"), cause))
+}
+
+fn commit(file: &OwnedFd, offset: u64, bytes: usize) -> Result<()> {
+    retry_on_intr(|| fallocate(file, FallocateFlags::empty(), offset, bytes as u64)).map_err(|cause| {
+        match cause {
+            Errno::NOSPC | Errno::NOMEM => {
+                error!(OutOfMemory, "out of memory: cannot get {bytes} bytes of shared memory")
+            }
+            _ => Error::io("get shared memory", cause),
+        }
+    })
+}
+
+/// A piece of the job's file, in this process.
+pub(crate) struct Mapping {
+    pages: MmapRaw,
+    offset: u64,
+    file: Arc<JobFile>,
+}
+
+impl Mapping {
+    /// Backs a range with memory before its first use, so that a shortage is an error, not SIGBUS.
+    pub(crate) fn commit(&self, offset: usize, bytes: usize) -> Result<()> {
+        commit(&self.file.file, self.offset + offset as u64, bytes)
+    }
+
+    /// The address of `bytes` from `offset` on.
+    #[inline]
+    pub(crate) fn range(&self, offset: usize, bytes: usize) -> *mut u8 {
+        assert!(offset <= self.pages.len() && bytes <= self.pages.len() - offset);
+        self.pages.as_mut_ptr().wrapping_add(offset)
+    }
+
+    #[inline]
+    pub(crate) fn at<T: Shareable>(&self, offset: usize) -> &T {
+        let value = self.range(offset, size_of::<T>()).cast::<T>();
+        assert!(value.is_aligned());
+        // SAFETY: in bounds and aligned, as checked; `Shareable` vouches for the contents.
+        unsafe { &*value }
+    }
+}
+
+/// A piece that a ring's members share. The last to drop it gives its memory back.
+pub(crate) struct Region {
+    mapping: Mapping,
+    members: u32,
+}
+
+#[repr(C, align(128))]
+struct RegionHead {
+    departed: AtomicU32,
+}
+// SAFETY: one atomic.
+unsafe impl Shareable for RegionHead {}
+
+impl Region {
+    /// Where a region's own contents start.
+    pub(crate) const HEAD: usize = size_of::<RegionHead>();
+
+    /// Maps `bytes`, and commits the first `committed` of them.
+    pub(crate) fn open(
+        file: &Arc<JobFile>,
+        offset: u64,
+        bytes: usize,
+        committed: usize,
+        members: usize,
+    ) -> Result<Self> {
+        let mapping = file.map(offset, bytes)?;
+        mapping.commit(0, committed)?;
+        Ok(Self { mapping, members: members as u32 })
+    }
+}
+
+impl std::ops::Deref for Region {
+    type Target = Mapping;
+
+    #[inline]
+    fn deref(&self) -> &Mapping {
+        &self.mapping
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        if self.at::<RegionHead>(0).departed.fetch_add(1, Ordering::AcqRel) + 1 == self.members {
+            let bytes = (self.pages.len() as u64).next_multiple_of(GRANULE);
+            let _ = fallocate(
+                &self.file.file,
+                FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE,
+                self.offset,
+                bytes,
+            );
+        }
+    }
+}

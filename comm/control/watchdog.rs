@@ -1,0 +1,238 @@
+//! The monitor's care of streams: ordering them, waiting for them, and aborting what is stuck.
+//!
+//! A host thread can block inside a device's driver, behind a collective that will never end. So
+//! one thread per rank also looks after the calls in flight, from the first one on.
+
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::sync::{Arc, Mutex, Weak};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use super::flights::{Flights, Marker};
+use super::{Monitor, RingControl, Subject};
+use crate::device::{Event, HostJob, Stream, lock};
+use crate::error::{Error, Result, error};
+
+const ROUND: Duration = Duration::from_millis(50);
+/// How long aborted calls get to leave their buffers before the error is returned.
+const DRAIN: Duration = Duration::from_millis(500);
+
+#[derive(Default)]
+pub(super) struct Supervision {
+    state: Mutex<State>,
+    watchdog: Mutex<Option<(Sender<()>, JoinHandle<()>)>>,
+    /// Threads that end engines. Each has its own, since ending one can wait for another.
+    reapers: Mutex<Vec<JoinHandle<()>>>,
+}
+
+#[derive(Default)]
+struct State {
+    flights: Flights,
+    /// The count of retired calls, and since when it has stood still with calls in flight.
+    standstill: Option<(u64, Instant)>,
+    /// Why calls in flight were abandoned, until a wait has returned it.
+    unreported: Option<Error>,
+}
+
+impl Monitor {
+    /// Runs `launch`, which queues the ring's `call` on `stream`, and looks after it from then on.
+    pub(crate) fn fly(
+        self: &Arc<Self>,
+        stream: &Stream,
+        ring: &Arc<RingControl>,
+        call: u64,
+        launch: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        self.start_watchdog()?;
+        lock(&self.devices.state).flights.launch(stream, ring, call);
+        let event = launch().and_then(|()| stream.mark()).map_err(|cause| {
+            let first = ring.fail(cause);
+            self.abandon_flights(&first);
+            lock(&self.devices.state).unreported = None;
+            first
+        })?;
+        lock(&self.devices.state).flights.launched(event);
+        Ok(())
+    }
+
+    fn start_watchdog(self: &Arc<Self>) -> Result<()> {
+        let mut watchdog = lock(&self.devices.watchdog);
+        if watchdog.is_none() {
+            let (keep_running, stopped) = mpsc::channel();
+            let monitor = Arc::clone(self);
+            let started = thread::Builder::new().name("ringops-watchdog".into()).spawn(move || {
+                while stopped.recv_timeout(ROUND) == Err(RecvTimeoutError::Timeout) {
+                    monitor.supervise();
+                }
+            });
+            *watchdog =
+                Some((keep_running, started.map_err(|cause| Error::io("start the watchdog", cause))?));
+        }
+        Ok(())
+    }
+
+    /// Retires the calls that are done. If one cannot finish, abandons them all.
+    pub(super) fn supervise(&self) {
+        let rings = lock(&self.devices.state).flights.rings();
+        let inspect = |ring: &Arc<RingControl>| {
+            ring.inspect()?;
+            let engine = ring.engine.get().and_then(Weak::upgrade);
+            engine.map_or(Ok(()), |engine| engine.poll()).map_err(|cause| self.blame(ring, cause))
+        };
+        let outcome = rings.iter().try_for_each(inspect).and_then(|()| {
+            let mut state = lock(&self.devices.state);
+            state.flights.retire()?;
+            let retired = state.flights.retired;
+            let since = state
+                .standstill
+                .filter(|(before, _)| *before == retired)
+                .map_or_else(Instant::now, |(_, since)| since);
+            state.standstill = (!state.flights.is_empty()).then_some((retired, since));
+            let oldest = state.flights.rings().into_iter().next();
+            drop(state);
+            oldest
+                .filter(|_| since.elapsed() > self.timeout)
+                .map_or(Ok(()), |ring| Err(ring.fail(self.overdue(&ring))))
+        });
+        if let Err(cause) = outcome {
+            self.abandon_flights(&cause);
+        }
+    }
+
+    /// Fails the ring for an engine's error. A library sees a dying peer's sockets close a moment
+    /// before the process ends, and cannot name it, so the control channel gets that moment.
+    pub(crate) fn blame(&self, ring: &RingControl, cause: Error) -> Error {
+        let start = Instant::now();
+        while ring.size > 1 && ring.inspect().is_ok() && start.elapsed() < DRAIN {
+            thread::sleep(ROUND / 10);
+        }
+        ring.fail(cause)
+    }
+
+    /// Streams tie rings together, so one failure fails every ring that has a call in flight.
+    pub(super) fn abandon_flights(&self, cause: &Error) {
+        let mut state = lock(&self.devices.state);
+        for ring in state.flights.rings() {
+            ring.fail(cause.clone());
+            state.unreported.get_or_insert_with(|| cause.clone());
+            if let Some(engine) = ring.engine.get().and_then(Weak::upgrade) {
+                self.reap(move || engine.abort());
+            }
+        }
+        state.flights.clear();
+        state.standstill = None;
+    }
+
+    /// Runs something that may block on a thread of its own.
+    pub(crate) fn reap(&self, work: impl FnOnce() + Send + 'static) {
+        let mut reapers = lock(&self.devices.reapers);
+        reapers.extract_if(.., |reaper| reaper.is_finished()).for_each(|reaper| drop(reaper.join()));
+        reapers.extend(thread::Builder::new().name("ringops-reaper".into()).spawn(work));
+    }
+
+    /// Stops the watchdog, and gives the reapers until `limit`.
+    pub(crate) fn shut_down(&self, limit: Duration) {
+        let watchdog = lock(&self.devices.watchdog).take();
+        if let Some((keep_running, thread)) = watchdog {
+            drop(keep_running);
+            let _ = thread.join();
+        }
+        let start = Instant::now();
+        while lock(&self.devices.reapers).iter().any(|reaper| !reaper.is_finished())
+            && start.elapsed() < limit
+        {
+            thread::sleep(ROUND / 50);
+        }
+    }
+
+    /// The point that `stream` has been queued up to.
+    pub(crate) fn mark(&self, stream: &Stream) -> Result<Marker> {
+        let ticket = match stream.host_queue() {
+            Some(queue) => queue.last_ticket(),
+            None => lock(&self.devices.state).flights.ticket,
+        };
+        Ok(Marker { stream: stream.clone(), event: stream.mark()?, ticket })
+    }
+
+    /// Queues a job on a CPU comm stream.
+    pub(crate) fn submit(&self, stream: &Stream, job: Arc<dyn HostJob>) -> Result<Marker> {
+        let queue = stream.host_queue().ok_or_else(|| error!(Invalid, "not a CPU comm stream"))?;
+        Ok(Marker { stream: stream.clone(), event: Event::default(), ticket: queue.submit(job)? })
+    }
+
+    /// Orders `stream`'s later work after `marker`. On the CPU that blocks the calling thread.
+    pub(crate) fn order(&self, stream: &Stream, marker: &Marker) -> Result<()> {
+        if stream.device().is_none() {
+            return self.wait_for(marker);
+        }
+        lock(&self.devices.state).flights.fence(stream, &marker.stream, marker.ticket);
+        stream.wait(&marker.event)
+    }
+
+    /// Orders a device stream's later work after all that `other` has queued, by way of `event`.
+    pub(crate) fn follow(&self, stream: &Stream, other: &Stream, event: &Event) -> Result<()> {
+        let mut state = lock(&self.devices.state);
+        let ticket = state.flights.ticket;
+        state.flights.fence(stream, other, ticket);
+        drop(state);
+        other.record(event)?;
+        stream.wait(event)
+    }
+
+    /// Whether the work before `marker` is done, and every call in it agreed.
+    pub(crate) fn has_reached(&self, marker: &Marker) -> Result<bool> {
+        let Some(device) = marker.stream.device() else {
+            return Ok(marker.stream.host_queue().is_none_or(|queue| queue.has_finished(marker.ticket)));
+        };
+        let done = marker.event.is_done()?;
+        if self.poll_flights(done, |flights| flights.holds(&marker.stream, marker.ticket))? || !done {
+            return Ok(false);
+        }
+        device.take_error().map(|()| true)
+    }
+
+    /// Answers `question` about the flights, after retiring some if asked to.
+    fn poll_flights(&self, retire: bool, question: impl FnOnce(&Flights) -> bool) -> Result<bool> {
+        let mut state = lock(&self.devices.state);
+        if retire && let Err(cause) = state.flights.retire() {
+            drop(state);
+            self.abandon_flights(&cause);
+            state = lock(&self.devices.state);
+        }
+        state.unreported.take().map_or_else(|| Ok(question(&state.flights)), Err)
+    }
+
+    /// Blocks until [`Self::has_reached`].
+    pub(crate) fn wait_for(&self, marker: &Marker) -> Result<()> {
+        if let Some(queue) = marker.stream.host_queue() {
+            return self
+                .wait(Subject::Job, &mut |nap| {
+                    if !nap.is_zero() {
+                        queue.sleep_until(marker.ticket, nap);
+                    }
+                    Ok(queue.has_finished(marker.ticket))
+                })
+                // The job uses the caller's tensors, and ends soon now that its ring has failed.
+                .inspect_err(|_| queue.sleep_until(marker.ticket, self.timeout));
+        }
+        let held = || lock(&self.devices.state).flights.holds(&marker.stream, marker.ticket);
+        self.wait_polling(Subject::Device(&held), || self.has_reached(marker)).inspect_err(|_| {
+            lock(&self.devices.state).unreported = None;
+            let start = Instant::now();
+            while matches!(marker.event.is_done(), Ok(false)) && start.elapsed() < DRAIN {
+                thread::sleep(ROUND / 50);
+            }
+        })
+    }
+
+    /// Blocks until all that `stream` has queued is done.
+    pub(crate) fn synchronize(&self, stream: &Stream) -> Result<()> {
+        let has_work = stream.is_started() || stream.host_queue().is_some_and(|queue| !queue.is_idle());
+        if has_work { self.wait_for(&self.mark(stream)?) } else { Ok(()) }
+    }
+
+    /// Blocks until calls in flight have made `room` true.
+    pub(crate) fn wait_for_room(&self, room: impl Fn() -> bool) -> Result<()> {
+        self.wait_polling(Subject::Device(&|| true), || Ok(room() || self.poll_flights(true, |_| room())?))
+    }
+}

@@ -1,0 +1,149 @@
+//! Engines move a ring's data. Everything above them is the same for all.
+
+pub(crate) mod nccl;
+pub(crate) mod shm;
+
+use super::control::{Bell, CallKind, Lane, Monitor, Signature, Subject};
+use crate::device::Stream;
+use crate::error::Result;
+use crate::kernels::Reduction;
+use crate::tensor::DType;
+
+/// Makes the engines of one kind. Register it with
+/// [`RuntimeOptions::register_engine`](crate::RuntimeOptions::register_engine).
+pub trait Backend: Send + Sync {
+    /// Makes the id of a new ring of `size` ranks. Its first member calls this.
+    fn unique_id(&self, size: usize) -> Result<Vec<u8>>;
+
+    /// Joins the ring with that id as member `rank`. `call` gives the device's calc stream.
+    fn connect(&self, call: &Call<'_>, id: &[u8], rank: usize, size: usize) -> Result<Box<dyn Engine>>;
+}
+
+/// One rank's end of a ring.
+///
+/// Arguments have been checked, addresses lie on the ring's place, and ranks are positions in the
+/// ring. On a device, a method queues its work on [`Call::stream`]; on the CPU it does the work.
+/// Ranks that disagree are found by the caller, which then calls [`Engine::abort`]. Counts may be 0.
+pub trait Engine: Send {
+    /// Reduces `count` elements, to `root` or else to every rank. Input and output may be the same.
+    /// Bools come with `Max` or `Min`.
+    fn reduce(
+        &mut self,
+        call: &Call<'_>,
+        buffers: &Buffers,
+        reduction: Reduction,
+        root: Option<usize>,
+    ) -> Result<()>;
+
+    /// Reduces `count` elements for each rank, and gives each its block.
+    fn reduce_scatter(&mut self, call: &Call<'_>, buffers: &Buffers, reduction: Reduction) -> Result<()>;
+
+    /// Joins every rank's `count` elements. The input may be this rank's block of the output.
+    fn all_gather(&mut self, call: &Call<'_>, buffers: &Buffers) -> Result<()>;
+
+    /// Copies the root's input to every output. Input and output may be the same.
+    fn broadcast(&mut self, call: &Call<'_>, buffers: &Buffers, root: usize) -> Result<()>;
+
+    /// Runs sends and receives together; those with one peer pair up in order. None is to itself.
+    fn exchange(&mut self, call: &Call<'_>, transfers: &[Transfer]) -> Result<()>;
+
+    /// The caller holds every call until all ranks have entered it, so nothing is left to do.
+    fn barrier(&mut self, _call: &Call<'_>) -> Result<()> {
+        Ok(())
+    }
+
+    /// Returns an error that the engine has met in the background. Does not block.
+    fn poll(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Makes queued work end without its peers. No other method is called afterwards.
+    fn abort(&mut self);
+
+    /// Whether a call that returns has compared its digest with every rank that it heard from.
+    #[doc(hidden)]
+    fn compares_digests(&self) -> bool {
+        false
+    }
+}
+
+/// The data of a collective.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Buffers {
+    /// The input's address.
+    pub input: u64,
+    /// The output's address.
+    pub output: u64,
+    /// The type of the elements.
+    pub dtype: DType,
+    /// The elements in the smaller of the two.
+    pub count: usize,
+}
+
+impl Buffers {
+    /// The size of `count` elements.
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        self.count * self.dtype.size()
+    }
+}
+
+/// One send or receive of an exchange.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Transfer {
+    /// True for a send.
+    pub sends: bool,
+    /// The other side.
+    pub peer: usize,
+    /// The data's address.
+    pub address: u64,
+    /// The type of the elements.
+    pub dtype: DType,
+    /// The number of elements.
+    pub count: usize,
+}
+
+impl Transfer {
+    /// The size of the data.
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        self.count * self.dtype.size()
+    }
+
+    pub(super) fn lane(&self) -> Lane {
+        if self.sends { Lane::To(self.peer) } else { Lane::From(self.peer) }
+    }
+
+    pub(super) fn signature(&self) -> Signature {
+        Signature::new(if self.sends { CallKind::Send } else { CallKind::Recv }, self.dtype, self.count)
+    }
+}
+
+/// The circumstances of one call to an engine.
+pub struct Call<'a> {
+    pub(super) stream: &'a Stream,
+    pub(super) monitor: &'a Monitor,
+    pub(super) subject: Subject<'a>,
+    /// The digest of a collective's signature; absent for plain sends and receives.
+    pub(super) digest: Option<u64>,
+}
+
+impl Call<'_> {
+    /// The stream to queue the work on.
+    pub fn stream(&self) -> &Stream {
+        self.stream
+    }
+
+    /// Polls `ready` until it holds. Fails at the deadline, or when peers disagree or die, so an
+    /// engine should block in no other way.
+    pub fn wait(&self, ready: impl FnMut() -> Result<bool>) -> Result<()> {
+        self.monitor.wait_polling(self.subject, ready)
+    }
+
+    #[inline]
+    fn wait_at(&self, bell: &Bell, ready: impl FnMut() -> bool) -> Result<()> {
+        self.monitor.wait_at(bell, self.subject, ready)
+    }
+}

@@ -1,0 +1,124 @@
+//! NCCL's functions, from whichever copy is found at run time.
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+
+use cudarc::driver::sys::CUstream;
+use cudarc::nccl::sys::{ncclComm_t, ncclDataType_t, ncclRedOp_t, ncclUniqueId};
+use lazy_static::lazy_static;
+
+use crate::device::cuda::library::{Wanted, function_table};
+use crate::error::{Result, error};
+
+/// A plain integer, since a newer NCCL may return one that no enum of ours lists.
+pub(super) type Status = c_int;
+pub(super) const SUCCESS: Status = 0;
+pub(super) const IN_PROGRESS: Status = 7;
+
+/// The oldest version with non-blocking communicators and this [`Config`].
+const OLDEST: c_int = 21700;
+
+/// `ncclConfig_t` as of version 2.17. Newer versions give their added fields defaults.
+#[repr(C)]
+pub(super) struct Config {
+    size: usize,
+    magic: c_uint,
+    version: c_uint,
+    blocking: c_int,
+    cluster_size: c_int,
+    min_blocks: c_int,
+    max_blocks: c_int,
+    network: *const c_char,
+}
+
+impl Config {
+    pub(super) fn new(blocking: bool) -> Self {
+        const UNSET: c_int = c_int::MIN;
+        Self {
+            size: size_of::<Self>(),
+            magic: 0xcafe_beef,
+            version: OLDEST as c_uint,
+            blocking: blocking.into(),
+            cluster_size: UNSET,
+            min_blocks: UNSET,
+            max_blocks: UNSET,
+            network: std::ptr::null(),
+        }
+    }
+}
+
+type Input = *const c_void;
+type Output = *mut c_void;
+
+function_table!(pub(super) Nccl {
+    ncclGetVersion(*mut c_int) -> Status;
+    ncclGetErrorString(Status) -> *const c_char;
+    ncclGetLastError(ncclComm_t) -> *const c_char;
+    ncclGetUniqueId(*mut ncclUniqueId) -> Status;
+    ncclCommInitRankConfig(*mut ncclComm_t, c_int, ncclUniqueId, c_int, *mut Config) -> Status;
+    ncclCommGetAsyncError(ncclComm_t, *mut Status) -> Status;
+    ncclCommFinalize(ncclComm_t) -> Status;
+    ncclCommDestroy(ncclComm_t) -> Status;
+    ncclCommAbort(ncclComm_t) -> Status;
+    ncclAllReduce(Input, Output, usize, ncclDataType_t, ncclRedOp_t, ncclComm_t, CUstream) -> Status;
+    ncclReduce(Input, Output, usize, ncclDataType_t, ncclRedOp_t, c_int, ncclComm_t, CUstream) -> Status;
+    ncclReduceScatter(Input, Output, usize, ncclDataType_t, ncclRedOp_t, ncclComm_t, CUstream) -> Status;
+    ncclAllGather(Input, Output, usize, ncclDataType_t, ncclComm_t, CUstream) -> Status;
+    ncclBroadcast(Input, Output, usize, ncclDataType_t, c_int, ncclComm_t, CUstream) -> Status;
+    ncclSend(Input, usize, ncclDataType_t, c_int, ncclComm_t, CUstream) -> Status;
+    ncclRecv(Output, usize, ncclDataType_t, c_int, ncclComm_t, CUstream) -> Status;
+    ncclGroupStart() -> Status;
+    ncclGroupEnd() -> Status;
+});
+
+const WANTED: Wanted = Wanted {
+    title: "NCCL",
+    variable: "RINGOPS_NCCL_LIBRARY",
+    files: &["libnccl.so.2"],
+    wheel: "nvidia-nccl-cu12",
+};
+
+lazy_static! {
+    static ref NCCL: Result<Nccl> =
+        WANTED.open().and_then(Nccl::load).and_then(|nccl| match nccl.version() {
+            OLDEST.. => Ok(nccl),
+            _ => Err(error!(Unavailable, "NCCL {} is older than 2.17", nccl.describe())),
+        });
+}
+
+impl Nccl {
+    pub(super) fn get() -> Result<&'static Self> {
+        NCCL.as_ref().map_err(Clone::clone)
+    }
+
+    fn version(&self) -> c_int {
+        let mut version = 0;
+        // SAFETY: it writes the integer.
+        unsafe { (self.ncclGetVersion)(&mut version) };
+        version
+    }
+
+    /// The version and the file in use.
+    pub(super) fn describe(&self) -> String {
+        let version = self.version();
+        format!(
+            "{}.{}.{} ({})",
+            version / 10000,
+            version / 100 % 100,
+            version % 100,
+            self.found.path.display()
+        )
+    }
+
+    /// Whether a call is done, as opposed to still in progress.
+    pub(super) fn check(&self, status: Status) -> Result<bool> {
+        if let SUCCESS | IN_PROGRESS = status {
+            return Ok(status == SUCCESS);
+        }
+        // SAFETY: both return static strings, and the second ignores its argument.
+        let [summary, detail] = unsafe {
+            [(self.ncclGetErrorString)(status), (self.ncclGetLastError)(std::ptr::null_mut())]
+                .map(|text| CStr::from_ptr(text).to_string_lossy())
+        };
+        Err(error!(Device, "NCCL failed: {summary} (status {status}) {detail}"))
+    }
+}

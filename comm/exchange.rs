@@ -1,0 +1,173 @@
+//! Groups of sends and receives, and the collectives that are made of them.
+
+#![forbid(unsafe_code)]
+
+use std::cell::Cell;
+use std::marker::PhantomData;
+
+use super::communicator::Posted;
+use super::control::Signature;
+use super::{Ring, Transfer};
+use crate::error::{Result, ensure};
+use crate::tensor::{Tensor, TensorView, TensorViewMut};
+
+thread_local! {
+    /// The last exchange's list, so that the next one allocates nothing.
+    static SPARE: Cell<Vec<Transfer>> = const { Cell::new(Vec::new()) };
+}
+
+/// Sends and receives that progress together, so that two ranks can both send first.
+///
+/// Transfers with one peer pair up in order. There can be 256 each way with each peer.
+#[must_use = "nothing is sent until it is run"]
+pub struct Exchange<'r, 't> {
+    ring: &'r Ring<'r>,
+    transfers: Vec<Transfer>,
+    /// What this rank sends to itself, and where it receives that.
+    own_sends: Vec<TensorView<'t>>,
+    own_receives: Vec<TensorViewMut<'t>>,
+    /// Device copies of host tensors, each with where it goes afterwards if it is received.
+    staged: Vec<(Tensor, Option<TensorViewMut<'t>>)>,
+    borrows: PhantomData<&'t mut [u8]>,
+}
+
+impl<'r, 't> Exchange<'r, 't> {
+    #[inline]
+    pub(super) fn new(ring: &'r Ring<'r>) -> Self {
+        let mut transfers = SPARE.take();
+        transfers.clear();
+        Self {
+            ring,
+            transfers,
+            own_sends: Vec::new(),
+            own_receives: Vec::new(),
+            staged: Vec::new(),
+            borrows: PhantomData,
+        }
+    }
+
+    /// Adds a send to the member at position `peer`.
+    pub fn send(mut self, data: impl Into<TensorView<'t>>, peer: usize) -> Result<Self> {
+        let data = data.into();
+        self.ring.check_member("the peer", peer)?;
+        if peer == self.ring.rank() {
+            self.own_sends.push(data);
+        } else if data.place() == self.ring.place() {
+            self.add(true, peer, &data);
+        } else {
+            self.add_staged(true, peer, self.ring.stage(&data)?, None);
+        }
+        Ok(self)
+    }
+
+    /// Adds a receive from the member at position `peer`.
+    pub fn recv(mut self, data: impl Into<TensorViewMut<'t>>, peer: usize) -> Result<Self> {
+        let data = data.into();
+        self.ring.check_member("the peer", peer)?;
+        if peer == self.ring.rank() {
+            self.own_receives.push(data);
+        } else if data.view().place() == self.ring.place() {
+            self.add(false, peer, data.view());
+        } else {
+            self.add_staged(false, peer, self.ring.stage(data.view())?, Some(data));
+        }
+        Ok(self)
+    }
+
+    /// Runs them all.
+    pub fn run(mut self) -> Result<()> {
+        let (ring, sends, receives) = (self.ring, self.own_sends.len(), self.own_receives.len());
+        ensure!(
+            sends == receives,
+            "a rank's sends to itself ({sends}) and receives from itself ({receives}) must pair up in one exchange"
+        );
+        for (from, to) in self.own_sends.drain(..).zip(self.own_receives.drain(..)) {
+            if to.view().place() != ring.place() {
+                ring.synchronize()?;
+            }
+            ring.stream().copy(from, to)?;
+        }
+        self.submit(Posted::Transfers(&self.transfers))?;
+        if !self.staged.is_empty() {
+            ring.synchronize()?;
+        }
+        for (staged, destination) in self.staged.drain(..) {
+            destination.map_or(Ok(()), |destination| ring.stream().copy(staged.view(), destination))?;
+        }
+        ring.complete()
+    }
+
+    #[inline]
+    fn add(&mut self, sends: bool, peer: usize, data: &TensorView<'_>) {
+        self.transfers.push(Transfer {
+            sends,
+            peer,
+            address: data.address(),
+            dtype: data.dtype(),
+            count: data.numel(),
+        });
+    }
+
+    fn add_staged(
+        &mut self,
+        sends: bool,
+        peer: usize,
+        staged: Tensor,
+        destination: Option<TensorViewMut<'t>>,
+    ) {
+        self.add(sends, peer, &staged.view());
+        self.staged.push((staged, destination));
+    }
+
+    #[inline]
+    fn submit(&self, posted: Posted<'_>) -> Result<()> {
+        self.ring.submit(posted, |engine, call| engine.exchange(call, &self.transfers))
+    }
+
+    /// The ring has checked the tensors of this collective and the next.
+    pub(super) fn all_to_all(
+        mut self,
+        input: TensorView<'t>,
+        mut output: TensorViewMut<'t>,
+        signature: &Signature,
+    ) -> Result<()> {
+        let (rank, size) = (self.ring.rank(), self.ring.size());
+        let block = input.numel() / size;
+        // Each rank starts with its neighbour, so that they do not all start with the same one.
+        for peer in (rank + 1..size).chain(0..rank) {
+            self.add(true, peer, &input.partial(peer * block, block)?);
+            self.add(false, peer, &output.view().partial(peer * block, block)?);
+        }
+        self.submit(Posted::Collective(signature))?;
+        self.ring
+            .stream()
+            .copy(input.partial(rank * block, block)?, output.reborrow().partial(rank * block, block)?)?;
+        self.ring.complete()
+    }
+
+    pub(super) fn scatter(
+        mut self,
+        input: TensorView<'t>,
+        output: TensorViewMut<'t>,
+        signature: &Signature,
+    ) -> Result<()> {
+        let (rank, block, root) = (self.ring.rank(), output.view().numel(), signature.root.unwrap_or(0));
+        if rank == root {
+            for peer in (0..self.ring.size()).filter(|&peer| peer != root) {
+                self.add(true, peer, &input.partial(peer * block, block)?);
+            }
+            self.ring.stream().copy(input.partial(root * block, block)?, output)?;
+        } else {
+            self.add(false, root, output.view());
+        }
+        self.submit(Posted::Collective(signature))?;
+        self.ring.complete()
+    }
+}
+
+impl Drop for Exchange<'_, '_> {
+    #[inline]
+    fn drop(&mut self) {
+        SPARE.set(std::mem::take(&mut self.transfers));
+    }
+}

@@ -1,0 +1,167 @@
+//! What a runtime is started with.
+
+#![forbid(unsafe_code)]
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::engine::nccl::NcclBackend;
+use super::engine::shm::ShmBackend;
+use super::store::{Seat, join};
+use super::{Backend, Runtime};
+use crate::device::cuda::CudaDevice;
+use crate::device::{Device, Place, Stream};
+use crate::error::{Result, ensure, error, list};
+use crate::flags::{Flag, Flags};
+
+type OpenDevice = dyn Fn(u32) -> Result<Arc<dyn Device>> + Send + Sync;
+
+/// Settings for one rank's [`Runtime`].
+#[derive(Clone)]
+pub struct RuntimeOptions {
+    seat: Seat,
+    place: Place,
+    engine: Option<String>,
+    timeout: Duration,
+    flags: Option<Flags>,
+    devices: Devices,
+    engines: BTreeMap<String, Arc<dyn Backend>>,
+}
+
+/// Other vendors' devices, by name.
+#[derive(Clone, Default)]
+pub(super) struct Devices(BTreeMap<&'static str, Arc<OpenDevice>>);
+
+impl Devices {
+    /// Opens a place and returns its calc stream.
+    pub(super) fn open(&self, place: Place) -> Result<Stream> {
+        let device: Arc<dyn Device> = match place {
+            Place::Cpu => return Ok(Stream::cpu()),
+            Place::Cuda(index) => Arc::new(CudaDevice::open(index)?),
+            Place::Custom(name, index) => {
+                self.0.get(name).ok_or_else(|| error!(Unavailable, "no device is registered as `{name}`"))?(
+                    index,
+                )?
+            }
+        };
+        Ok(Stream::calc(place, device))
+    }
+}
+
+impl RuntimeOptions {
+    /// How long any wait may last, unless [`RuntimeOptions::timeout`] says otherwise.
+    pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
+
+    /// One of `size` ranks on this host. They find each other by `job`, which no other job of
+    /// this user may start under at the same time.
+    pub fn new(job: impl Into<String>, rank: usize, size: usize) -> Self {
+        Self::seated(Seat { job: job.into(), rank, size })
+    }
+
+    /// The rank that `RANK`, `WORLD_SIZE` and `RINGOPS_JOB` or `MASTER_PORT` describe, or else a
+    /// job of one.
+    pub fn from_env() -> Result<Self> {
+        Seat::from_env().map(Self::seated)
+    }
+
+    /// Options for every rank of a new job, to start on a thread each.
+    pub fn local_job(size: usize) -> Result<Vec<Self>> {
+        let job = Seat::new_job()?;
+        Seat { job: job.clone(), rank: 0, size }.validate()?;
+        Ok((0..size).map(|rank| Self::new(&job, rank, size)).collect())
+    }
+
+    fn seated(seat: Seat) -> Self {
+        let (place, engine, flags, devices, engines) = Default::default();
+        Self { seat, place, engine, timeout: Self::DEFAULT_TIMEOUT, flags, devices, engines }
+    }
+
+    /// This rank's number in the job.
+    pub fn rank(&self) -> usize {
+        self.seat.rank
+    }
+
+    /// Where tensors live. The default is the CPU.
+    #[must_use]
+    pub fn place(mut self, place: Place) -> Self {
+        self.place = place;
+        self
+    }
+
+    /// The engine's name. The default is `shm` on the CPU, `nccl` on a GPU, and on another
+    /// vendor's device the engine that has the device's name.
+    #[must_use]
+    pub fn engine(mut self, name: impl Into<String>) -> Self {
+        self.engine = Some(name.into());
+        self
+    }
+
+    /// How long any wait may go without progress.
+    #[must_use]
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout;
+        self
+    }
+
+    /// Flag values to use instead of the environment's.
+    #[must_use]
+    pub fn flags(mut self, flags: Flags) -> Self {
+        self.flags = Some(flags);
+        self
+    }
+
+    /// Adds the devices that [`Place::Custom`] names as `name`. `open` gets the index.
+    #[must_use]
+    pub fn register_device(
+        mut self,
+        name: &'static str,
+        open: impl Fn(u32) -> Result<Arc<dyn Device>> + Send + Sync + 'static,
+    ) -> Self {
+        self.devices.0.insert(name, Arc::new(open));
+        self
+    }
+
+    /// Adds an engine.
+    #[must_use]
+    pub fn register_engine(mut self, name: impl Into<String>, backend: Arc<dyn Backend>) -> Self {
+        self.engines.insert(name.into(), backend);
+        self
+    }
+
+    /// Joins the job. Returns once all its ranks have, and agree on the settings.
+    pub fn start(self) -> Result<Runtime> {
+        let flags = self.flags.map_or_else(Flags::from_env, Ok)?;
+        let native_engine = match self.place {
+            Place::Cpu => "shm",
+            Place::Cuda(_) => "nccl",
+            Place::Custom(name, _) => name,
+        };
+        let engine = self.engine.as_deref().unwrap_or(native_engine);
+        let mut settings = vec![("the engine".to_owned(), engine.to_owned())];
+        settings.extend(Flag::all().map(|flag| (flag.name().to_owned(), flags.get(flag).to_string())));
+        let (monitor, store) = join(&self.seat, settings, self.timeout)?;
+
+        let opened = self.devices.open(self.place).and_then(|calc| {
+            let backend: Arc<dyn Backend> = match (self.engines.get(engine), engine) {
+                (Some(registered), _) => Arc::clone(registered),
+                (None, "shm" | "nccl") => {
+                    ensure!(engine == native_engine, "the {engine} engine does not run on {}", self.place);
+                    if engine == "shm" {
+                        Arc::new(ShmBackend(Arc::clone(&monitor.board.file)))
+                    } else {
+                        Arc::new(NcclBackend::open()?)
+                    }
+                }
+                (None, _) => {
+                    let known =
+                        list(["shm", "nccl"].into_iter().chain(self.engines.keys().map(String::as_str)));
+                    return Err(error!(Unavailable, "there is no engine `{engine}`; there are {known}"));
+                }
+            };
+            Ok((calc, backend))
+        });
+        let (calc, backend) = opened.inspect_err(|cause| monitor.abort(cause))?;
+        Ok(Runtime::assemble(monitor, store, flags, backend, self.devices, calc))
+    }
+}

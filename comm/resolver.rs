@@ -1,0 +1,197 @@
+//! Making rings and finding them. This is the only code that reads the flag.
+
+#![forbid(unsafe_code)]
+
+use std::sync::Arc;
+
+use super::communicator::{Communicator, check_position};
+use super::control::{Label, Monitor, RankSet, Subject};
+use super::manager::Key;
+use super::{Home, PrefixStore, Ring, Runtime, Store};
+use crate::error::{Error, Result, ensure, error, list};
+use crate::flags::Flag;
+
+const FLAG: Flag = Flag::DynamicStaticUnifiedComm;
+
+/// Who is in a ring that is being made.
+pub(crate) struct Roster<'a> {
+    /// Such as "ring 0".
+    pub(super) name: String,
+    pub(super) position: usize,
+    pub(super) size: usize,
+    /// Their ranks in the job, where the caller knows them.
+    members: Option<&'a [usize]>,
+}
+
+impl<'a> Roster<'a> {
+    pub(crate) fn unlisted(name: String, position: usize, size: usize) -> Self {
+        Self { name, position, size, members: None }
+    }
+
+    pub(super) fn listed(runtime: &Runtime, name: String, members: &'a [usize]) -> Result<Self> {
+        let mut seen = RankSet::default();
+        for &member in members {
+            ensure!(
+                member < runtime.size(),
+                "{name} lists rank {member}, but the job has {} ranks",
+                runtime.size()
+            );
+            ensure!(!seen.contains(member), "{name} lists rank {member} twice");
+            seen.insert(member);
+        }
+        let position = members.iter().position(|&member| member == runtime.rank());
+        let position =
+            position.ok_or_else(|| error!(Invalid, "{name} does not list this rank, {}", runtime.rank()))?;
+        Ok(Self { name, position, size: members.len(), members: Some(members) })
+    }
+
+    /// The ranks that may be members.
+    pub(super) fn candidates(&self, monitor: &Monitor) -> RankSet {
+        self.members.map_or_else(|| monitor.board.others(), |members| members.iter().copied().collect())
+    }
+
+    /// Whether all of those are members.
+    pub(super) fn is_known(&self, monitor: &Monitor) -> bool {
+        self.members.is_some() || self.size == monitor.board.size
+    }
+}
+
+impl Runtime {
+    /// The ring with this id, for calls that finish before they return.
+    ///
+    /// A process group registered for the id wins. Otherwise `FLAGS_dynamic_static_unified_comm`
+    /// chooses the context manager or the legacy table.
+    pub fn ring(&self, ring_id: u32) -> Result<Ring<'_>> {
+        self.resolve(ring_id, &Label::default()).map(Ring::blocking)
+    }
+
+    /// Ring 0. Unless it exists, it is made of all ranks, so all must call this.
+    pub fn world(&self) -> Result<Ring<'_>> {
+        if !self.has_ring(0) {
+            self.create_ring(0, &Vec::from_iter(0..self.size()))?;
+        }
+        self.ring(0)
+    }
+
+    /// Makes a ring of `members`, in that order, where the flag points. They all call this.
+    pub fn create_ring(&self, ring_id: u32, members: &[usize]) -> Result<()> {
+        let roster = Roster::listed(self, format!("ring {ring_id}"), members)?;
+        if let Some(home) = self.find(ring_id).1 {
+            let same = Ring::blocking(home).members() == members;
+            ensure!(same, "ring {ring_id} already exists, with other members than {}", list(members));
+            return Ok(());
+        }
+        let group = list(members);
+        let id = self.prepare_ring(ring_id, &group, &roster)?;
+        self.init_ring(ring_id, &group, &id, &roster)
+    }
+
+    /// Removes a ring from both paths, and any process group registered for its id.
+    pub fn destroy_ring(&self, ring_id: u32) {
+        let _group = self.groups.borrow_mut().remove(&ring_id);
+        self.legacy_table().release(ring_id);
+        self.context_manager().release(&ring_id.to_string());
+    }
+
+    /// The first half of making a ring: on the legacy path, passes its id round. `group` tells
+    /// disjoint rings with one id apart.
+    pub(crate) fn prepare_ring(&self, ring_id: u32, group: &str, roster: &Roster<'_>) -> Result<Vec<u8>> {
+        if self.flag(FLAG) {
+            return Ok(Vec::new());
+        }
+        self.share_id(&PrefixStore::new(group, self.store()), &format!("legacy/{ring_id}"), roster)
+    }
+
+    /// The second half: connects, with what the first returned.
+    pub(crate) fn init_ring(&self, ring_id: u32, group: &str, id: &[u8], roster: &Roster<'_>) -> Result<()> {
+        if self.flag(FLAG) {
+            return self.context_manager().create(
+                &PrefixStore::new(group, self.store()),
+                &ring_id.to_string(),
+                roster,
+            );
+        }
+        ensure!(!id.is_empty(), "the id of ring {ring_id} was made while {} was on", FLAG.name());
+        self.legacy_table().create(id, ring_id, roster)
+    }
+
+    /// Whether either path, or a process group, has the ring.
+    pub(crate) fn has_ring(&self, ring_id: u32) -> bool {
+        self.groups.borrow().contains_key(&ring_id)
+            || self.legacy_table().has(ring_id)
+            || self.context_manager().find(&Key::Ring(ring_id)).is_some()
+    }
+
+    #[inline]
+    fn find(&self, ring_id: u32) -> (&'static str, Option<Home>) {
+        if let Some(group) = self.groups.borrow().get(&ring_id) {
+            ("a process group", Some(Home::Context(Arc::clone(group))))
+        } else if self.flag(FLAG) {
+            ("the context manager", self.context_manager().find(&Key::Ring(ring_id)).map(Home::Context))
+        } else {
+            ("the legacy table", self.legacy_table().find(ring_id).map(Home::Legacy))
+        }
+    }
+
+    #[inline]
+    pub(crate) fn resolve(&self, ring_id: u32, label: &Label) -> Result<Home> {
+        let (path, home) = self.find(ring_id);
+        let home = home.ok_or_else(|| self.absent(ring_id, path))?;
+        tracing::debug!("rank {}: {label}: {path} serves ring {ring_id}", self.rank());
+        Ok(home)
+    }
+
+    #[cold]
+    fn absent(&self, ring_id: u32, asked: &str) -> Error {
+        if !self.has_ring(ring_id) {
+            return error!(
+                Invalid,
+                "ring {ring_id} does not exist on this rank; a startup program or a [rings] table makes rings"
+            );
+        }
+        let unified = self.flag(FLAG);
+        let holder = if unified { "the legacy table" } else { "the context manager" };
+        error!(
+            Invalid,
+            "ring {ring_id} is in {holder}, but {} is {unified}, which selects {asked}",
+            FLAG.name()
+        )
+    }
+
+    pub(super) fn unique_id(&self, size: usize) -> Result<Vec<u8>> {
+        Communicator::unique_id(&self.monitor, &*self.backend, size)
+    }
+
+    pub(super) fn connect(&self, id: &[u8], roster: &Roster<'_>) -> Result<Communicator> {
+        Communicator::connect(&self.monitor, &*self.backend, self.calc_stream(), id, roster)
+    }
+
+    /// A new ring's id, which its first member makes and the others take from `store`.
+    pub(super) fn share_id(&self, store: &dyn Store, key: &str, roster: &Roster<'_>) -> Result<Vec<u8>> {
+        check_position(&self.monitor, roster.position, roster.size)?;
+        let mut generations = self.generations.borrow_mut();
+        // A ring that is made again must not meet the id of its earlier self.
+        let generation = generations.entry(format!("{}{key}", store.scope())).or_default();
+        *generation += 1;
+        let key = format!("{key}/{generation}");
+        drop(generations);
+        if roster.position == 0 {
+            let id = self.unique_id(roster.size)?;
+            return store.set(&key, &id).map(|()| id);
+        }
+        let what = || format!("to make {} (store key `{}{key}`)", roster.name, store.scope());
+        let lacks = || {
+            roster
+                .members
+                .map_or_else(|| self.monitor.board.others(), |members| [members[0]].into_iter().collect())
+        };
+        let subject =
+            Subject::Ranks { what: &what, lacks: &lacks, all_needed: roster.is_known(&self.monitor) };
+        let mut id = None;
+        self.monitor.wait(subject, &mut |nap| {
+            id = store.get(&key, nap)?;
+            Ok(id.is_some())
+        })?;
+        Ok(id.unwrap_or_default())
+    }
+}

@@ -1,0 +1,319 @@
+//! The calls on a ring. They check their arguments and are the same on both paths.
+
+#![forbid(unsafe_code)]
+
+use std::marker::PhantomData;
+
+use super::communicator::{Origin, Posted};
+use super::control::{CallKind, Label, Signature};
+use super::{Buffers, Call, Engine, Exchange, Home, Runtime};
+use crate::device::{AllocatorKind, Place, Stream};
+use crate::error::{Result, ensure};
+use crate::kernels::Reduction;
+use crate::tensor::{DType, InOut, Tensor, TensorView, TensorViewMut};
+
+/// How a [`Ring`]'s calls are issued.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Issue {
+    /// On the calc stream, and finished on return.
+    Blocking,
+    /// On the calc stream; on a device only queued.
+    Calc,
+    /// Queued on a device's comm stream.
+    Comm,
+    /// By the thread of a CPU comm stream.
+    Background,
+}
+
+/// A group of ranks, and the calls that they make together.
+///
+/// Calls run in the order issued, and all members must make the same collectives. A ring from
+/// [`Runtime::ring`] finishes each call before it returns; the one that an operator gets queues
+/// it, on a device. Host tensors can be used on any place, at the cost of copies and a wait.
+///
+/// After an error that involves other ranks, the ring stays failed and returns that error.
+#[derive(Clone)]
+pub struct Ring<'a> {
+    pub(super) home: Home,
+    issue: Issue,
+    label: Label,
+    runtime: PhantomData<&'a Runtime>,
+}
+
+impl Ring<'_> {
+    #[inline]
+    pub(crate) fn new(home: Home, issue: Issue, label: Label) -> Self {
+        Self { home, issue, label, runtime: PhantomData }
+    }
+
+    #[inline]
+    pub(super) fn blocking(home: Home) -> Self {
+        Self::new(home, Issue::Blocking, Label::default())
+    }
+
+    /// This rank's position in the ring.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.home.communicator().control.position
+    }
+
+    /// The number of members.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.home.communicator().control.size
+    }
+
+    /// The members' ranks in the job, in ring order.
+    pub fn members(&self) -> Vec<usize> {
+        (0..self.size()).filter_map(|position| self.home.communicator().control.rank_at(position)).collect()
+    }
+
+    /// The stream that the calls run on.
+    #[inline]
+    pub fn stream(&self) -> &Stream {
+        match self.issue {
+            Issue::Blocking | Issue::Calc => self.home.calc_stream(),
+            Issue::Comm | Issue::Background => self.home.comm_stream(),
+        }
+    }
+
+    /// Gives every rank the elementwise reduction of all inputs.
+    #[inline]
+    pub fn all_reduce<'t>(&self, data: impl Into<InOut<'t>>, reduction: Reduction) -> Result<()> {
+        self.collective(CallKind::AllReduce, &mut data.into(), Some(reduction), None)
+    }
+
+    /// Gives `root` the reduction. Other ranks' outputs are unspecified.
+    pub fn reduce<'t>(&self, data: impl Into<InOut<'t>>, reduction: Reduction, root: usize) -> Result<()> {
+        self.collective(CallKind::Reduce, &mut data.into(), Some(reduction), Some(root))
+    }
+
+    /// Gives every rank the input of `root`.
+    #[inline]
+    pub fn broadcast<'t>(&self, data: impl Into<InOut<'t>>, root: usize) -> Result<()> {
+        self.collective(CallKind::Broadcast, &mut data.into(), None, Some(root))
+    }
+
+    /// Joins all inputs in ring order. In place, a rank's input is its own block of the tensor.
+    #[inline]
+    pub fn all_gather<'t>(&self, data: impl Into<InOut<'t>>) -> Result<()> {
+        self.collective(CallKind::AllGather, &mut data.into(), None, None)
+    }
+
+    /// Cuts the reduction into equal blocks, and gives each rank its own.
+    #[inline]
+    pub fn reduce_scatter<'t>(
+        &self,
+        input: impl Into<TensorView<'t>>,
+        output: impl Into<TensorViewMut<'t>>,
+        reduction: Reduction,
+    ) -> Result<()> {
+        self.collective(CallKind::ReduceScatter, &mut (input, output).into(), Some(reduction), None)
+    }
+
+    /// Cuts the input of `root` into equal blocks, and gives each rank its own. Every rank passes
+    /// an input of that size.
+    pub fn scatter<'t>(
+        &self,
+        input: impl Into<TensorView<'t>>,
+        output: impl Into<TensorViewMut<'t>>,
+        root: usize,
+    ) -> Result<()> {
+        self.collective(CallKind::Scatter, &mut (input, output).into(), None, Some(root))
+    }
+
+    /// Cuts each input into equal blocks. Block `j` of the output is rank `j`'s block for this rank.
+    #[inline]
+    pub fn all_to_all<'t>(
+        &self,
+        input: impl Into<TensorView<'t>>,
+        output: impl Into<TensorViewMut<'t>>,
+    ) -> Result<()> {
+        self.collective(CallKind::AllToAll, &mut (input, output).into(), None, None)
+    }
+
+    /// Sends to the member at position `peer`. It ends when the peer has received.
+    pub fn send<'t>(&self, data: impl Into<TensorView<'t>>, peer: usize) -> Result<()> {
+        self.exchange().send(data, peer)?.run()
+    }
+
+    /// Receives what the member at position `peer` sends next. Dtype and count must be the same.
+    pub fn recv<'t>(&self, data: impl Into<TensorViewMut<'t>>, peer: usize) -> Result<()> {
+        self.exchange().recv(data, peer)?.run()
+    }
+
+    /// Starts a group of sends and receives that progress together.
+    #[inline]
+    pub fn exchange<'t>(&self) -> Exchange<'_, 't> {
+        Exchange::new(self)
+    }
+
+    /// Blocks the host until every rank has finished its earlier work and called this.
+    pub fn barrier(&self) -> Result<()> {
+        let on_device = self.place() != Place::Cpu;
+        if on_device {
+            self.home.wait_comm()?;
+            self.home.monitor().synchronize(self.home.calc_stream())?;
+        }
+        let signature = Signature::new(CallKind::Barrier, DType::U8, 0);
+        self.submit(Posted::Collective(&signature), |engine, call| engine.barrier(call))?;
+        if on_device { self.synchronize() } else { Ok(()) }
+    }
+
+    /// Makes the comm stream wait for the calc stream.
+    pub(crate) fn wait_compute(&self) -> Result<()> {
+        self.home.wait_compute()
+    }
+
+    /// Makes the calc stream wait for the comm stream.
+    pub(crate) fn wait_comm(&self) -> Result<()> {
+        self.home.wait_comm()
+    }
+
+    /// Blocks the host until the comm stream is idle.
+    pub(crate) fn synchronize_comm(&self) -> Result<()> {
+        self.home.monitor().synchronize(self.home.comm_stream())
+    }
+
+    #[inline]
+    pub(super) fn place(&self) -> Place {
+        self.home.calc_stream().place()
+    }
+
+    pub(super) fn synchronize(&self) -> Result<()> {
+        self.home.monitor().synchronize(self.stream())
+    }
+
+    /// Ends a call whose work has been submitted.
+    #[inline]
+    pub(super) fn complete(&self) -> Result<()> {
+        if self.issue == Issue::Blocking && self.stream().device().is_some() {
+            self.synchronize()
+        } else {
+            Ok(())
+        }
+    }
+
+    #[inline]
+    pub(super) fn check_member(&self, role: &str, position: usize) -> Result<()> {
+        ensure!(
+            position < self.size(),
+            "{role} is {position}, but {} has {} ranks",
+            self.home.communicator().control.name,
+            self.size()
+        );
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn submit(
+        &self,
+        posted: Posted<'_>,
+        run: impl FnOnce(&mut dyn Engine, &Call<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let background = self.issue == Issue::Background;
+        if !background && self.home.comm_stream().host_queue().is_some_and(|queue| !queue.is_idle()) {
+            self.synchronize_comm()?;
+        }
+        self.home.communicator().submit(
+            Origin { stream: self.stream(), label: &self.label, background },
+            posted,
+            run,
+        )
+    }
+
+    /// A copy on the ring's place of a tensor on the host.
+    pub(super) fn stage(&self, tensor: &TensorView<'_>) -> Result<Tensor> {
+        let mut staged = Tensor::allocate(&self.stream().allocator(AllocatorKind::Device), *tensor.spec())?;
+        self.stream().after_allocation()?;
+        self.stream().copy(*tensor, staged.view_mut())?;
+        Ok(staged)
+    }
+
+    fn collective(
+        &self,
+        kind: CallKind,
+        data: &mut InOut<'_>,
+        reduction: Option<Reduction>,
+        root: Option<usize>,
+    ) -> Result<()> {
+        let (input, output) = (data.input(), data.output());
+        if input.place() != self.place() || output.place() != self.place() {
+            return self
+                .through_copies(data.reborrow(), &|staged| self.collective(kind, staged, reduction, root));
+        }
+        root.map_or(Ok(()), |root| self.check_member("the root", root))?;
+        let buffers = self.buffers(kind, data)?;
+        let count = if kind == CallKind::AllGather { buffers.count } else { input.numel() };
+        let signature = Signature { reduction, root, ..Signature::new(kind, buffers.dtype, count) };
+        let posted = Posted::Collective(&signature);
+        let applied =
+            reduction.map_or(Ok(Reduction::Sum), |reduction| reduction.applied_to(buffers.dtype))?;
+        match (kind, data.reborrow().split()) {
+            (CallKind::AllToAll, (Some(input), output)) => {
+                return self.exchange().all_to_all(input, output, &signature);
+            }
+            (CallKind::Scatter, (Some(input), output)) => {
+                return self.exchange().scatter(input, output, &signature);
+            }
+            _ => {}
+        }
+        self.submit(posted, |engine, call| match kind {
+            CallKind::AllGather => engine.all_gather(call, &buffers),
+            CallKind::ReduceScatter => engine.reduce_scatter(call, &buffers, applied),
+            CallKind::Broadcast => engine.broadcast(call, &buffers, root.unwrap_or(0)),
+            _ => engine.reduce(call, &buffers, applied, root),
+        })?;
+        self.complete()
+    }
+
+    /// Checks that the output suits the input.
+    #[inline]
+    fn buffers(&self, kind: CallKind, data: &InOut<'_>) -> Result<Buffers> {
+        let (input, output, size) = (data.input(), data.output(), self.size());
+        let mut buffers = Buffers {
+            input: input.address(),
+            output: output.address(),
+            dtype: input.dtype(),
+            count: input.numel(),
+        };
+        let gathers_in_place = kind == CallKind::AllGather && matches!(data, InOut::InPlace(_));
+        let splits = gathers_in_place
+            || matches!(kind, CallKind::ReduceScatter | CallKind::Scatter | CallKind::AllToAll);
+        if splits {
+            ensure!(
+                buffers.count.is_multiple_of(size),
+                "{kind} cannot cut {} into {size} equal blocks",
+                input.spec()
+            );
+            buffers.count /= size;
+        }
+        if gathers_in_place {
+            buffers.input += (self.rank() * buffers.bytes()) as u64;
+        }
+        let needed =
+            buffers.count * if matches!(kind, CallKind::AllGather | CallKind::AllToAll) { size } else { 1 };
+        ensure!(
+            output.dtype() == buffers.dtype && output.numel() == needed,
+            "{kind} of {} on {size} ranks needs an output of {needed} {}, not {}",
+            input.spec(),
+            buffers.dtype,
+            output.spec()
+        );
+        Ok(buffers)
+    }
+
+    #[cold]
+    fn through_copies(&self, data: InOut<'_>, call: &dyn Fn(&mut InOut<'_>) -> Result<()>) -> Result<()> {
+        let (input, output) = data.split();
+        let staged_input = input.map(|input| self.stage(&input)).transpose()?;
+        let mut staged_output = self.stage(output.view())?;
+        call(&mut match &staged_input {
+            Some(input) => (input, &mut staged_output).into(),
+            None => (&mut staged_output).into(),
+        })?;
+        self.synchronize()?;
+        self.stream().copy(staged_output.view(), output)?;
+        self.synchronize()
+    }
+}

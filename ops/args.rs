@@ -1,0 +1,168 @@
+//! The tensors that an operator runs on.
+
+use arrayvec::ArrayVec;
+
+use super::inference::absent;
+use super::{MAX_SLOTS, OpDef};
+use crate::device::{AllocatorKind, Stream};
+use crate::error::{Result, ensure, error};
+use crate::tensor::{DType, Element, InOut, Shape, Tensor, TensorSpec, TensorView, TensorViewMut};
+
+/// The most temporaries that one run of an operator can take.
+const MAX_SCRATCH: usize = 4;
+
+/// Where an output goes.
+#[non_exhaustive]
+pub enum Output<'a> {
+    /// A tensor, which is resized to fit.
+    Tensor(&'a mut Tensor),
+    /// A fixed buffer. For an output that only running can size, it may be larger than needed.
+    View(TensorViewMut<'a>),
+}
+
+impl<'a> From<&'a mut Tensor> for Output<'a> {
+    fn from(tensor: &'a mut Tensor) -> Self {
+        Self::Tensor(tensor)
+    }
+}
+
+impl<'a> From<TensorViewMut<'a>> for Output<'a> {
+    fn from(view: TensorViewMut<'a>) -> Self {
+        Self::View(view)
+    }
+}
+
+impl<'a, T: Element> From<&'a mut [T]> for Output<'a> {
+    fn from(values: &'a mut [T]) -> Self {
+        Self::View(values.into())
+    }
+}
+
+impl<'a> Output<'a> {
+    pub(super) fn view(&self) -> TensorView<'_> {
+        match self {
+            Self::Tensor(tensor) => tensor.view(),
+            Self::View(view) => *view.view(),
+        }
+    }
+
+    #[inline]
+    fn into_view(self) -> TensorViewMut<'a> {
+        match self {
+            Self::Tensor(tensor) => tensor.view_mut(),
+            Self::View(view) => view,
+        }
+    }
+
+    /// Gives it a dtype and a known shape, for work on `stream`.
+    pub(super) fn fit(self, spec: &TensorSpec, stream: &Stream) -> Result<TensorViewMut<'a>> {
+        match self {
+            Self::Tensor(tensor) => {
+                if tensor.resize(spec)? {
+                    stream.after_allocation()?;
+                }
+                Ok(tensor.view_mut())
+            }
+            Self::View(view) => {
+                let (given, numel) = (*view.view().spec(), spec.shape.numel().unwrap_or(usize::MAX));
+                ensure!(
+                    given.dtype == spec.dtype && numel <= view.view().numel(),
+                    "a buffer of {given} cannot hold the output, {spec}"
+                );
+                view.partial(0, numel)?.reshape(spec.shape.dims())
+            }
+        }
+    }
+}
+
+/// The tensors of one run of an operator, by slot. Each output can be taken once.
+pub struct Args<'a> {
+    def: &'a OpDef,
+    stream: &'a Stream,
+    /// The input that is also an output is absent here.
+    pub(crate) inputs: ArrayVec<Option<TensorView<'a>>, MAX_SLOTS>,
+    pub(crate) outputs: ArrayVec<Option<Output<'a>>, MAX_SLOTS>,
+    /// The outputs that the operator has sized.
+    pub(super) sized: ArrayVec<(usize, Shape), MAX_SLOTS>,
+    scratch: std::slice::IterMut<'a, Tensor>,
+}
+
+impl<'a> Args<'a> {
+    /// Temporaries for operators on `stream`'s place. They hold no memory until used.
+    pub(crate) fn new_scratch(stream: &Stream) -> Vec<Tensor> {
+        (0..MAX_SCRATCH).map(|_| Tensor::empty(stream.allocator(AllocatorKind::Device))).collect()
+    }
+
+    #[inline]
+    pub(crate) fn new(def: &'a OpDef, stream: &'a Stream, scratch: &'a mut [Tensor]) -> Self {
+        Self {
+            def,
+            stream,
+            inputs: ArrayVec::new(),
+            outputs: ArrayVec::new(),
+            sized: ArrayVec::new(),
+            scratch: scratch.iter_mut(),
+        }
+    }
+
+    /// An input. For one that may be overwritten in place, use [`Args::in_out`].
+    #[inline]
+    pub fn input(&self, slot: usize) -> Result<TensorView<'a>> {
+        self.optional_input(slot)
+            .ok_or_else(|| absent("input", self.def.inputs.get(slot).map(|slot| slot.name)))
+    }
+
+    /// An input that may be left out.
+    #[inline]
+    pub fn optional_input(&self, slot: usize) -> Option<TensorView<'a>> {
+        *self.inputs.get(slot)?
+    }
+
+    #[inline]
+    fn take(&mut self, slot: usize) -> Result<Output<'a>> {
+        self.outputs
+            .get_mut(slot)
+            .and_then(Option::take)
+            .ok_or_else(|| absent("output", self.def.outputs.get(slot).map(|slot| slot.name)))
+    }
+
+    /// An output, with the dtype and shape that were inferred. Its elements are unspecified.
+    #[inline]
+    pub fn output(&mut self, slot: usize) -> Result<TensorViewMut<'a>> {
+        self.take(slot).map(Output::into_view)
+    }
+
+    /// An output that may be left out.
+    pub fn optional_output(&mut self, slot: usize) -> Option<TensorViewMut<'a>> {
+        self.outputs.get_mut(slot)?.take().map(Output::into_view)
+    }
+
+    /// The input and the output that the definition lets be one tensor.
+    #[inline]
+    pub fn in_out(&mut self) -> Result<InOut<'a>> {
+        let (input, output) =
+            self.def.in_place.ok_or_else(|| error!(Invalid, "the operator does not work in place"))?;
+        let output = self.output(output)?;
+        Ok(match self.optional_input(input) {
+            Some(input) => InOut::Separate(input, output),
+            None => InOut::InPlace(output),
+        })
+    }
+
+    /// An output whose shape only running can tell. It also works for one that was inferred.
+    pub fn sized_output(&mut self, slot: usize, spec: TensorSpec) -> Result<TensorViewMut<'a>> {
+        let output = self.take(slot)?.fit(&spec, self.stream)?;
+        self.sized.push((slot, spec.shape));
+        Ok(output)
+    }
+
+    /// A temporary vector with unspecified elements, aligned to 64 bytes or more. There are four,
+    /// and their memory is kept from run to run.
+    pub fn scratch(&mut self, dtype: DType, numel: usize) -> Result<TensorViewMut<'a>> {
+        let tensor = self
+            .scratch
+            .next()
+            .ok_or_else(|| error!(Invalid, "an operator can take {MAX_SCRATCH} temporaries"))?;
+        Output::Tensor(tensor).fit(&TensorSpec::sized(dtype, &[numel])?, self.stream)
+    }
+}

@@ -1,0 +1,183 @@
+//! Running one operator on the caller's own buffers.
+
+use arrayvec::ArrayVec;
+
+use super::def::Slot;
+use super::registry::slot_number;
+use super::{Args, Inference, MAX_SLOTS, Op, OpContext, Output, RingUse};
+use crate::comm::Runtime;
+use crate::device::Stream;
+use crate::error::{Error, Result, ensure};
+use crate::tensor::{Shape, TensorSpec, TensorView, TensorViewMut};
+
+/// One call of an [`Op`], with tensors bound to its slots by name.
+///
+/// ```
+/// use ringops::{OpDesc, Registry, Runtime};
+///
+/// let runtime = Runtime::from_env()?;
+/// let ranks = runtime.world()?.size();
+/// let gather = Registry::builtin().create(&OpDesc::new("c_allgather").attr("ring_id", 0))?;
+/// let (own, mut all) = ([7_i64, 8], vec![0_i64; 2 * ranks]);
+/// gather.call(&runtime).input("X", &own[..]).output("Out", &mut all[..]).run()?;
+/// assert_eq!(all[..2], own);
+/// # Ok::<(), ringops::Error>(())
+/// ```
+#[must_use = "nothing happens until it is run"]
+pub struct Invocation<'a> {
+    op: &'a Op,
+    runtime: &'a Runtime,
+    inputs: ArrayVec<Option<TensorView<'a>>, MAX_SLOTS>,
+    outputs: ArrayVec<Option<Output<'a>>, MAX_SLOTS>,
+    in_place: bool,
+    mistake: Option<Error>,
+}
+
+/// The shapes of a call's outputs, which for some operators only running can tell.
+#[derive(Debug)]
+pub struct OutputShapes(ArrayVec<(&'static str, Shape), MAX_SLOTS>);
+
+impl OutputShapes {
+    /// The shape of the output in this slot.
+    pub fn get(&self, slot: &str) -> Option<Shape> {
+        self.0.iter().rev().find(|(name, _)| *name == slot).map(|&(_, shape)| shape)
+    }
+}
+
+impl Op {
+    /// Starts a call on tensors that lie on the runtime's place.
+    #[inline]
+    pub fn call<'a>(&'a self, runtime: &'a Runtime) -> Invocation<'a> {
+        let inputs = self.def.inputs.iter().map(|_| None).collect();
+        let outputs = self.def.outputs.iter().map(|_| None).collect();
+        Invocation { op: self, runtime, inputs, outputs, in_place: false, mistake: None }
+    }
+}
+
+impl<'a> Invocation<'a> {
+    /// Binds an input.
+    #[inline]
+    pub fn input(mut self, slot: &str, tensor: impl Into<TensorView<'a>>) -> Self {
+        match slot_number("input", &self.op.def.inputs, slot) {
+            Ok(slot) => self.inputs[slot] = Some(tensor.into()),
+            Err(mistake) => self.mistake = Some(mistake),
+        }
+        self
+    }
+
+    /// Binds an output.
+    #[inline]
+    pub fn output(mut self, slot: &str, output: impl Into<Output<'a>>) -> Self {
+        match slot_number("output", &self.op.def.outputs, slot) {
+            Ok(slot) => self.outputs[slot] = Some(output.into()),
+            Err(mistake) => self.mistake = Some(mistake),
+        }
+        self
+    }
+
+    /// Binds one tensor to the input and the output that the operator can run in place.
+    #[inline]
+    pub fn in_place(mut self, tensor: impl Into<TensorViewMut<'a>>) -> Self {
+        match self.op.def.in_place {
+            Some((_, output)) => {
+                (self.outputs[output], self.in_place) = (Some(Output::View(tensor.into())), true)
+            }
+            None => self.mistake = Some(crate::error::error!(Invalid, "it does not work in place")),
+        }
+        self
+    }
+
+    /// Runs the operator and waits for it.
+    pub fn run(mut self) -> Result<OutputShapes> {
+        self.execute().map_err(|cause| cause.within(self.op.def.name))
+    }
+
+    fn execute(&mut self) -> Result<OutputShapes> {
+        self.mistake.take().map_or(Ok(()), Err)?;
+        let (op, runtime, calc) = (self.op, self.runtime, self.runtime.calc_stream());
+        let ring_use = op.operator.ring();
+        let home = ring_use.map(|ring| runtime.resolve(ring.id(), &op.label)).transpose()?;
+        let inputs = self.input_specs()?;
+        let declared = self.outputs.first().and_then(|output| Some(*output.as_ref()?.view().spec()));
+        let mut inference =
+            Inference::new(&op.def, &inputs, home.as_ref().map(|home| home.geometry()), declared);
+        op.infer(&mut inference)?;
+
+        let mut scratch = runtime.scratch.take();
+        if scratch.first().is_none_or(|tensor| tensor.place() != calc.place()) {
+            scratch = Args::new_scratch(&calc);
+        }
+        // On the CPU nothing could overlap the call, so it runs here whichever stream it names.
+        let cx = match (ring_use, &home) {
+            (Some(RingUse::Comm(ring_id)), Some(home)) if calc.device().is_some() => {
+                home.wait_compute()?;
+                OpContext::on_comm_stream(ring_id, home, &op.label)
+            }
+            _ => OpContext::on_calc_stream(runtime, &calc, &op.label),
+        };
+        let mut args = Args::new(&op.def, cx.stream(), &mut scratch);
+        let mut shapes = [None; MAX_SLOTS];
+        args.inputs.extend(self.inputs.iter().copied());
+        for (index, (slot, output)) in op.def.outputs.iter().zip(&mut self.outputs).enumerate() {
+            args.outputs.push(fit(slot, output.take(), inference.outputs[index], cx.stream())?);
+            shapes[index] = inference.outputs[index].map(|spec| spec.shape);
+        }
+        let outcome = op.execute(&cx, &mut args).and(cx.synchronize());
+        args.sized.iter().for_each(|&(index, shape)| shapes[index] = Some(shape));
+        drop(args);
+        runtime.scratch.replace(scratch);
+        outcome.map(|()| {
+            OutputShapes(
+                op.def
+                    .outputs
+                    .iter()
+                    .zip(shapes)
+                    .filter_map(|(slot, shape)| Some((slot.name, shape?)))
+                    .collect(),
+            )
+        })
+    }
+
+    fn input_specs(&self) -> Result<ArrayVec<Option<TensorSpec>, MAX_SLOTS>> {
+        let place = self.runtime.place();
+        let outputs = self.outputs.iter().flatten().map(Output::view);
+        for tensor in self.inputs.iter().flatten().copied().chain(outputs) {
+            ensure!(
+                tensor.place() == place,
+                "a tensor lies on {}, but the runtime is on {place}",
+                tensor.place()
+            );
+        }
+        let mut specs: ArrayVec<_, MAX_SLOTS> =
+            self.inputs.iter().map(|input| input.map(|input| *input.spec())).collect();
+        if let Some((input, output)) = self.op.def.in_place.filter(|_| self.in_place) {
+            ensure!(specs[input].is_none(), "input {} is bound twice", self.op.def.inputs[input].name);
+            specs[input] = self.outputs[output].as_ref().map(|output| *output.view().spec());
+        }
+        Ok(specs)
+    }
+}
+
+/// Gives a bound output the inferred spec, unless only running can size it.
+fn fit<'a>(
+    slot: &Slot,
+    output: Option<Output<'a>>,
+    spec: Option<TensorSpec>,
+    stream: &Stream,
+) -> Result<Option<Output<'a>>> {
+    ensure!(slot.optional || output.is_some(), "output {} is missing", slot.name);
+    match (output, spec) {
+        (Some(output), Some(spec)) if spec.shape.is_known() => {
+            if let Output::View(view) = &output {
+                let given = view.view().spec();
+                ensure!(
+                    given.shape.numel() == spec.shape.numel(),
+                    "output {} is {spec}, but its buffer is {given}",
+                    slot.name
+                );
+            }
+            Ok(Some(Output::View(output.fit(&spec, stream)?)))
+        }
+        (output, _) => Ok(output),
+    }
+}

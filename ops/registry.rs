@@ -1,0 +1,141 @@
+//! Operators by name.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use lazy_static::lazy_static;
+
+use super::def::{Role, Slot};
+use super::{Attrs, MAX_SLOTS, Op, OpDef, OpDesc};
+use crate::comm::control::Label;
+use crate::error::{Error, Result, ensure, error, list, suggestion};
+
+lazy_static! {
+    static ref BUILTIN: Registry = Registry(super::builtin().map(|def| (def.name, Arc::new(def))).collect());
+}
+
+/// A table of operator types. Clone the built-in one to add your own.
+#[derive(Clone)]
+pub struct Registry(BTreeMap<&'static str, Arc<OpDef>>);
+
+impl Registry {
+    /// The operators that come with this crate.
+    pub fn builtin() -> &'static Self {
+        &BUILTIN
+    }
+
+    /// Adds an operator type under a name that is not taken.
+    pub fn register(&mut self, def: OpDef) -> Result<()> {
+        let (name, inputs, outputs) = (def.name, def.inputs.len(), def.outputs.len());
+        ensure!(!self.0.contains_key(name), "operator `{name}` is already registered");
+        ensure!(
+            inputs.max(outputs) <= MAX_SLOTS,
+            "operator `{name}` has more than {MAX_SLOTS} inputs or outputs"
+        );
+        ensure!(
+            def.in_place.is_none_or(|(input, output)| input < inputs && output < outputs),
+            "operator `{name}` works in place on a slot that it lacks"
+        );
+        self.0.insert(name, Arc::new(def));
+        Ok(())
+    }
+
+    /// The definition of one operator type.
+    pub fn get(&self, name: &str) -> Option<&OpDef> {
+        self.0.get(name).map(|def| &**def)
+    }
+
+    /// Every definition, in order of name.
+    pub fn iter(&self) -> impl Iterator<Item = &OpDef> {
+        self.0.values().map(|def| &**def)
+    }
+
+    /// Builds an operator from its type and attributes, checking both.
+    pub fn create(&self, desc: &OpDesc) -> Result<Op> {
+        self.build(desc, None)
+            .map_err(|cause| if self.get(&desc.name).is_some() { cause.within(&desc.name) } else { cause })
+    }
+
+    /// As [`Registry::create`], for the operator with this index in a program.
+    pub(crate) fn build(&self, desc: &OpDesc, index: Option<usize>) -> Result<Op> {
+        let def = self.0.get(desc.name.as_str()).ok_or_else(|| self.unknown(&desc.name))?;
+        let known = || def.attrs.iter().map(|attr| attr.name);
+        if let Some(name) =
+            desc.attrs.keys().find(|name| !desc.from_paddle && !known().any(|known| known == *name))
+        {
+            return Err(error!(Invalid, "unknown attribute `{name}`{}", suggestion(name, known())));
+        }
+        let operator = (def.build)(&Attrs { def, desc })?.into();
+        Ok(Op { def: Arc::clone(def), operator, label: Label::new(def.name, index) })
+    }
+
+    pub(crate) fn unknown(&self, name: &str) -> Error {
+        error!(Unavailable, "unknown operator `{name}`{}", suggestion(name, self.0.keys().copied()))
+    }
+}
+
+#[inline]
+pub(super) fn slot_number(side: &str, slots: &[Slot], name: &str) -> Result<usize> {
+    slots.iter().position(|slot| slot.name == name).ok_or_else(|| match slots {
+        [] => error!(Invalid, "there is no {side} slot `{name}`; the operator has no {side}s"),
+        _ => error!(Invalid, "there is no {side} slot `{name}`; the operator has {}", list(slots)),
+    })
+}
+
+/// The variable in each slot, for one run of an operator.
+pub(crate) struct Binding<'d> {
+    pub(crate) inputs: Vec<Option<&'d str>>,
+    pub(crate) outputs: Vec<Option<&'d str>>,
+}
+
+impl OpDef {
+    /// Checks `desc`'s slots, and returns the runs that it stands for: nearly always one.
+    pub(crate) fn bind<'d>(&self, desc: &'d OpDesc) -> Result<Vec<Binding<'d>>> {
+        let (inputs, outputs) = (
+            self.lists("input", &self.inputs, &desc.inputs)?,
+            self.lists("output", &self.outputs, &desc.outputs)?,
+        );
+        let runs = match self.role {
+            Role::Ordinary => 1,
+            Role::Marker => 0,
+            Role::Pairwise => {
+                let (from, to) = (inputs[0].len(), outputs[0].len());
+                ensure!(from == to, "it has {from} inputs but {to} outputs");
+                from.max(1)
+            }
+        };
+        let nth = |lists: &[&'d [String]], run: usize| {
+            lists.iter().map(|names| names.get(run).map(String::as_str)).collect()
+        };
+        let bindings: Vec<_> =
+            (0..runs).map(|run| Binding { inputs: nth(&inputs, run), outputs: nth(&outputs, run) }).collect();
+        for outputs in bindings.iter().map(|binding| &binding.outputs) {
+            let repeated = outputs
+                .iter()
+                .enumerate()
+                .find_map(|(index, name)| name.filter(|_| outputs[..index].contains(name)));
+            repeated.map_or(Ok(()), |name| Err(error!(Invalid, "`{name}` is in two output slots")))?;
+        }
+        Ok(bindings)
+    }
+
+    fn lists<'d>(
+        &self,
+        side: &str,
+        slots: &[Slot],
+        given: &'d BTreeMap<String, Vec<String>>,
+    ) -> Result<Vec<&'d [String]>> {
+        let mut lists: Vec<&[String]> = vec![&[]; slots.len()];
+        for (name, variables) in given.iter().filter(|(_, variables)| !variables.is_empty()) {
+            ensure!(
+                variables.len() == 1 || self.role == Role::Pairwise,
+                "{side} {name} takes one variable, not {}",
+                variables.len()
+            );
+            lists[slot_number(side, slots, name)?] = variables;
+        }
+        let missing =
+            slots.iter().zip(&lists).find(|(slot, variables)| !slot.optional && variables.is_empty());
+        missing.map_or(Ok(lists.clone()), |(slot, _)| Err(error!(Invalid, "{side} {} is missing", slot.name)))
+    }
+}

@@ -1,0 +1,6 @@
+//! Every operator, by name, under both values of the flag.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod allreduce;
