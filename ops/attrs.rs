@@ -96,6 +96,19 @@ impl Attrs<'_> {
     }
 }
 
+impl OpDef {
+    /// The attributes that a hand-written file needs to mean what Paddle's `desc` means: no
+    /// bookkeeping, and Paddle's defaults where they would otherwise come from the ring.
+    pub(crate) fn attrs_to_state<'a>(
+        &'a self,
+        desc: &'a OpDesc,
+    ) -> impl Iterator<Item = (&'a str, &'a Attr)> {
+        self.attrs.iter().filter_map(|def| {
+            Some((def.name, desc.attrs.get(def.name).or(def.default.as_ref().filter(|_| def.from_ring))?))
+        })
+    }
+}
+
 fn missing(name: &str) -> Error {
     error!(Invalid, "attribute `{name}` is required")
 }

@@ -7,7 +7,7 @@ use toml_writer::{ToTomlKey, ToTomlValue};
 use super::TOML_VERSION;
 use crate::error::list;
 use crate::graph::Program;
-use crate::ops::{Attr, OpDesc};
+use crate::ops::{Attr, OpDesc, Registry};
 
 impl Program {
     /// The text of a TOML program file that does what this program does.
@@ -52,8 +52,11 @@ fn operator(op: &OpDesc) -> String {
     let mut text = format!("\n[[op]]\ntype = {}\n", op.name.to_toml_value());
     text += &inline_table("inputs", slots(&op.inputs));
     text += &inline_table("outputs", slots(&op.outputs));
-    text +=
-        &inline_table("attrs", op.attrs.iter().map(|(name, attr)| (name.as_str(), value(attr))).collect());
+    let attrs: BTreeMap<_, _> = match Registry::builtin().get(&op.name).filter(|_| op.from_paddle) {
+        Some(def) => def.attrs_to_state(op).collect(),
+        None => op.attrs.iter().map(|(name, attr)| (name.as_str(), attr)).collect(),
+    };
+    text += &inline_table("attrs", attrs.into_iter().map(|(name, attr)| (name, value(attr))).collect());
     if !op.nested.is_empty() {
         text += &format!(
             "# Its blocks are not shown: {}\n",

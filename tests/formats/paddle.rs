@@ -31,7 +31,7 @@ fn a_program_desc_keeps_operators_slots_and_attributes() {
             "{ fix_seed = true, nranks = 2, num_classes = 10, num_samples = 3, rank = 1, ring_id = 0, seed = 7 }",
         ],
     );
-    assert!(!shown.contains("op_role"), "{shown}");
+    assert!(!shown.contains("op_role") && !shown.contains("use_model_parallel"), "{shown}");
     assert_mentions(
         &program("paddle2/startup1.pdmodel").to_toml(),
         &[r#"other_endpoints = ["127.0.0.1:6170"]"#],
