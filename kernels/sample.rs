@@ -49,6 +49,11 @@ impl Shard {
         Ok(())
     }
 
+    /// Whether `num_samples` is enough for the positives of any `batch` labels.
+    pub(crate) fn holds_all_positives(&self, batch: usize) -> bool {
+        batch.min(self.num_classes) <= self.num_samples
+    }
+
     /// The `int64` elements of scratch that [`Sampler::new`] needs.
     pub(crate) fn scratch_words(&self, place: Place, batch: usize) -> usize {
         match place {
@@ -175,11 +180,11 @@ impl<'a> Sampler<'a> {
 
     /// The size of the sample: `num_samples`, or the positives if they are more.
     ///
-    /// If the batch is larger than `num_samples`, a GPU is asked. That blocks with no deadline, so
+    /// Unless [`Shard::holds_all_positives`], a GPU is asked. That blocks with no deadline, so
     /// wait for the stream's collectives first.
     pub(crate) fn sample_count(&self) -> Result<usize> {
         let positives = match &self.tally {
-            _ if self.labels.numel() <= self.shard.num_samples => 0,
+            _ if self.shard.holds_all_positives(self.labels.numel()) => 0,
             Tally::Cpu(tally, _) => tally.positives.len(),
             Tally::Cuda(tally) => tally.read_positives(self.stream)?,
         };

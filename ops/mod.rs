@@ -15,6 +15,7 @@ mod registry;
 mod spelling;
 
 mod allreduce;
+mod class_center_sample;
 
 pub use args::{Args, Output};
 pub use attrs::Attrs;
@@ -34,6 +35,7 @@ pub use registry::Registry;
 fn builtin() -> impl Iterator<Item = OpDef> {
     [
         allreduce::defs(),
+        class_center_sample::defs(),
     ]
     .into_iter()
     .flatten()

@@ -4,3 +4,4 @@
 mod support;
 
 mod allreduce;
+mod class_center_sample;
