@@ -16,6 +16,7 @@ mod spelling;
 
 mod allreduce;
 mod class_center_sample;
+mod losses;
 
 pub use args::{Args, Output};
 pub use attrs::Attrs;
@@ -36,6 +37,7 @@ fn builtin() -> impl Iterator<Item = OpDef> {
     [
         allreduce::defs(),
         class_center_sample::defs(),
+        losses::defs(),
     ]
     .into_iter()
     .flatten()

@@ -30,7 +30,8 @@ struct Shard {
     __device__ double load(const void *floats, int64 at) const {
         if (dtype == FLOAT16) return to_double(static_cast<const float16 *>(floats)[at]);
         if (dtype == BFLOAT16) return to_double(static_cast<const bfloat16 *>(floats)[at]);
-        return dtype == FLOAT32 ? static_cast<const float *>(floats)[at] : static_cast<const double *>(floats)[at];
+        if (dtype == FLOAT32) return static_cast<const float *>(floats)[at];
+        return static_cast<const double *>(floats)[at];
     }
 
     __device__ void store(void *floats, int64 at, double value) const {
@@ -44,7 +45,8 @@ struct Shard {
     __device__ double as_streamed(double value) const { return dtype == FLOAT64 ? value : float(value); }
 
     __device__ int64 label(int64 row) const {
-        return label_bytes == 8 ? static_cast<const int64 *>(labels)[row] : static_cast<const int32 *>(labels)[row];
+        if (label_bytes == 8) return static_cast<const int64 *>(labels)[row];
+        return static_cast<const int32 *>(labels)[row];
     }
 
     __device__ int64 classes_before(int64 end) const {
@@ -67,17 +69,21 @@ struct Shard {
         return found;
     }
 
-    __device__ bool bends(double cosine) const { return (angle_factor != 1 || angle_offset != 0) && isfinite(cosine); }
+    __device__ bool bends(double cosine) const {
+        return (angle_factor != 1 || angle_offset != 0) && isfinite(cosine);
+    }
+
+    __device__ double angle(double cosine) const { return angle_factor * acos(cosine) + angle_offset; }
 
     __device__ double target(double cosine) const {
-        if (bends(cosine)) cosine = cos(angle_factor * acos(fmin(fmax(cosine, -1.0), 1.0)) + angle_offset);
+        if (bends(cosine)) cosine = cos(angle(fmin(fmax(cosine, -1.0), 1.0)));
         return as_streamed((cosine - cosine_offset) * scale);
     }
 
     __device__ double slope(double cosine) const {
         if (!bends(cosine)) return 1;
         cosine = fmin(fmax(cosine, -largest_cosine), largest_cosine);
-        return angle_factor * sin(angle_factor * acos(cosine) + angle_offset) / sqrt((1 - cosine) * (1 + cosine));
+        return angle_factor * sin(angle(cosine)) / sqrt((1 - cosine) * (1 + cosine));
     }
 };
 
@@ -165,7 +171,8 @@ template <typename T> struct Segment {
 #pragma unroll 1
         for (int index = lane; index < before + labelled + end - packs * SIZE; index += WARP) {
             int rest = index - before;
-            visit(body + (rest < 0 ? rest : rest < labelled ? label_pack * SIZE + rest : packs * SIZE + rest - labelled));
+            int skipped = rest < 0 ? 0 : rest < labelled ? label_pack * SIZE : packs * SIZE - labelled;
+            visit(body + skipped + rest);
         }
     }
 
@@ -219,7 +226,9 @@ template <typename T> __device__ void scan(const Shard &shard, const T *logits, 
     }
 }
 
-extern "C" __global__ void loss_summarise(Shard shard, const void *logits, const Mass<double> *masses, Summary *summaries) {
+extern "C" __global__ void loss_summarise(
+    Shard shard, const void *logits, const Mass<double> *masses, Summary *summaries
+) {
     WARP_LOOP(row, shard.rows) {
         Mass<double> mass = Mass<double>::none();
         for (int64 index = threadIdx.x % WARP; index < shard.segments; index += WARP) {
@@ -258,7 +267,8 @@ extern "C" __global__ void loss_finish(
         if (log_sums) {
             log_sums[row] = mass.max + log_mass;
         } else {
-            recipes[row] = {max(column, ELSEWHERE), mass.max, 1 / mass.sum, exp(target - mass.max) / mass.sum};
+            double share = exp(target - mass.max) / mass.sum;
+            recipes[row] = {max(column, ELSEWHERE), mass.max, 1 / mass.sum, share};
         }
     }
 }
@@ -308,7 +318,9 @@ __device__ void write(const Shard &shard, const T *input, const Recipe *recipes,
             for (int i = 0; i < Pack<T>::SIZE; ++i) result.values[i] = map(pack.values[i]);
             reinterpret_cast<uint4 *>(to + segment.body)[index] = result.bits;
         });
-        segment.each_loose([&](int64 at) { to[at] = at == column ? rounded<T>(recipes[row].at_column) : map(from[at]); });
+        segment.each_loose([&](int64 at) {
+            to[at] = at == column ? rounded<T>(recipes[row].at_column) : map(from[at]);
+        });
     }
 }
 

@@ -5,3 +5,4 @@ mod support;
 
 mod allreduce;
 mod class_center_sample;
+mod losses;

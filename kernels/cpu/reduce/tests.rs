@@ -36,7 +36,8 @@ macro_rules! float_references {
             fn special() -> Vec<Self> {
                 let signalling = Self::from_bits(Self::INFINITY.to_bits() + 1);
                 let (zero, subnormal) = (Self::from_bits(0), Self::from_bits(1));
-                let positive = [zero, subnormal, Self::EPSILON, Self::MAX, Self::INFINITY, Self::NAN, signalling];
+                let positive =
+                    [zero, subnormal, Self::EPSILON, Self::MAX, Self::INFINITY, Self::NAN, signalling];
                 positive.into_iter().flat_map(|value| [value, -value]).collect()
             }
         }

@@ -57,7 +57,8 @@ macro_rules! binary {
 macro_rules! vector {
     (
         $name:ident($register:ty) of $real:ty:
-        $splat:ident $load:ident $store:ident $add:ident $sub:ident $mul:ident $div:ident $max:ident $min:ident,
+        $splat:ident $load:ident $store:ident
+        $add:ident $sub:ident $mul:ident $div:ident $max:ident $min:ident,
         $mul_add:ident $bits:ident $left:ident $floats:ident,
         where_nan($test:ident, $then:ident, $otherwise:ident) = $where_nan:expr,
     ) => {
