@@ -48,6 +48,33 @@ impl<'a> Inference<'a> {
         Ok(input)
     }
 
+    /// An input of floats.
+    pub(super) fn float_input(&self, slot: usize) -> Result<TensorSpec> {
+        self.input_of(slot, &[DType::F16, DType::BF16, DType::F32, DType::F64])
+    }
+
+    /// An input of any dtype but bool.
+    pub(super) fn number_input(&self, slot: usize) -> Result<TensorSpec> {
+        let [_bool, numbers @ ..] = DType::ALL;
+        self.input_of(slot, &numbers)
+    }
+
+    /// An input that must have the dtype and shape of `expected`.
+    pub(super) fn input_like(&self, slot: usize, expected: TensorSpec) -> Result<TensorSpec> {
+        let input = self.input(slot)?;
+        let alike = input.dtype == expected.dtype && input.shape.agrees_with(&expected.shape);
+        ensure!(alike, "input {} is {input}, but must be {expected}", self.def.inputs[slot].name);
+        Ok(input)
+    }
+
+    /// Checks that an input is one number.
+    pub(super) fn single_number(&self, slot: usize) -> Result<()> {
+        let input = self.number_input(slot)?;
+        let single = input.shape.numel().is_none_or(|numel| numel == 1);
+        ensure!(single, "input {} is {input}, but must have one element", self.def.inputs[slot].name);
+        Ok(())
+    }
+
     /// States an output, whether or not the program takes it. If its shape has an unknown
     /// dimension, the operator sizes it with [`Args::sized_output`](super::Args::sized_output).
     pub fn set_output(&mut self, slot: usize, spec: TensorSpec) -> Result<()> {

@@ -16,7 +16,12 @@ mod spelling;
 
 mod allreduce;
 mod class_center_sample;
+mod elementwise;
+mod fill;
+mod lookup;
 mod losses;
+mod matmul;
+mod sums;
 
 pub use args::{Args, Output};
 pub use attrs::Attrs;
@@ -37,7 +42,12 @@ fn builtin() -> impl Iterator<Item = OpDef> {
     [
         allreduce::defs(),
         class_center_sample::defs(),
+        elementwise::defs(),
+        fill::defs(),
+        lookup::defs(),
         losses::defs(),
+        matmul::defs(),
+        sums::defs(),
     ]
     .into_iter()
     .flatten()

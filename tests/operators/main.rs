@@ -5,4 +5,5 @@ mod support;
 
 mod allreduce;
 mod class_center_sample;
+mod glue;
 mod losses;

@@ -1,0 +1,171 @@
+//! Operators that make a tensor from their attributes alone: a constant, or random numbers.
+
+use std::hash::{BuildHasher, RandomState};
+
+use super::{Args, Attrs, Inference, OpContext, OpDef, Operator};
+use crate::error::{Result, ensure, error};
+use crate::kernels::elementwise;
+use crate::kernels::random::{self, Distribution};
+use crate::tensor::{Convert, DType, Shape, TensorSpec, with_element};
+
+pub(super) fn defs() -> Vec<OpDef> {
+    let def = |name, summary, dtype: DType, content: fn(&Attrs<'_>, DType) -> Result<Content>| {
+        OpDef::new(name, summary, move |attrs| Fill::new(attrs, content))
+            .with_cuda_kernel()
+            .outputs(&["Out"])
+            .attr("shape", Vec::<i64>::new())
+            .attr("dtype", dtype.name())
+    };
+    vec![
+        def(
+            "fill_constant",
+            "A tensor full of `value`, or of `str_value` unless that is empty",
+            DType::F32,
+            constant,
+        )
+        .attr("value", 0.0)
+        .attr("str_value", ""),
+        def(
+            "uniform_random",
+            "Random floats from `min` up to `max`; seed 0 draws anew at each run",
+            DType::F32,
+            uniform,
+        )
+        .attr("min", -1.0)
+        .attr("max", 1.0)
+        .attr("seed", 0)
+        .attr("diag_num", 0),
+        def(
+            "gaussian_random",
+            "Normally distributed floats; seed 0 draws anew at each run",
+            DType::F32,
+            gaussian,
+        )
+        .attr("mean", 0.0)
+        .attr("std", 1.0)
+        .attr("seed", 0),
+        def(
+            "randint",
+            "Random integers from `low` up to `high`; seed 0 draws anew at each run",
+            DType::I64,
+            randint,
+        )
+        .attr("low", 0)
+        .required_attr("high")
+        .attr("seed", 0),
+    ]
+}
+
+struct Fill {
+    spec: TensorSpec,
+    content: Content,
+}
+
+enum Content {
+    /// The bits of one element.
+    Constant(u64),
+    Random {
+        distribution: Distribution,
+        seed: u64,
+    },
+}
+
+impl Fill {
+    fn new(attrs: &Attrs<'_>, content: fn(&Attrs<'_>, DType) -> Result<Content>) -> Result<Self> {
+        let shape =
+            Shape::from_signed(&attrs.ints("shape")?).map_err(|cause| cause.within("attribute `shape`"))?;
+        ensure!(shape.is_known(), "attribute `shape` is {shape}, but every size must be given");
+        let dtype = attrs.dtype("dtype")?;
+        Ok(Self { spec: TensorSpec::new(dtype, shape), content: content(attrs, dtype)? })
+    }
+}
+
+impl Operator for Fill {
+    fn infer(&self, cx: &mut Inference<'_>) -> Result<()> {
+        cx.set_output(0, self.spec)
+    }
+
+    fn run(&self, cx: &OpContext<'_>, args: &mut Args<'_>) -> Result<()> {
+        match self.content {
+            Content::Constant(bits) => elementwise::fill(cx.stream(), bits, args.output(0)?),
+            Content::Random { distribution, seed } => {
+                let seed = if seed == 0 { RandomState::new().hash_one(()) } else { seed };
+                random::fill(cx.stream(), distribution, seed, args.output(0)?)
+            }
+        }
+    }
+}
+
+fn constant(attrs: &Attrs<'_>, dtype: DType) -> Result<Content> {
+    // Whole numbers are kept apart, since an f64 cannot hold every i64.
+    let (name, whole, real) = match attrs.string("str_value")? {
+        "" => ("value", attrs.int("value").ok(), attrs.float("value")?),
+        text => {
+            let not_a_number =
+                |_| error!(Invalid, "attribute `str_value` must be a number, not `{text:.200}`");
+            ("str_value", text.parse::<i64>().ok(), text.parse::<f64>().map_err(not_a_number)?)
+        }
+    };
+    if dtype == DType::Bool {
+        return Ok(Content::Constant(u64::from(real != 0.0)));
+    }
+    if dtype.is_float() {
+        let mut bits = [0; 8];
+        with_element!(dtype, T => bits[..dtype.size()].copy_from_slice(bytemuck::bytes_of(&T::from_f64(real))));
+        return Ok(Content::Constant(u64::from_le_bytes(bits)));
+    }
+    let whole = whole.map_or(real as i128, i128::from);
+    ensure!(
+        !real.is_nan() && holds(dtype, whole),
+        "attribute `{name}` is {real:?}, which {dtype} cannot hold"
+    );
+    Ok(Content::Constant(whole as u64))
+}
+
+/// Whether an integer dtype has this value.
+fn holds(dtype: DType, value: i128) -> bool {
+    let count = 1 << (8 * dtype.size());
+    let lowest = if dtype == DType::U8 { 0 } else { -count / 2 };
+    (lowest..lowest + count).contains(&value)
+}
+
+fn uniform(attrs: &Attrs<'_>, dtype: DType) -> Result<Content> {
+    let (min, max, diagonal) = (attrs.float("min")?, attrs.float("max")?, attrs.int("diag_num")?);
+    ensure!(
+        min <= max && (max - min).is_finite(),
+        "attributes `min` and `max` are {min:?} and {max:?}, which is no finite range"
+    );
+    ensure!(diagonal == 0, "attribute `diag_num` is {diagonal}, but only 0 is supported");
+    random_floats(attrs, dtype, Distribution::Uniform { min, max })
+}
+
+fn gaussian(attrs: &Attrs<'_>, dtype: DType) -> Result<Content> {
+    let (mean, deviation) = (attrs.float("mean")?, attrs.float("std")?);
+    ensure!(mean.is_finite(), "attribute `mean` is {mean:?}, but must be finite");
+    ensure!(
+        (0.0..f64::INFINITY).contains(&deviation),
+        "attribute `std` is {deviation:?}, but must be finite, from 0 up"
+    );
+    random_floats(attrs, dtype, Distribution::Normal { mean, deviation })
+}
+
+fn random_floats(attrs: &Attrs<'_>, dtype: DType, distribution: Distribution) -> Result<Content> {
+    ensure!(dtype.is_float(), "attribute `dtype` is {dtype}, but must be a floating-point type");
+    Ok(Content::Random { distribution, seed: attrs.int("seed")? as u64 })
+}
+
+fn randint(attrs: &Attrs<'_>, dtype: DType) -> Result<Content> {
+    ensure!(
+        matches!(dtype, DType::I32 | DType::I64),
+        "attribute `dtype` is {dtype}, but must be int32 or int64"
+    );
+    let (low, high) = (attrs.int("low")?, attrs.int("high")?);
+    ensure!(
+        low < high && holds(dtype, low.into()) && holds(dtype, i128::from(high) - 1),
+        "attributes `low` and `high` are {low} and {high}, which is no range of {dtype}"
+    );
+    Ok(Content::Random {
+        distribution: Distribution::Integers { low, high },
+        seed: attrs.int("seed")? as u64,
+    })
+}
