@@ -1,6 +1,9 @@
 //! Collective operators for static ML graphs, with PaddlePaddle's names and meanings, and the
 //! executor that runs them.
 
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod cli;
 mod comm;
 mod device;
 mod error;
@@ -22,7 +25,7 @@ pub use device::{
 };
 pub use error::{Error, ErrorKind, Result};
 pub use flags::{Flag, Flags};
-pub use graph::Program;
+pub use graph::{Executor, Plan, Program, Report, Verifier};
 pub use half::{bf16, f16};
 pub use kernels::Reduction;
 pub use ops::{

@@ -1,3 +1,5 @@
 //! The `ringops` command.
 
-fn main() {}
+fn main() -> std::process::ExitCode {
+    ringops::cli::main(std::env::args_os()).into()
+}

@@ -47,7 +47,7 @@ impl<'r, 't> Exchange<'r, 't> {
     }
 
     /// Adds a send to the member at position `peer`.
-    pub fn send(mut self, data: impl Into<TensorView<'t>>, peer: usize) -> Result<Self> {
+    pub fn send(&mut self, data: impl Into<TensorView<'t>>, peer: usize) -> Result<&mut Self> {
         let data = data.into();
         self.ring.check_member("the peer", peer)?;
         if peer == self.ring.rank() {
@@ -61,7 +61,7 @@ impl<'r, 't> Exchange<'r, 't> {
     }
 
     /// Adds a receive from the member at position `peer`.
-    pub fn recv(mut self, data: impl Into<TensorViewMut<'t>>, peer: usize) -> Result<Self> {
+    pub fn recv(&mut self, data: impl Into<TensorViewMut<'t>>, peer: usize) -> Result<&mut Self> {
         let data = data.into();
         self.ring.check_member("the peer", peer)?;
         if peer == self.ring.rank() {
@@ -74,8 +74,17 @@ impl<'r, 't> Exchange<'r, 't> {
         Ok(self)
     }
 
-    /// Runs them all.
-    pub fn run(mut self) -> Result<()> {
+    /// Runs them all, which leaves the exchange empty.
+    pub fn run(&mut self) -> Result<()> {
+        let outcome = self.transfer();
+        self.transfers.clear();
+        self.own_sends.clear();
+        self.own_receives.clear();
+        self.staged.clear();
+        outcome
+    }
+
+    fn transfer(&mut self) -> Result<()> {
         let (ring, sends, receives) = (self.ring, self.own_sends.len(), self.own_receives.len());
         ensure!(
             sends == receives,

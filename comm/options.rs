@@ -82,6 +82,11 @@ impl RuntimeOptions {
         self.seat.rank
     }
 
+    /// The number of ranks in the job.
+    pub fn size(&self) -> usize {
+        self.seat.size
+    }
+
     /// Where tensors live. The default is the CPU.
     #[must_use]
     pub fn place(mut self, place: Place) -> Self {

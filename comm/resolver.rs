@@ -96,13 +96,13 @@ impl Runtime {
     /// The first half of making a ring: on the legacy path, passes its id round. `group` tells
     /// disjoint rings with one id apart.
     pub(crate) fn prepare_ring(&self, ring_id: u32, group: &str, roster: &Roster<'_>) -> Result<Vec<u8>> {
-        if self.flag(FLAG) {
+        if self.flag(FLAG) || self.legacy_table().has(ring_id) {
             return Ok(Vec::new());
         }
         self.share_id(&PrefixStore::new(group, self.store()), &format!("legacy/{ring_id}"), roster)
     }
 
-    /// The second half: connects, with what the first returned.
+    /// The second half: connects, with what the first returned, unless the ring exists.
     pub(crate) fn init_ring(&self, ring_id: u32, group: &str, id: &[u8], roster: &Roster<'_>) -> Result<()> {
         if self.flag(FLAG) {
             return self.context_manager().create(
@@ -110,6 +110,9 @@ impl Runtime {
                 &ring_id.to_string(),
                 roster,
             );
+        }
+        if self.legacy_table().has(ring_id) {
+            return Ok(());
         }
         ensure!(!id.is_empty(), "the id of ring {ring_id} was made while {} was on", FLAG.name());
         self.legacy_table().create(id, ring_id, roster)

@@ -2,7 +2,17 @@
 
 #![forbid(unsafe_code)]
 
+mod executor;
 pub(crate) mod format;
+mod lower;
+mod plan;
 mod program;
+mod schedule;
+mod step;
+pub(crate) mod trace;
+mod verify;
 
+pub use executor::Executor;
+pub use plan::Plan;
 pub use program::Program;
+pub use verify::{Report, Verifier};

@@ -30,7 +30,7 @@ impl Program {
         Self::default()
     }
 
-    /// Declares an input, which keeps the value that was fed for one run.
+    /// Declares an input. If the program overwrites it, it must be fed before each run.
     pub fn input(&mut self, name: impl Into<String>, spec: TensorSpec) -> &mut Self {
         self.variables.insert(name.into(), Variable { spec: Some(spec), persistable: false });
         self
@@ -40,6 +40,11 @@ impl Program {
     pub fn parameter(&mut self, name: impl Into<String>, spec: TensorSpec) -> &mut Self {
         self.variables.insert(name.into(), Variable { spec: Some(spec), persistable: true });
         self
+    }
+
+    /// The variables that the file names as its results.
+    pub fn default_fetch(&self) -> &[String] {
+        &self.fetch
     }
 
     /// Appends an operator.

@@ -137,6 +137,10 @@ impl<'a> Args<'a> {
         self.outputs.get_mut(slot)?.take().map(Output::into_view)
     }
 
+    pub(super) fn has_output(&self, slot: usize) -> bool {
+        self.outputs.get(slot).is_some_and(Option::is_some)
+    }
+
     /// The input and the output that the definition lets be one tensor.
     #[inline]
     pub fn in_out(&mut self) -> Result<InOut<'a>> {

@@ -45,7 +45,7 @@ pub(crate) struct AttrDef {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Role {
     Ordinary,
-    /// Its slots hold lists, and it runs once for each input and the output that goes with it.
+    /// Its slots hold lists. Each output gets the value of the input that goes with it.
     Pairwise,
     /// It only marks a variable, and does not run.
     Marker,

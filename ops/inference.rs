@@ -13,6 +13,8 @@ pub struct Inference<'a> {
     ring: (usize, usize),
     /// What the program declares for the first output, or the buffer given for it.
     pub(super) declared_output: Option<TensorSpec>,
+    /// Even the number of the outputs' dimensions is only a guess.
+    pub(crate) guessed: bool,
 }
 
 impl<'a> Inference<'a> {
@@ -22,7 +24,14 @@ impl<'a> Inference<'a> {
         ring: Option<(usize, usize)>,
         declared_output: Option<TensorSpec>,
     ) -> Self {
-        Self { def, inputs, outputs: [None; MAX_SLOTS], ring: ring.unwrap_or((0, 1)), declared_output }
+        Self {
+            def,
+            inputs,
+            outputs: [None; MAX_SLOTS],
+            ring: ring.unwrap_or((0, 1)),
+            declared_output,
+            guessed: false,
+        }
     }
 
     /// An input.

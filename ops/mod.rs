@@ -14,14 +14,24 @@ mod operator;
 mod registry;
 mod spelling;
 
+mod allgather;
 mod allreduce;
+mod alltoall;
+mod broadcast;
 mod class_center_sample;
 mod elementwise;
+mod experts;
+mod feed_fetch;
 mod fill;
+mod last_axis;
 mod lookup;
 mod losses;
 mod matmul;
+mod ring_setup;
+mod scatter;
+mod send_recv;
 mod sums;
+mod synchronize;
 
 pub use args::{Args, Output};
 pub use attrs::Attrs;
@@ -35,12 +45,23 @@ pub use invocation::{Invocation, OutputShapes};
 pub use op::Op;
 pub use operator::{Operator, RingUse, Traffic};
 pub use registry::Registry;
+pub(crate) use ring_setup::{CommInit, GenerateId};
 
 /// Every family's definitions.
 #[rustfmt::skip]
 fn builtin() -> impl Iterator<Item = OpDef> {
     [
+        allgather::defs(),
         allreduce::defs(),
+        alltoall::defs(),
+        broadcast::defs(),
+        experts::defs(),
+        feed_fetch::defs(),
+        last_axis::defs(),
+        ring_setup::defs(),
+        scatter::defs(),
+        send_recv::defs(),
+        synchronize::defs(),
         class_center_sample::defs(),
         elementwise::defs(),
         fill::defs(),

@@ -1,15 +1,17 @@
 //! What an operator implements.
 
+use std::any::Any;
+
 use super::{Args, Inference, OpContext};
 use crate::comm::CallKind;
 use crate::error::Result;
 use crate::kernels::Reduction;
-use crate::tensor::{DType, TensorSpec};
+use crate::tensor::{DType, Shape, TensorSpec};
 
 /// An operator with its attributes read and checked.
 ///
 /// Slots are numbered in the order that its [`OpDef`](super::OpDef) lists them.
-pub trait Operator: Send + Sync + 'static {
+pub trait Operator: Any + Send + Sync {
     /// Checks the inputs' dtypes and shapes, and states the outputs'.
     ///
     /// It runs before [`Operator::run`] whenever an input's dtype or shape has changed. While a
@@ -74,6 +76,11 @@ impl Traffic {
             member: None,
             setting: None,
         }
+    }
+
+    /// A barrier.
+    pub fn barrier() -> Self {
+        Self::new(CallKind::Barrier, TensorSpec::new(DType::U8, Shape::SCALAR))
     }
 
     /// Adds its reduction.

@@ -95,20 +95,23 @@ impl OpDef {
             self.lists("input", &self.inputs, &desc.inputs)?,
             self.lists("output", &self.outputs, &desc.outputs)?,
         );
-        let runs = match self.role {
-            Role::Ordinary => 1,
-            Role::Marker => 0,
-            Role::Pairwise => {
-                let (from, to) = (inputs[0].len(), outputs[0].len());
-                ensure!(from == to, "it has {from} inputs but {to} outputs");
-                from.max(1)
-            }
-        };
         let nth = |lists: &[&'d [String]], run: usize| {
             lists.iter().map(|names| names.get(run).map(String::as_str)).collect()
         };
-        let bindings: Vec<_> =
-            (0..runs).map(|run| Binding { inputs: nth(&inputs, run), outputs: nth(&outputs, run) }).collect();
+        let binding = |run| Binding { inputs: nth(&inputs, run), outputs: nth(&outputs, run) };
+        let bindings: Vec<_> = match self.role {
+            Role::Ordinary => vec![binding(0)],
+            Role::Marker => Vec::new(),
+            Role::Pairwise => {
+                let (from, to) = (inputs[0], outputs[0]);
+                ensure!(from.len() == to.len(), "it has {} inputs but {} outputs", from.len(), to.len());
+                // A variable that passes through under its own name is not touched, so nothing
+                // has to wait for it. A run past the lists' end has no tensors.
+                let renamed: Vec<_> =
+                    (0..from.len()).filter(|&run| from[run] != to[run]).map(binding).collect();
+                if renamed.is_empty() { vec![binding(from.len())] } else { renamed }
+            }
+        };
         for outputs in bindings.iter().map(|binding| &binding.outputs) {
             let repeated = outputs
                 .iter()

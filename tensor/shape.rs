@@ -173,6 +173,16 @@ impl TensorSpec {
         Ok(Self { dtype, shape })
     }
 
+    /// One of `parts` equal slices of the flattened tensor.
+    pub(crate) fn flat_slice(&self, parts: usize) -> Result<Self> {
+        let numel = self.shape.numel();
+        ensure!(
+            numel.is_none_or(|numel| numel.is_multiple_of(parts)),
+            "{self} cannot be cut into {parts} equal slices"
+        );
+        Ok(Self::new(self.dtype, Shape::flat(numel.map_or(Shape::UNKNOWN, |numel| numel / parts))))
+    }
+
     #[inline]
     pub(super) fn bytes(&self) -> usize {
         self.shape.len() * self.dtype.size()

@@ -1,0 +1,151 @@
+//! Times a collective: a sum, out of place, except that broadcast is in place and its root rotates.
+
+use std::hint::black_box;
+use std::time::Instant;
+
+use serde_json::json;
+
+use super::{Bench, Mode, Row, Subject, median_time, median_time_of, microseconds_since};
+use crate::error::ensure;
+use crate::tensor::{Convert, with_element};
+use crate::{DType, Place, Reduction, Result, Ring, Runtime, Tensor};
+
+const CACHE_LINE: usize = 64;
+
+struct Cell<'a> {
+    subject: Subject,
+    ring: Ring<'a>,
+    /// The elements for one rank, where a buffer is split.
+    block: usize,
+    input: Tensor,
+    output: Tensor,
+    /// Varies the data and the root.
+    calls: u32,
+}
+
+/// A whole number from 1 to 32.
+#[inline]
+fn value(owner: usize, index: usize, call: u32) -> i32 {
+    let stream = (owner as u32).wrapping_add(call.wrapping_mul(5)).wrapping_mul(668_265_263);
+    1 + ((index as u32).wrapping_mul(2_654_435_761).wrapping_add(stream) >> 27) as i32
+}
+
+impl<'a> Cell<'a> {
+    fn new(runtime: &'a Runtime, subject: Subject, dtype: DType, bytes: usize) -> Result<Self> {
+        let splits = matches!(subject, Subject::AllGather | Subject::AllToAll | Subject::ReduceScatter);
+        let parts = if splits { runtime.size() } else { 1 };
+        let block = (bytes / dtype.size() / parts).max(usize::from(subject != Subject::Barrier));
+        let (inputs, outputs) = match subject {
+            Subject::AllGather => (1, parts),
+            Subject::ReduceScatter => (parts, 1),
+            Subject::Broadcast => (1, 0),
+            _ => (parts, parts),
+        };
+        let (input, output) =
+            (Tensor::zeros(dtype, &[inputs * block])?, Tensor::zeros(dtype, &[outputs * block])?);
+        Ok(Self { subject, ring: runtime.world()?, block, input, output, calls: 0 })
+    }
+
+    fn root(&self) -> usize {
+        self.calls as usize % self.ring.size()
+    }
+
+    fn result(&self) -> &Tensor {
+        if self.subject == Subject::Broadcast { &self.input } else { &self.output }
+    }
+
+    fn produce(&mut self) -> Result<()> {
+        self.calls += 1;
+        let (rank, call) = (self.ring.rank(), self.calls);
+        if self.input.dtype() == DType::F32 {
+            let elements = self.input.view_mut().into_slice::<f32>()?.iter_mut();
+            elements.enumerate().for_each(|(index, element)| *element = value(rank, index, call) as f32);
+            return Ok(());
+        }
+        with_element!(self.input.dtype(), T => {
+            let table: [T; 33] = std::array::from_fn(|whole| Convert::from_f64(whole as f64));
+            let elements = self.input.view_mut().into_slice::<T>()?.iter_mut();
+            elements.enumerate().for_each(|(index, element)| *element = table[value(rank, index, call) as usize]);
+        });
+        Ok(())
+    }
+
+    fn consume(&self) -> Result<()> {
+        black_box(
+            self.result().view().as_bytes()?.iter().step_by(CACHE_LINE).fold(0, |seen, byte| seen ^ byte),
+        );
+        Ok(())
+    }
+
+    #[inline]
+    fn call(&mut self) -> Result<()> {
+        let Self { ring, input, output, .. } = self;
+        match self.subject {
+            Subject::AllReduce => ring.all_reduce((&*input, output), Reduction::Sum),
+            Subject::AllGather => ring.all_gather((&*input, output)),
+            Subject::AllToAll => ring.all_to_all(&*input, output),
+            Subject::ReduceScatter => ring.reduce_scatter(&*input, output, Reduction::Sum),
+            Subject::Broadcast => ring.broadcast(input, self.calls as usize % ring.size()),
+            _ => ring.barrier(),
+        }
+    }
+
+    fn expected(&self, index: usize) -> i32 {
+        let (block, own, call) = (self.block, self.ring.rank() * self.block, self.calls);
+        let sum = |index| (0..self.ring.size()).map(|rank| value(rank, index, call)).sum();
+        match self.subject {
+            Subject::AllGather => value(index / block, index % block, call),
+            Subject::AllToAll => value(index / block, own + index % block, call),
+            Subject::ReduceScatter => sum(own + index),
+            Subject::Broadcast => value(self.root(), index, call),
+            _ => sum(index),
+        }
+    }
+
+    fn check(&self, result: &Tensor) -> Result<()> {
+        let dtype = result.dtype();
+        // NCCL may round a 16-bit sum at each step.
+        let tolerance = if dtype.size() == 2 && self.ring.size() > 8 { 0.05 } else { 0.0 };
+        with_element!(dtype, T => {
+            for (index, got) in result.as_slice::<T>()?.iter().enumerate() {
+                let (got, whole) = (Convert::to_f64(*got), self.expected(index));
+                let right = if dtype.size() == 1 { got as i32 as u8 == whole as u8 } else { (got / f64::from(whole) - 1.0).abs() <= tolerance };
+                ensure!(right, "wrong result: element {index} is {got}, not {whole}");
+            }
+        });
+        Ok(())
+    }
+
+    fn batch(&mut self, mode: Mode, calls: usize) -> Result<f64> {
+        let (start, mut inside) = (Instant::now(), std::time::Duration::ZERO);
+        for _ in 0..calls {
+            self.produce()?;
+            let before = (mode == Mode::Fresh).then(Instant::now);
+            self.call()?;
+            inside += before.map(|before| before.elapsed()).unwrap_or_default();
+            self.consume()?;
+        }
+        Ok(if mode == Mode::Fresh { inside.as_secs_f64() * 1e6 } else { microseconds_since(start) })
+    }
+}
+
+pub(super) fn measure(runtime: &Runtime, bench: &Bench, bytes: usize) -> Result<Row> {
+    ensure!(bench.dtype != DType::Bool, "bools have no sum to check; use uint8");
+    let mut cell = Cell::new(runtime, bench.subject, bench.dtype, bytes)?;
+    cell.produce()?;
+    let time_us = if runtime.place() == Place::Cpu {
+        cell.call()?;
+        cell.check(cell.result())?;
+        median_time(runtime, |calls| cell.batch(bench.mode, calls))?
+    } else {
+        (cell.input, cell.output) = (runtime.upload(&cell.input)?, runtime.upload(&cell.output)?);
+        cell.call()?;
+        cell.check(&runtime.download(cell.result())?)?;
+        median_time_of(runtime, || cell.call())?
+    };
+    Ok(Row {
+        title: format!("{bytes} bytes of {}", bench.dtype),
+        fields: json!({"dtype": bench.dtype.name(), "bytes": bytes}),
+        time_us,
+    })
+}

@@ -1,0 +1,181 @@
+//! `ringops bench`. Every benchmark checks its results before it times anything.
+
+mod collective;
+mod executor;
+mod sampler;
+
+use std::ffi::OsString;
+use std::time::Instant;
+
+use clap::{Args, ValueEnum};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use serde_json::{Value, json};
+
+use super::job::Job;
+use super::report::Message;
+use crate::{DType, Reduction, Result, Runtime};
+
+const BATCHES: usize = 7;
+/// How long a batch should take.
+const BATCH_MICROSECONDS: f64 = 8000.0;
+
+#[derive(Clone, Copy, PartialEq, ValueEnum, serde::Serialize)]
+#[value(rename_all = "snake_case")]
+#[serde(rename_all = "snake_case")]
+enum Subject {
+    AllReduce,
+    AllGather,
+    AllToAll,
+    ReduceScatter,
+    Broadcast,
+    Barrier,
+    ClassCenterSample,
+    /// The time per operator in a chain of 1000 tiny `scale`s
+    Executor,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Mode {
+    /// Before each call the input is rewritten, and afterwards the output is read
+    Fresh,
+    /// The same, with the rewriting and the reading timed too
+    Step,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Buffers {
+    /// Ordinary process memory
+    Private,
+}
+
+#[derive(Args)]
+pub(super) struct Bench {
+    #[arg(value_enum, value_name = "OP")]
+    subject: Subject,
+    #[command(flatten)]
+    job: Job,
+    /// The type of a collective's elements
+    #[arg(long, value_name = "T", default_value = "float32")]
+    dtype: DType,
+    /// The bytes in a rank's larger buffer; K, M and G are powers of 2
+    #[arg(long, value_delimiter = ',', default_value = "8,1K,64K,1M,16M,128M", value_parser = byte_count)]
+    sizes: Vec<usize>,
+    /// What is done to the buffers between calls, on the CPU
+    #[arg(long, value_enum, default_value_t = Mode::Fresh)]
+    mode: Mode,
+    /// Where the tensors lie
+    #[arg(long, value_enum, default_value_t = Buffers::Private)]
+    buffers: Buffers,
+    #[command(flatten)]
+    sampler: sampler::Sizes,
+    /// Print one JSON object a line
+    #[arg(long)]
+    json: bool,
+}
+
+fn byte_count(text: &str) -> Result<usize, String> {
+    let units = [("K", 10), ("M", 20), ("G", 30), ("", 0)];
+    let (digits, shift) = units
+        .into_iter()
+        .find_map(|(unit, shift)| Some((text.strip_suffix(unit)?, shift)))
+        .unwrap_or((text, 0));
+    let bytes = digits.parse::<usize>().ok().and_then(|count| count.checked_mul(1 << shift));
+    bytes.filter(|&bytes| bytes > 0).ok_or_else(|| "expected a size such as 8, 64K or 16M".to_owned())
+}
+
+/// One measurement.
+struct Row {
+    /// The case, for people.
+    title: String,
+    /// The case, as a JSON object.
+    fields: Value,
+    time_us: f64,
+}
+
+impl Bench {
+    pub(super) fn execute(&self, arguments: &[OsString]) -> anyhow::Result<u8> {
+        if let Some(size) = self.job.ranks_to_launch() {
+            return self.job.launch(size, arguments, false);
+        }
+        self.job.be_rank(
+            |_| Ok(()),
+            |runtime, reporter| {
+                pin(runtime);
+                let mut report = |row| {
+                    if runtime.rank() == 0 {
+                        reporter.say(Message::Line(self.line(runtime, row)));
+                    }
+                };
+                match self.subject {
+                    Subject::Executor => report(executor::measure(runtime)?),
+                    Subject::ClassCenterSample => report(self.sampler.measure(runtime)?),
+                    Subject::Barrier => report(collective::measure(runtime, self, 0)?),
+                    _ => self
+                        .sizes
+                        .iter()
+                        .try_for_each(|&bytes| collective::measure(runtime, self, bytes).map(&mut report))?,
+                }
+                runtime.finish()
+            },
+        )
+    }
+
+    fn line(&self, runtime: &Runtime, Row { title, mut fields, time_us }: Row) -> String {
+        let op = json!(self.subject);
+        if !self.json {
+            return format!(
+                "{} on {} x {}, {title}: {time_us:.3} us\n",
+                op.as_str().unwrap_or_default(),
+                runtime.size(),
+                runtime.place()
+            );
+        }
+        (fields["op"], fields["nproc"], fields["time_us"]) =
+            (op, runtime.size().into(), ((time_us * 1e5).round() / 1e5).into());
+        format!("{fields}\n")
+    }
+}
+
+/// Gives each rank a core of its own, where they fit.
+fn pin(runtime: &Runtime) {
+    let allowed = sched_getaffinity(None).unwrap_or_default();
+    let core = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).nth(runtime.rank());
+    if let Some(core) = core.filter(|_| allowed.count() as usize >= runtime.size()) {
+        let mut own = CpuSet::new();
+        own.set(core);
+        let _ = sched_setaffinity(None, &own);
+    }
+}
+
+fn microseconds_since(start: Instant) -> f64 {
+    start.elapsed().as_secs_f64() * 1e6
+}
+
+/// The median, over batches after a warm-up, of the slowest rank's mean time per call.
+///
+/// `batch` makes a number of calls, and returns the microseconds that count.
+fn median_time(runtime: &Runtime, mut batch: impl FnMut(usize) -> Result<f64>) -> Result<f64> {
+    let ring = runtime.world()?;
+    // The slowest rank's counted time and whole time.
+    let mut run = |calls| {
+        ring.barrier()?;
+        let start = Instant::now();
+        let mut times = [batch(calls)?, microseconds_since(start)];
+        ring.all_reduce(&mut times[..], Reduction::Max).map(|()| times)
+    };
+    let mut calls = 1;
+    while run(calls)?[1] < BATCH_MICROSECONDS * 0.7 {
+        calls *= 2;
+    }
+    let mut times = (0..BATCHES).map(|_| Ok(run(calls)?[0] / calls as f64)).collect::<Result<Vec<_>>>()?;
+    times.sort_by(f64::total_cmp);
+    Ok(times[BATCHES / 2])
+}
+
+/// [`median_time`] for a call that needs nothing done around it.
+fn median_time_of(runtime: &Runtime, mut call: impl FnMut() -> Result<()>) -> Result<f64> {
+    median_time(runtime, |calls| {
+        let start = Instant::now();
+        (0..calls).try_for_each(|_| call()).map(|()| microseconds_since(start))
+    })
+}

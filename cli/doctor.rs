@@ -1,0 +1,41 @@
+//! `ringops doctor`
+
+use crate::comm::engine::nccl;
+use crate::device::cuda::{cublas, gpu_count, gpu_name, nvrtc};
+use crate::error::list;
+use crate::kernels::cpu::Level;
+use crate::{Flag, Flags, Result, RuntimeOptions};
+
+/// What is missing is a finding, not a failure.
+pub(super) fn examine() -> String {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let gpus = gpu_count().and_then(|count| (0..count).map(gpu_name).collect::<Result<Vec<_>>>()).map(list);
+    let job = RuntimeOptions::from_env().map(|options| match options.size() {
+        1 => "none in the environment, so this process is a job of one".to_owned(),
+        size => format!("rank {} of {size}", options.rank()),
+    });
+    let mut findings = vec![
+        ("ringops", Ok(env!("CARGO_PKG_VERSION").to_owned())),
+        (
+            "CPU",
+            Ok(format!(
+                "{cores} cores; kernels use {} (of {})",
+                Level::detect().name(),
+                list(Level::supported().map(Level::name))
+            )),
+        ),
+        ("GPUs", gpus),
+        ("NCCL", nccl::describe()),
+        ("NVRTC", nvrtc::describe()),
+        ("cuBLAS", cublas::describe()),
+        ("launcher", job),
+    ];
+    let flag = |flag: Flag| {
+        Flags::from_env().map(|flags| format!("{} = {} ({})", flag.name(), flags.get(flag), flag.help()))
+    };
+    findings.extend(Flag::all().map(|each| ("flag", flag(each))));
+    findings
+        .into_iter()
+        .map(|(topic, finding)| format!("{topic:9} {}\n", finding.unwrap_or_else(|cause| cause.to_string())))
+        .collect()
+}

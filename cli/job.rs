@@ -1,0 +1,87 @@
+//! The options of every command that runs on ranks, and one rank's life under them.
+
+use std::ffi::OsString;
+use std::time::Duration;
+
+use clap::{Args, ValueEnum};
+
+use super::launcher::{self, Launch};
+use super::report::Reporter;
+use crate::comm::control::MAX_RANKS;
+use crate::device::cuda::gpu_count;
+use crate::{Flags, Place, Result, Runtime, RuntimeOptions};
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub(super) enum DeviceKind {
+    Cpu,
+    Cuda,
+}
+
+#[derive(Args)]
+pub(super) struct Job {
+    /// Start this many ranks; without it, be one rank of the job that the environment describes
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=MAX_RANKS as i64))]
+    nproc: Option<u16>,
+    /// Where tensors live; ranks take the GPUs in turn
+    #[arg(long, value_enum, default_value_t = DeviceKind::Cpu)]
+    pub(super) device: DeviceKind,
+    /// What moves the data [default: shm on cpu, nccl on cuda]
+    #[arg(long, value_name = "NAME")]
+    engine: Option<String>,
+    /// How long any wait may go without progress [default: 300]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    timeout: Option<Duration>,
+}
+
+fn seconds(text: &str) -> Result<Duration, String> {
+    let duration = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    duration
+        .filter(|duration| !duration.is_zero())
+        .ok_or_else(|| "expected a positive number of seconds".to_owned())
+}
+
+impl Job {
+    /// How many ranks this process has to start, unless it is a rank itself.
+    pub(super) fn ranks_to_launch(&self) -> Option<usize> {
+        self.nproc.filter(|_| !launcher::is_launched()).map(usize::from)
+    }
+
+    /// Starts `size` copies of this command line. With `let_finish`, a failure gives the other
+    /// ranks a moment to end by themselves.
+    pub(super) fn launch(&self, size: usize, arguments: &[OsString], let_finish: bool) -> anyhow::Result<u8> {
+        Flags::from_env()?;
+        let shares_gpu = self.device == DeviceKind::Cuda && size > gpu_count()? as usize;
+        Launch { size, arguments, shares_gpu, let_finish }.run().map(|()| 0)
+    }
+
+    pub(super) fn options(&self) -> Result<RuntimeOptions> {
+        let mut options =
+            RuntimeOptions::from_env()?.timeout(self.timeout.unwrap_or(RuntimeOptions::DEFAULT_TIMEOUT));
+        if self.device == DeviceKind::Cuda {
+            let index = options.rank() as u32 % gpu_count()?;
+            options = options.place(Place::Cuda(index));
+        }
+        Ok(self.engine.iter().fold(options, RuntimeOptions::engine))
+    }
+
+    /// Joins the job, does `work`, and tells the other ranks and the user how that went.
+    ///
+    /// `prepare` runs before this rank joins, and so before any rank works.
+    pub(super) fn be_rank(
+        &self,
+        prepare: impl FnOnce(usize) -> Result<()>,
+        work: impl FnOnce(&Runtime, &mut Reporter) -> Result<()>,
+    ) -> anyhow::Result<u8> {
+        let mut reporter = Reporter::new()?;
+        let options = self.options()?;
+        let rank = options.rank();
+        let runtime = match prepare(rank).and_then(|()| options.start()) {
+            Ok(runtime) => runtime,
+            Err(cause) => return reporter.fail(cause),
+        };
+        let Err(cause) = work(&runtime, &mut reporter) else { return reporter.finish() };
+        runtime.abort(&cause);
+        // Said before the runtime is dropped, since ending a GPU's engines takes a while.
+        reporter.fail(if runtime.size() > 1 { cause.within(format_args!("rank {rank}")) } else { cause })
+    }
+}

@@ -1,0 +1,143 @@
+//! `--nproc`: starts a process for each rank, ends them all when one fails, and reports the cause.
+
+use std::ffi::OsString;
+use std::io::{BufRead, BufReader};
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use anyhow::{Context, ensure};
+use rustix::process::{Signal, getppid, set_parent_process_death_signal};
+
+use super::report::{Message, Screen};
+use crate::error::error;
+use crate::{Error, ErrorKind, internal};
+
+/// Holds the launcher's pid in its ranks.
+const LAUNCHER_VARIABLE: &str = "RINGOPS_LAUNCHER";
+/// After a failure, how long ranks get to write their traces; and otherwise, to name a first cause.
+const GRACE: [Duration; 2] = [Duration::from_secs(3), Duration::from_millis(300)];
+
+pub(super) fn is_launched() -> bool {
+    env::var_os(LAUNCHER_VARIABLE).is_some()
+}
+
+/// Has the kernel kill this rank when the launcher ends, however that happens.
+pub(super) fn end_with_launcher() -> anyhow::Result<()> {
+    set_parent_process_death_signal(Some(Signal::KILL))?;
+    let parent = getppid().map(|pid| pid.as_raw_pid().to_string());
+    ensure!(parent == env::var(LAUNCHER_VARIABLE).ok(), "the launcher has ended");
+    Ok(())
+}
+
+pub(super) struct Launch<'a> {
+    pub(super) size: usize,
+    pub(super) arguments: &'a [OsString],
+    pub(super) shares_gpu: bool,
+    pub(super) let_finish: bool,
+}
+
+/// A rank, with a message or the end of its output.
+type Event = (usize, Option<Message>);
+
+/// Dropping it ends the ranks that are left.
+struct Ranks(Vec<Child>);
+
+impl Drop for Ranks {
+    fn drop(&mut self) {
+        self.0.iter_mut().for_each(|rank| drop(rank.kill()));
+        self.0.iter_mut().for_each(|rank| drop(rank.wait()));
+    }
+}
+
+impl Launch<'_> {
+    pub(super) fn run(&self) -> anyhow::Result<()> {
+        let (job, (sender, events)) = (internal::new_job()?, mpsc::channel());
+        let mut ranks = Ranks(Vec::new());
+        for rank in 0..self.size {
+            self.start(&job, rank, sender.clone(), &mut ranks)
+                .with_context(|| format!("cannot start rank {rank}"))?;
+        }
+        drop(sender);
+        let mut screen = Screen::default();
+        let results = self.supervise(&mut ranks, &events, &mut screen);
+        screen.clear();
+        Ok(screen.print(&results?.concat())?)
+    }
+
+    fn start(&self, job: &str, rank: usize, events: Sender<Event>, ranks: &mut Ranks) -> anyhow::Result<()> {
+        let mut child = Command::new(env::current_exe()?)
+            .args(self.arguments)
+            .envs(internal::rank_environment(job, rank, self.size, self.shares_gpu))
+            .env(LAUNCHER_VARIABLE, std::process::id().to_string())
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .spawn()?;
+        let output = child.stdout.take();
+        ranks.0.push(child);
+        let lines = BufReader::new(output.context("no pipe")?)
+            .split(b'\n')
+            .map_while(Result::ok)
+            .filter(|line| !line.is_empty());
+        // Libraries such as NCCL print there too.
+        let parse = |line: Vec<u8>| {
+            serde_json::from_slice(&line)
+                .unwrap_or_else(|_| Message::Line(format!("{}\n", String::from_utf8_lossy(&line))))
+        };
+        let forward = move || {
+            lines.map(parse).map(Some).chain([None]).try_for_each(|message| events.send((rank, message)))
+        };
+        thread::Builder::new().stack_size(128 << 10).spawn(forward)?;
+        Ok(())
+    }
+
+    /// Returns each rank's results, or the first cause of a failure.
+    fn supervise(
+        &self,
+        ranks: &mut Ranks,
+        events: &Receiver<Event>,
+        screen: &mut Screen,
+    ) -> anyhow::Result<Vec<String>> {
+        let mut results = vec![String::new(); self.size];
+        let mut failures: Vec<(usize, Error)> = Vec::new();
+        let mut first_failure: Option<Instant> = None;
+        // The loss of a peer follows from another failure, so it counts only if none is reported.
+        let is_cause = |(_, failure): &(usize, Error)| failure.kind() != ErrorKind::PeerLost;
+        while self.let_finish || !failures.iter().any(is_cause) {
+            let patience = first_failure.map_or(Duration::MAX, |since| {
+                GRACE[usize::from(!self.let_finish)].saturating_sub(since.elapsed())
+            });
+            let Ok((rank, message)) = events.recv_timeout(patience) else { break };
+            match message {
+                Some(Message::Line(text)) => screen.print(&text)?,
+                Some(Message::Results(text)) => results[rank] = text,
+                Some(Message::Progress { done, total }) => screen.progress(done, total),
+                Some(Message::Failed(failure)) => failures.push((rank, failure)),
+                None => {
+                    let status = ranks.0[rank].wait()?;
+                    if !status.success() && failures.iter().all(|(failed, _)| *failed != rank) {
+                        failures.push((rank, unexplained(rank, status)));
+                    }
+                }
+            }
+            if !failures.is_empty() {
+                first_failure.get_or_insert_with(Instant::now);
+            }
+        }
+        match failures.iter().find(|failure| is_cause(failure)).or(failures.first()) {
+            Some((_, failure)) => Err(failure.clone().into()),
+            None => Ok(results),
+        }
+    }
+}
+
+fn unexplained(rank: usize, status: ExitStatus) -> Error {
+    let hint = if status.signal() == Some(Signal::KILL.as_raw()) {
+        "; the kernel does that when memory runs out"
+    } else {
+        ""
+    };
+    error!(Io, "rank {rank} died ({status}){hint}")
+}

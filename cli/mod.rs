@@ -1,0 +1,113 @@
+//! The command line: a file for each subcommand, and the launcher that `--nproc` uses.
+
+#![forbid(unsafe_code)]
+
+mod bench;
+mod check;
+mod doctor;
+mod job;
+mod launcher;
+mod ops;
+mod programs;
+mod render;
+mod report;
+mod run;
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use anyhow::Context;
+use clap::{Parser, Subcommand};
+use tracing_subscriber::filter::LevelFilter;
+
+use crate::Program;
+
+/// Runs and checks static ML graphs across ranks, with PaddlePaddle's collective operators.
+#[derive(Parser)]
+#[command(name = "ringops", version, after_help = "In any path, {rank} becomes the rank.")]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a program
+    Run(run::Run),
+    /// Check all ranks' programs against each other, without running them
+    Check(check::Check),
+    /// Print a program of any format as TOML
+    Show {
+        /// A .toml, .pdmodel or .json file
+        program: PathBuf,
+    },
+    /// Time a collective, the sampler or the executor
+    Bench(bench::Bench),
+    /// List the operators, or one's slots and attributes
+    Ops {
+        /// An operator's type
+        name: Option<String>,
+    },
+    /// Report the CPU features, GPUs, libraries, job and flags that were found
+    Doctor,
+}
+
+/// A mistake in the command line that clap cannot see.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Usage(String);
+
+/// Runs a command line, and returns the exit status: 0 done, 1 failed, 2 bad usage.
+pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
+    let arguments: Vec<_> = arguments.into_iter().collect();
+    let command = match Arguments::try_parse_from(&arguments) {
+        Ok(parsed) => parsed.command,
+        Err(refusal) => {
+            let _ = refusal.print();
+            return refusal.exit_code() as u8;
+        }
+    };
+    match start_log().and_then(|()| dispatch(command, &arguments[1..])) {
+        Ok(status) => status,
+        // A reader such as `head` has seen enough.
+        Err(cause)
+            if cause
+                .downcast_ref()
+                .is_some_and(|cause: &io::Error| cause.kind() == io::ErrorKind::BrokenPipe) =>
+        {
+            0
+        }
+        Err(cause) => {
+            let _ = writeln!(io::stderr(), "error: {cause:#}");
+            if cause.is::<Usage>() { 2 } else { 1 }
+        }
+    }
+}
+
+fn dispatch(command: Command, arguments: &[OsString]) -> anyhow::Result<u8> {
+    let text = match command {
+        Command::Run(run) => return run.execute(arguments),
+        Command::Bench(bench) => return bench.execute(arguments),
+        Command::Check(check) => check.execute()?,
+        Command::Show { program } => Program::load(program)?.to_toml(),
+        Command::Ops { name } => ops::describe(name.as_deref())?,
+        Command::Doctor => doctor::examine(),
+    };
+    io::stdout().write_all(text.as_bytes())?;
+    Ok(0)
+}
+
+fn start_log() -> anyhow::Result<()> {
+    if let Some(level) = std::env::var_os("RINGOPS_LOG") {
+        let level: LevelFilter =
+            level.to_string_lossy().parse().with_context(|| format!("RINGOPS_LOG is {level:?}"))?;
+        // An embedding program may have set its own.
+        let _ = tracing_subscriber::fmt()
+            .with_max_level(level)
+            .with_writer(io::stderr)
+            .with_target(false)
+            .try_init();
+    }
+    Ok(())
+}

@@ -1,0 +1,108 @@
+//! The files that describe a job, for each rank.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use clap::Args;
+
+use crate::error::ensure;
+use crate::{Program, Registry, Report, Result, Tensor, Verifier};
+
+const PLACEHOLDER: &[u8] = b"{rank}";
+
+/// The path with every `{rank}` replaced.
+pub(super) fn for_rank(path: &Path, rank: usize) -> PathBuf {
+    let (mut rest, mut filled) = (path.as_os_str().as_bytes(), Vec::new());
+    while let Some(at) = rest.windows(PLACEHOLDER.len()).position(|window| window == PLACEHOLDER) {
+        filled.extend([&rest[..at], rank.to_string().as_bytes()].concat());
+        rest = &rest[at + PLACEHOLDER.len()..];
+    }
+    OsString::from_vec([&filled, rest].concat()).into()
+}
+
+pub(super) fn depends_on_rank(path: &Path) -> bool {
+    for_rank(path, 0) != path
+}
+
+#[derive(Args)]
+pub(super) struct Programs {
+    /// A .toml, .pdmodel or .json file; {rank} in any path becomes the rank
+    program: PathBuf,
+    /// A program that runs once before it, to make rings and parameters
+    #[arg(long, value_name = "PROGRAM")]
+    startup: Option<PathBuf>,
+    /// Inputs by name: .safetensors, .npz, .pdiparams or NAME=FILE.npy; may be repeated
+    #[arg(long = "input", value_name = "FILE")]
+    inputs: Vec<PathBuf>,
+}
+
+/// What a job is verified for.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Aim {
+    /// Inputs are read for their shapes, and operators that we cannot run are allowed.
+    Check,
+    /// Inputs are left to the ranks, so that nothing large is read twice.
+    Run,
+}
+
+impl Programs {
+    /// The main program and the startup program.
+    pub(super) fn load(&self, rank: usize) -> Result<(Program, Option<Program>)> {
+        let load = |path: &PathBuf| Program::load(for_rank(path, rank));
+        Ok((load(&self.program)?, self.startup.as_ref().map(load).transpose()?))
+    }
+
+    pub(super) fn load_inputs(&self, program: &Program, rank: usize) -> Result<BTreeMap<String, Tensor>> {
+        let mut tensors = BTreeMap::new();
+        for path in self.inputs.iter().map(|path| for_rank(path, rank)) {
+            for (name, tensor) in program.load_inputs(&path)? {
+                ensure!(
+                    !tensors.contains_key(&name),
+                    "{}: an earlier --input also has `{name}`",
+                    path.display()
+                );
+                tensors.insert(name, tensor);
+            }
+        }
+        Ok(tensors)
+    }
+
+    pub(super) fn verify(&self, size: usize, aim: Aim) -> Result<Report> {
+        let mut verifier = Verifier::new(size)?;
+        let load = |path: &Path, rank, last: Option<Arc<Program>>| match last {
+            Some(shared) if !depends_on_rank(path) => Ok(shared),
+            _ => {
+                let path = for_rank(path, rank);
+                let program = Program::load(&path)?;
+                if aim == Aim::Run {
+                    program
+                        .check_supported(Registry::builtin())
+                        .map_err(|cause| cause.within(path.display()))?;
+                }
+                Ok::<_, crate::Error>(Arc::new(program))
+            }
+        };
+        let (mut last, mut startup, mut specs) = (None, None, Vec::new());
+        for rank in 0..size {
+            let program = load(&self.program, rank, last)?;
+            startup = self.startup.as_ref().map(|path| load(path, rank, startup)).transpose()?;
+            if aim == Aim::Check && (rank == 0 || self.inputs.iter().any(|path| depends_on_rank(path))) {
+                specs = self
+                    .load_inputs(&program, rank)?
+                    .into_iter()
+                    .map(|(name, tensor)| (name, *tensor.spec()))
+                    .collect();
+            }
+            verifier.add_rank(
+                &program,
+                startup.as_ref(),
+                specs.iter().map(|(name, spec)| (name.as_str(), *spec)),
+            )?;
+            last = Some(program);
+        }
+        verifier.finish()
+    }
+}

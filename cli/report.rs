@@ -1,0 +1,94 @@
+//! What a rank has to say, and how it reaches the user: directly, or through the launcher.
+
+use std::io::{self, Write};
+
+use indicatif::ProgressBar;
+use serde::{Deserialize, Serialize};
+
+use super::launcher;
+use crate::Error;
+
+/// A launched rank writes these to its standard output, as a line of JSON each.
+#[derive(Serialize, Deserialize)]
+pub(super) enum Message {
+    /// Shown at once.
+    Line(String),
+    /// Shown in rank order, once every rank has succeeded.
+    Results(String),
+    Progress {
+        done: u64,
+        total: u64,
+    },
+    Failed(Error),
+}
+
+/// The user's terminal.
+#[derive(Default)]
+pub(super) struct Screen {
+    bar: Option<ProgressBar>,
+}
+
+impl Screen {
+    pub(super) fn print(&self, text: &str) -> io::Result<()> {
+        io::stdout().write_all(text.as_bytes())
+    }
+
+    /// The bar draws itself only on a terminal.
+    pub(super) fn progress(&mut self, done: u64, total: u64) {
+        self.bar.get_or_insert_with(|| ProgressBar::new(total)).set_position(done);
+    }
+
+    pub(super) fn clear(&mut self) {
+        self.bar.take().inspect(ProgressBar::finish_and_clear);
+    }
+}
+
+/// One rank's voice.
+pub(super) struct Reporter {
+    /// Absent under the launcher.
+    screen: Option<Screen>,
+    /// The first failure to write.
+    written: io::Result<()>,
+}
+
+impl Reporter {
+    pub(super) fn new() -> anyhow::Result<Self> {
+        let screen = if launcher::is_launched() {
+            launcher::end_with_launcher().map(|()| None)?
+        } else {
+            Some(Screen::default())
+        };
+        Ok(Self { screen, written: Ok(()) })
+    }
+
+    pub(super) fn say(&mut self, message: Message) {
+        let written = match (&mut self.screen, message) {
+            (None, message) => serde_json::to_string(&message)
+                .map_err(io::Error::from)
+                .and_then(|line| writeln!(io::stdout(), "\n{line}")),
+            (Some(screen), Message::Progress { done, total }) => return screen.progress(done, total),
+            (Some(screen), Message::Line(text) | Message::Results(text)) => {
+                screen.clear();
+                screen.print(&text)
+            }
+            (Some(screen), Message::Failed(cause)) => {
+                screen.clear();
+                writeln!(io::stderr(), "error: {cause}")
+            }
+        };
+        if self.written.is_ok() {
+            self.written = written;
+        }
+    }
+
+    /// Reports the rank's failure, and returns its exit status.
+    pub(super) fn fail(mut self, cause: Error) -> anyhow::Result<u8> {
+        self.say(Message::Failed(cause));
+        Ok(1)
+    }
+
+    pub(super) fn finish(mut self) -> anyhow::Result<u8> {
+        self.screen.iter_mut().for_each(Screen::clear);
+        Ok(self.written.map(|()| 0)?)
+    }
+}

@@ -1,0 +1,176 @@
+//! `ringops run`
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use clap::Args;
+
+use super::job::Job;
+use super::programs::{Aim, Programs, depends_on_rank, for_rank};
+use super::report::{Message, Reporter};
+use super::{Usage, render};
+use crate::error::ensure;
+use crate::graph::trace::Trace;
+use crate::tensor::file::stage_tensors;
+use crate::{Executor, Place, Plan, Program, Result, Runtime, Tensor};
+
+/// A run that has taken this long reports its progress, and then every tenth of that.
+const LONG_RUN: Duration = Duration::from_secs(1);
+
+#[derive(Args)]
+pub(super) struct Run {
+    #[command(flatten)]
+    programs: Programs,
+    #[command(flatten)]
+    job: Job,
+    /// The variables to return [default: those that the program names]
+    #[arg(long, value_name = "A,B", value_delimiter = ',')]
+    fetch: Vec<String>,
+    /// Write them as safetensors, once every rank has succeeded, instead of printing them
+    #[arg(long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// Run the program this many times; persistable variables carry over
+    #[arg(long, value_name = "K", default_value_t = 1, value_parser = clap::value_parser!(u64).range(1..))]
+    repeat: u64,
+    /// Write a Chrome/Perfetto trace of all ranks and streams, on failure too
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
+    /// Skip the check of all ranks' programs that --nproc makes first
+    #[arg(long)]
+    no_verify: bool,
+}
+
+type Tensors = BTreeMap<String, Tensor>;
+
+impl Run {
+    pub(super) fn execute(&self, arguments: &[OsString]) -> anyhow::Result<u8> {
+        let Some(size) = self.job.ranks_to_launch() else {
+            self.check_output(self.job.options()?.size())?;
+            return self.job.be_rank(
+                |rank| self.start_trace(rank),
+                |runtime, reporter| self.run_traced(runtime, reporter),
+            );
+        };
+        self.check_output(size)?;
+        (0..size).try_for_each(|rank| self.start_trace(rank))?;
+        if !self.no_verify {
+            self.programs.verify(size, Aim::Run)?;
+        }
+        self.job.launch(size, arguments, self.trace.is_some())
+    }
+
+    fn check_output(&self, size: usize) -> Result<(), Usage> {
+        match &self.output {
+            Some(path) if size > 1 && !depends_on_rank(path) => Err(Usage(format!(
+                "{size} ranks cannot all write {}; put {{rank}} in the path of --output",
+                path.display()
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    fn start_trace(&self, rank: usize) -> Result<()> {
+        let own = self.trace.as_ref().filter(|path| rank == 0 || depends_on_rank(path));
+        own.map_or(Ok(()), |path| Trace::create_file(&for_rank(path, rank)))
+    }
+
+    fn run_traced(&self, runtime: &Runtime, reporter: &mut Reporter) -> Result<()> {
+        let rank = runtime.rank();
+        let trace =
+            self.trace.as_ref().map(|path| (for_rank(path, rank), Trace::new(&runtime.calc_stream())));
+        let computed = self.compute(runtime, trace.as_ref().map(|(_, trace)| trace), reporter);
+        let staged = computed.and_then(|results| {
+            let views = results.iter().map(|(name, tensor)| (name.as_str(), tensor.view()));
+            let file =
+                self.output.as_ref().map(|path| stage_tensors(&for_rank(path, rank), views)).transpose()?;
+            runtime.finish().map(|()| (results, file))
+        });
+        // The other ranks need not wait for this one's trace.
+        let failure = staged.as_ref().err().inspect(|cause| runtime.abort(cause));
+        let traced = trace.map_or(Ok(()), |(path, trace)| trace.append_to(&path, rank, failure));
+        match staged? {
+            (_, Some(file)) => file.commit()?,
+            (results, None) => reporter.say(Message::Results(render::results(runtime, &results)?)),
+        }
+        traced
+    }
+
+    /// The fetched tensors, on the CPU and in the order asked for.
+    fn compute(
+        &self,
+        runtime: &Runtime,
+        trace: Option<&Arc<Trace>>,
+        reporter: &mut Reporter,
+    ) -> Result<Vec<(String, Tensor)>> {
+        let (program, startup) = self.programs.load(runtime.rank())?;
+        let mut inputs = self.programs.load_inputs(&program, runtime.rank())?;
+        let mut fetch =
+            if self.fetch.is_empty() { program.default_fetch().to_vec() } else { self.fetch.clone() };
+        let mut seen = HashSet::new();
+        fetch.retain(|name| seen.insert(name.clone()));
+        ensure!(
+            self.output.is_none() || !fetch.is_empty(),
+            "the program names no results for --output; name some with --fetch"
+        );
+        if let Some(startup) = startup {
+            run_startup(runtime, &startup, &program, &fetch, &mut inputs, trace)
+                .map_err(|cause| cause.within("startup program"))?;
+        }
+
+        let mut executor = Executor::new(Plan::new(runtime, &program, &fetch)?);
+        executor.record_to(trace.cloned());
+        let needed: Vec<_> = executor.plan().inputs().map(str::to_owned).collect();
+        let mut inputs: Tensors = needed.into_iter().filter_map(|name| inputs.remove_entry(&name)).collect();
+        let mut next_report = Instant::now() + LONG_RUN;
+        for run in 1..=self.repeat {
+            // An input is kept back only if a later run needs a fresh copy of it.
+            let handed_over = inputs
+                .extract_if(.., |name, _| run == self.repeat || !executor.plan().consumes(name))
+                .collect::<Vec<_>>();
+            handed_over.into_iter().try_for_each(|(name, tensor)| executor.feed_owned(&name, tensor))?;
+            inputs.iter().try_for_each(|(name, tensor)| executor.feed(name, tensor))?;
+            executor.run()?;
+            if runtime.rank() == 0 && run < self.repeat && Instant::now() > next_report {
+                reporter.say(Message::Progress { done: run, total: self.repeat });
+                next_report = Instant::now() + LONG_RUN / 10;
+            }
+        }
+        let on_cpu = runtime.place() == Place::Cpu;
+        fetch
+            .into_iter()
+            .map(|name| {
+                if on_cpu { executor.take(&name) } else { executor.fetch(&name) }.map(|tensor| (name, tensor))
+            })
+            .collect()
+    }
+}
+
+/// Adds what the startup program computes for the main one to `inputs`, whose own tensors win.
+fn run_startup(
+    runtime: &Runtime,
+    startup: &Program,
+    main: &Program,
+    fetch: &[String],
+    inputs: &mut Tensors,
+    trace: Option<&Arc<Trace>>,
+) -> Result<()> {
+    let read =
+        main.ops.iter().flat_map(|op| op.inputs.values().flatten()).chain(fetch).collect::<HashSet<_>>();
+    let written = startup.ops.iter().flat_map(|op| op.outputs.values().flatten());
+    let handed_on: Vec<_> = written
+        .filter(|name| read.contains(name) && !inputs.contains_key(*name))
+        .collect::<BTreeSet<_>>()
+        .into_iter()
+        .collect();
+    let mut executor = Executor::new(Plan::new(runtime, startup, &handed_on)?);
+    executor.record_to(trace.cloned());
+    let given: Vec<_> = executor.plan().inputs().filter_map(|name| inputs.get_key_value(name)).collect();
+    given.into_iter().try_for_each(|(name, tensor)| executor.feed(name, tensor))?;
+    executor.run()?;
+    handed_on
+        .into_iter()
+        .try_for_each(|name| executor.take(name).map(|tensor| drop(inputs.insert(name.clone(), tensor))))
+}

@@ -1,0 +1,300 @@
+//! Holds a plan's variables and runs its steps on their streams.
+
+use std::sync::{Arc, Mutex, RwLock};
+
+use super::Plan;
+use super::lower::{Lowered, Slot};
+use super::step::{Cell, Layout};
+use super::trace::Trace;
+use crate::comm::Home;
+use crate::comm::control::Marker;
+use crate::device::{AllocatorKind, HostJob, Stream, lock};
+use crate::error::{Error, Result, ensure, error, suggestion};
+use crate::ops::{Args, OpContext};
+use crate::tensor::{Tensor, TensorSpec, TensorView};
+
+/// Runs a [`Plan`], any number of times. Persistable variables carry over from run to run.
+///
+/// ```
+/// use ringops::{DType, Executor, OpDesc, Plan, Program, Runtime, Shape, TensorSpec};
+///
+/// let mut program = Program::new();
+/// program.input("x", TensorSpec::new(DType::F32, Shape::new(&[2])?));
+/// program.push(OpDesc::new("c_allreduce_max").input("X", "x").output("Out", "peak"));
+///
+/// let runtime = Runtime::from_env()?;
+/// let mut executor = Executor::new(Plan::new(&runtime, &program, &["peak"])?);
+/// executor.feed("x", &[1.5_f32, -2.0][..])?;
+/// executor.run()?;
+/// assert_eq!(executor.fetch("peak")?.as_slice::<f32>()?, [1.5, -2.0]);
+/// # Ok::<(), ringops::Error>(())
+/// ```
+pub struct Executor<'rt> {
+    plan: Plan<'rt>,
+    calc: Stream,
+    cells: Arc<[Cell]>,
+    contents: Vec<Contents>,
+    steps: Vec<Runner>,
+    scratch: Vec<Tensor>,
+    trace: Option<Arc<Trace>>,
+}
+
+/// What a variable holds between runs.
+#[derive(Clone, Copy, PartialEq)]
+enum Contents {
+    Nothing,
+    /// A value that the next run may start from.
+    Input,
+    Result,
+}
+
+enum Runner {
+    Calc(Layout),
+    /// The marker stands for the step while it may be in flight.
+    Comm(Arc<CommStep>, Option<Marker>),
+}
+
+/// A step on a comm stream. On the CPU, that stream's thread runs it.
+struct CommStep {
+    lowered: Arc<Lowered>,
+    index: usize,
+    ring_id: u32,
+    cells: Arc<[Cell]>,
+    state: Mutex<CommState>,
+}
+
+#[derive(Default)]
+struct CommState {
+    layout: Layout,
+    scratch: Vec<Tensor>,
+    /// Set from when the step is queued until it starts.
+    order: Option<(Home, Option<Arc<Trace>>)>,
+    failure: Option<Error>,
+}
+
+impl CommStep {
+    fn issue(&self, state: &mut CommState, home: &Home, trace: Option<&Trace>) -> Result<()> {
+        let step = &self.lowered.steps[self.index];
+        let label = step.op.as_ref().map(|op| op.label).unwrap_or_default();
+        let cx = OpContext::on_comm_stream(self.ring_id, home, &label);
+        let mut run = || {
+            state.layout.run((&self.lowered, step, &self.cells), &cx, &mut state.scratch, || {
+                Ok(Some(home.geometry()))
+            })
+        };
+        Trace::span(trace, &step.site, Some(self.ring_id), cx.stream(), &mut run)
+            .map_err(|cause| cause.within(&step.site))
+    }
+}
+
+impl HostJob for CommStep {
+    fn run(&self) {
+        let mut state = lock(&self.state);
+        if let Some((home, trace)) = state.order.take() {
+            state.failure = home.in_background(|| self.issue(&mut state, &home, trace.as_deref())).err();
+        }
+    }
+}
+
+impl<'rt> Executor<'rt> {
+    /// An executor whose variables are all unset.
+    pub fn new(plan: Plan<'rt>) -> Self {
+        let (calc, lowered) = (plan.runtime.calc_stream(), &plan.lowered);
+        let empty = |_| Cell(RwLock::new(Tensor::empty(calc.allocator(AllocatorKind::Device))));
+        let cells: Arc<[Cell]> = lowered.variables.iter().map(empty).collect();
+        let runner = |(index, ring_id): (usize, &Option<u32>)| match *ring_id {
+            None => Runner::Calc(Layout::default()),
+            Some(ring_id) => {
+                let state =
+                    Mutex::new(CommState { scratch: Args::new_scratch(&calc), ..CommState::default() });
+                let step = CommStep {
+                    lowered: Arc::clone(lowered),
+                    index,
+                    ring_id,
+                    cells: Arc::clone(&cells),
+                    state,
+                };
+                Runner::Comm(Arc::new(step), None)
+            }
+        };
+        let steps = plan.comm_streams.iter().enumerate().map(runner).collect();
+        let (contents, scratch) = (vec![Contents::Nothing; cells.len()], Args::new_scratch(&calc));
+        Self { plan, calc, cells, contents, steps, scratch, trace: None }
+    }
+
+    /// The plan that it runs.
+    pub fn plan(&self) -> &Plan<'rt> {
+        &self.plan
+    }
+
+    pub(crate) fn record_to(&mut self, trace: Option<Arc<Trace>>) {
+        self.trace = trace;
+    }
+
+    /// Sets an input to a copy of `tensor`, which is on the CPU or the runtime's place.
+    pub fn feed<'t>(&mut self, name: &str, tensor: impl Into<TensorView<'t>>) -> Result<()> {
+        let tensor = tensor.into();
+        let variable = self.input(name, tensor.spec())?;
+        self.contents[variable] = Contents::Nothing;
+        let mut cell = self.cells[variable].write();
+        cell.resize(tensor.spec())?;
+        self.calc.copy(tensor, cell.view_mut())?;
+        self.contents[variable] = Contents::Input;
+        // A copy within a device has only been queued, and the borrow ends here.
+        if tensor.as_bytes().is_ok() { Ok(()) } else { self.plan.runtime.monitor.synchronize(&self.calc) }
+    }
+
+    /// Sets an input to `tensor`, without a copy if it is on the runtime's place.
+    pub fn feed_owned(&mut self, name: &str, tensor: Tensor) -> Result<()> {
+        if tensor.place() != self.calc.place() {
+            return self.feed(name, &tensor);
+        }
+        let variable = self.input(name, tensor.spec())?;
+        *self.cells[variable].write() = tensor;
+        self.contents[variable] = Contents::Input;
+        Ok(())
+    }
+
+    fn input(&self, name: &str, given: &TensorSpec) -> Result<usize> {
+        let lowered = &self.plan.lowered;
+        let variable =
+            lowered.numbers.get(name).copied().filter(|&variable| lowered.variables[variable].is_input);
+        let variable = variable.ok_or_else(|| {
+            error!(Invalid, "the program has no input `{name}`{}", suggestion(name, self.plan.inputs()))
+        })?;
+        lowered.variables[variable].accept(given).map(|()| variable)
+    }
+
+    /// A copy on the CPU of a variable that the plan fetches, or of a persistable one.
+    pub fn fetch(&self, name: &str) -> Result<Tensor> {
+        let tensor = self.cells[self.result(name)?].read();
+        self.plan.runtime.download(&*tensor)
+    }
+
+    /// Moves such a variable out, on the runtime's place and without a copy.
+    pub fn take(&mut self, name: &str) -> Result<Tensor> {
+        let variable = self.result(name)?;
+        self.contents[variable] = Contents::Nothing;
+        Ok(std::mem::replace(
+            &mut *self.cells[variable].write(),
+            Tensor::empty(self.calc.allocator(AllocatorKind::Device)),
+        ))
+    }
+
+    fn result(&self, name: &str) -> Result<usize> {
+        let lowered = &self.plan.lowered;
+        let kept = |variable: &usize| {
+            self.plan.fetch.contains(variable) || lowered.variables[*variable].declared.persistable
+        };
+        let variable = lowered
+            .numbers
+            .get(name)
+            .copied()
+            .filter(kept)
+            .ok_or_else(|| error!(Invalid, "the plan does not fetch `{name}`"))?;
+        ensure!(
+            self.contents[variable] != Contents::Nothing,
+            "variable `{name}` has no value: it has not been fed or computed"
+        );
+        Ok(variable)
+    }
+
+    /// Runs every step, and returns when all streams are done.
+    ///
+    /// If a step fails while other ranks may be waiting for this one, the runtime is aborted.
+    pub fn run(&mut self) -> Result<()> {
+        for (variable, contents) in self.plan.lowered.variables.iter().zip(&self.contents) {
+            let declared = || variable.declared.spec.map(|spec| format!(", {spec},")).unwrap_or_default();
+            ensure!(
+                !variable.is_input || *contents == Contents::Input,
+                "input `{}`{} was not given",
+                variable.name,
+                declared()
+            );
+        }
+        let outcome = self.run_steps();
+        if let Err(cause) = &outcome {
+            self.recover(cause);
+        }
+        if let Some(trace) = &self.trace {
+            trace.read_device_times();
+        }
+        for (variable, contents) in self
+            .plan
+            .lowered
+            .variables
+            .iter()
+            .zip(&mut self.contents)
+            .filter(|(variable, _)| variable.is_written)
+        {
+            *contents = match outcome {
+                Err(_) => Contents::Nothing,
+                Ok(()) if variable.declared.persistable => Contents::Input,
+                Ok(()) => Contents::Result,
+            };
+        }
+        outcome
+    }
+
+    fn run_steps(&mut self) -> Result<()> {
+        let (runtime, lowered, trace) = (self.plan.runtime, &*self.plan.lowered, self.trace.as_deref());
+        for (index, step) in lowered.steps.iter().enumerate() {
+            self.plan.waits[index].iter().try_for_each(|&earlier| self.join(earlier))?;
+            let Some(op) = &step.op else { continue };
+            let resolve = |ring_id| runtime.resolve(ring_id, &op.label);
+            match &mut self.steps[index] {
+                Runner::Calc(layout) => {
+                    let cx = OpContext::on_calc_stream(runtime, &self.calc, &op.label);
+                    let geometry = || step.ring.map(|ring| Ok(resolve(ring.id())?.geometry())).transpose();
+                    let mut run =
+                        || layout.run((lowered, step, &self.cells), &cx, &mut self.scratch, geometry);
+                    Trace::span(trace, &step.site, None, &self.calc, &mut run)
+                        .map_err(|cause| cause.within(&step.site))?;
+                }
+                Runner::Comm(job, marker) => {
+                    let home = resolve(job.ring_id).map_err(|cause| cause.within(&step.site))?;
+                    *marker = Some(if self.calc.device().is_some() {
+                        home.wait_compute()?;
+                        job.issue(&mut lock(&job.state), &home, trace)?;
+                        runtime.monitor.mark(home.comm_stream())?
+                    } else {
+                        lock(&job.state).order = Some((home.clone(), self.trace.clone()));
+                        home.offload(job.clone())?
+                    });
+                }
+            }
+        }
+        self.plan.waits[lowered.steps.len()].iter().try_for_each(|&earlier| self.join(earlier))?;
+        runtime.monitor.synchronize(&self.calc)
+    }
+
+    /// Makes the calc stream wait for a step, unless that ran inline.
+    fn join(&self, index: usize) -> Result<()> {
+        let Runner::Comm(job, Some(marker)) = &self.steps[index] else { return Ok(()) };
+        self.plan.runtime.monitor.order(&self.calc, marker)?;
+        lock(&job.state).failure.take().map_or(Ok(()), Err)
+    }
+
+    /// Leaves no step in flight, and no peer waiting.
+    fn recover(&mut self, cause: &Error) {
+        let runtime = self.plan.runtime;
+        if runtime.size() > 1 && self.plan.lowered.steps.iter().any(|step| step.ring.is_some()) {
+            runtime.abort(cause);
+        }
+        for runner in &mut self.steps {
+            if let Runner::Comm(_, marker) = runner {
+                let _ = marker.take().map(|marker| runtime.monitor.order(&self.calc, &marker));
+            }
+        }
+    }
+}
+
+impl Slot {
+    /// Checks a tensor that is given for this variable against its declaration.
+    pub(super) fn accept(&self, given: &TensorSpec) -> Result<()> {
+        let Some(declared) = self.declared.spec else { return Ok(()) };
+        let fits = declared.dtype == given.dtype && declared.shape.agrees_with(&given.shape);
+        ensure!(fits, "input `{}` is {given}, but the program declares {declared}", self.name);
+        Ok(())
+    }
+}

@@ -1,0 +1,193 @@
+//! Turns a program's names into numbers and built operators, for the plan and the verifier.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fmt;
+use std::sync::Arc;
+
+use super::Program;
+use super::program::Variable;
+use crate::error::{Result, error, list};
+use crate::ops::{Attr, Op, OpDesc, Registry, RingUse};
+
+/// Where a step stands in its program, for messages.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Site {
+    pub(crate) index: usize,
+    pub(crate) name: String,
+    /// The operator's first input, or else its first output.
+    pub(crate) variable: Option<String>,
+    line: Option<usize>,
+}
+
+impl fmt::Display for Site {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "op {} ({})", self.index, self.name)?;
+        if let Some(line) = self.line {
+            write!(f, " at line {line}")?;
+        }
+        self.variable.as_ref().map_or(Ok(()), |variable| write!(f, ", variable `{variable}`"))
+    }
+}
+
+/// One run of an operator.
+pub(super) struct Step {
+    pub(super) site: Arc<Site>,
+    /// Absent for an operator that we cannot run and that does not communicate.
+    pub(super) op: Option<Op>,
+    pub(super) ring: Option<RingUse>,
+    /// The variable in each slot.
+    pub(super) inputs: Vec<Option<usize>>,
+    pub(super) outputs: Vec<Option<usize>>,
+}
+
+/// A variable, with how the steps use it.
+pub(super) struct Slot {
+    pub(super) name: String,
+    pub(super) declared: Variable,
+    /// It is read before it is written.
+    pub(super) is_input: bool,
+    pub(super) is_written: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Lowered {
+    pub(super) steps: Vec<Step>,
+    pub(super) variables: Vec<Slot>,
+    pub(super) numbers: HashMap<String, usize>,
+}
+
+/// What to do with an operator that we cannot run.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Unsupported {
+    Refuse,
+    /// Keep it as a step without an operator, unless it is one of the `c_*` family.
+    Opaque,
+}
+
+impl Lowered {
+    pub(super) fn new(program: &Program, registry: &Registry, unsupported: Unsupported) -> Result<Self> {
+        if unsupported == Unsupported::Refuse {
+            program.check_supported(registry)?;
+        }
+        let mut lowered = Self::default();
+        lowered.steps.reserve(program.ops.len());
+        for (index, desc) in program.ops.iter().enumerate() {
+            let built = registry.build(desc, Some(index)).and_then(|op| Ok((op.def.bind(desc)?, op)));
+            let site = |variable: Option<&str>| {
+                Arc::new(Site {
+                    index,
+                    name: desc.name.clone(),
+                    variable: variable.map(str::to_owned),
+                    line: desc.line,
+                })
+            };
+            match built {
+                Ok((bindings, op)) => {
+                    for binding in bindings {
+                        let site =
+                            site(binding.inputs.iter().chain(&binding.outputs).copied().flatten().next());
+                        lowered.push(program, site, Some(op.clone()), binding.inputs, binding.outputs);
+                    }
+                }
+                Err(_) if unsupported == Unsupported::Opaque && may_be_opaque(desc, registry) => {
+                    lowered.push(program, site(None), None, names(&desc.inputs), names(&desc.outputs));
+                }
+                Err(cause) => return Err(cause.within(site(None))),
+            }
+        }
+        Ok(lowered)
+    }
+
+    fn push(
+        &mut self,
+        program: &Program,
+        site: Arc<Site>,
+        op: Option<Op>,
+        inputs: Vec<Option<&str>>,
+        outputs: Vec<Option<&str>>,
+    ) {
+        let inputs = inputs.into_iter().map(|name| Some(self.read(program, name?))).collect();
+        let mut write = |name| {
+            let number = self.number(program, name);
+            self.variables[number].is_written = true;
+            number
+        };
+        let outputs = outputs.into_iter().map(|name| name.map(&mut write)).collect();
+        self.steps.push(Step {
+            site,
+            ring: op.as_ref().and_then(|op| op.operator.ring()),
+            op,
+            inputs,
+            outputs,
+        });
+    }
+
+    /// Notes a read of a variable after the steps so far, and returns its number.
+    pub(super) fn read(&mut self, program: &Program, name: &str) -> usize {
+        let number = self.number(program, name);
+        let variable = &mut self.variables[number];
+        variable.is_input |= !variable.is_written;
+        number
+    }
+
+    fn number(&mut self, program: &Program, name: &str) -> usize {
+        if let Some(&number) = self.numbers.get(name) {
+            return number;
+        }
+        let declared = program.variables.get(name).cloned().unwrap_or_default();
+        self.numbers.insert(name.to_owned(), self.variables.len());
+        self.variables.push(Slot { name: name.to_owned(), declared, is_input: false, is_written: false });
+        self.variables.len() - 1
+    }
+}
+
+fn names(slots: &BTreeMap<String, Vec<String>>) -> Vec<Option<&str>> {
+    slots.values().flatten().map(|name| Some(name.as_str())).collect()
+}
+
+/// Whether an operator has a ring to communicate on.
+pub(super) fn names_a_ring(desc: &OpDesc) -> bool {
+    matches!(desc.attrs.get("ring_id"), Some(Attr::Int(0..)))
+}
+
+/// Paddle's own files may use a local operator in ways that we do not implement. In a hand-written
+/// file, that is a mistake.
+fn may_be_opaque(desc: &OpDesc, registry: &Registry) -> bool {
+    match registry.get(&desc.name) {
+        Some(def) => desc.from_paddle && def.attrs.iter().all(|attr| attr.name != "ring_id"),
+        None => !desc.name.starts_with("c_") && (desc.from_paddle || !names_a_ring(desc)),
+    }
+}
+
+impl Program {
+    /// Lists, in one error, every operator type that `registry` lacks.
+    pub(crate) fn check_supported(&self, registry: &Registry) -> Result<()> {
+        const SHOWN: usize = 100;
+        let mut unknown = BTreeMap::new();
+        for (index, desc) in
+            self.ops.iter().enumerate().filter(|(_, desc)| registry.get(&desc.name).is_none())
+        {
+            unknown.entry(desc.name.as_str()).or_insert((index, desc.line));
+        }
+        let first_use = |(index, line): (usize, Option<usize>)| {
+            line.map_or(format!("op {index}"), |line| format!("line {line}"))
+        };
+        match (unknown.len(), unknown.first_key_value()) {
+            (_, None) => Ok(()),
+            (1, Some((name, &place))) => Err(registry.unknown(name).within(first_use(place))),
+            (count, _) => {
+                let types = list(
+                    unknown
+                        .iter()
+                        .take(SHOWN)
+                        .map(|(name, &place)| format!("`{name}` ({})", first_use(place))),
+                );
+                Err(error!(
+                    Unavailable,
+                    "{count} unknown operators: {types}{}",
+                    if count > SHOWN { ", ..." } else { "" }
+                ))
+            }
+        }
+    }
+}

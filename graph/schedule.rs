@@ -1,0 +1,65 @@
+//! Which comm-stream steps each step must wait for. The executor and the verifier share this.
+//!
+//! A comm-stream step starts after the calc stream's earlier work. The reverse waits follow from
+//! the variables, and from the rule that a ring's calls run in order, so a program needs no
+//! `c_sync_*` or `c_wait_*` to be right.
+
+use std::collections::HashMap;
+
+use super::lower::Lowered;
+use crate::ops::RingUse;
+
+/// A step on the comm stream of a ring.
+#[derive(Clone, Copy)]
+struct InFlight {
+    ring_id: u32,
+    step: usize,
+}
+
+#[derive(Clone, Default)]
+struct Uses {
+    writer: Option<InFlight>,
+    readers: Vec<InFlight>,
+}
+
+/// For each step, and then for the end of the run, the steps that must be done first.
+pub(super) fn waits(lowered: &Lowered) -> Vec<Vec<usize>> {
+    let mut uses = vec![Uses::default(); lowered.variables.len()];
+    // For each ring, the last step on its comm stream, and the last one that has been waited for.
+    let (mut last, mut joined) = (HashMap::<u32, InFlight>::new(), HashMap::<u32, usize>::new());
+    let mut join = |mut needed: Vec<InFlight>| {
+        needed.sort_by_key(|flight| std::cmp::Reverse(flight.step));
+        needed.retain(|flight| {
+            let is_new = joined.get(&flight.ring_id).is_none_or(|&step| step < flight.step);
+            is_new.then(|| joined.insert(flight.ring_id, flight.step)).is_some()
+        });
+        needed.into_iter().rev().map(|flight| flight.step).collect::<Vec<_>>()
+    };
+    let mut waits = Vec::with_capacity(lowered.steps.len() + 1);
+    for (index, step) in lowered.steps.iter().enumerate() {
+        let own = if let Some(RingUse::Comm(ring_id)) = step.ring {
+            Some(InFlight { ring_id, step: index })
+        } else {
+            None
+        };
+        let mut needed = Vec::new();
+        for &input in step.inputs.iter().flatten() {
+            needed.extend(uses[input].writer);
+            uses[input].readers.extend(own);
+        }
+        for &output in step.outputs.iter().flatten() {
+            let earlier = std::mem::replace(&mut uses[output], Uses { writer: own, readers: Vec::new() });
+            needed.extend(earlier.writer.into_iter().chain(earlier.readers));
+        }
+        if let Some(RingUse::Calc(ring_id)) = step.ring {
+            needed.extend(last.get(&ring_id));
+        }
+        if let Some(own) = own {
+            needed.retain(|flight| flight.ring_id != own.ring_id);
+            last.insert(own.ring_id, own);
+        }
+        waits.push(join(needed));
+    }
+    waits.push(join(last.into_values().collect()));
+    waits
+}

@@ -1,0 +1,152 @@
+//! Who is in which ring, from each rank's own account.
+
+use std::collections::{BTreeMap, HashMap};
+
+use crate::error::{Result, ensure, error, list};
+use crate::ops::GenerateId;
+
+/// One group of ranks under a ring id.
+pub(super) struct Ring {
+    pub(super) id: u32,
+    /// The rank at each position.
+    pub(super) members: Vec<usize>,
+}
+
+/// How the ranks that make a ring name its members.
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Listing {
+    /// Ring 0, where nothing declares it.
+    Everyone,
+    Ranks(Vec<usize>),
+    Endpoints(Vec<String>),
+}
+
+struct Draft {
+    id: u32,
+    listing: Listing,
+    members: Vec<Option<usize>>,
+}
+
+/// Every ring that some rank has named so far.
+#[derive(Default)]
+pub(super) struct Rings {
+    drafts: Vec<Draft>,
+    numbers: HashMap<(u32, Listing), usize>,
+    /// The first rank that makes ring 0 itself, or any ring with `c_comm_init`.
+    replaces_ring_zero: Option<usize>,
+}
+
+/// The rings that one rank is in.
+pub(super) struct Memberships {
+    pub(super) rank: usize,
+    size: usize,
+    /// By ring id: the ring's number, this rank's position, and the ring's size.
+    seats: BTreeMap<u32, (usize, usize, usize)>,
+    implies_ring_zero: bool,
+}
+
+impl Memberships {
+    pub(super) fn new(rank: usize, size: usize) -> Self {
+        Self { rank, size, seats: BTreeMap::new(), implies_ring_zero: true }
+    }
+
+    pub(super) fn job_size(&self) -> usize {
+        self.size
+    }
+
+    /// The ring's number and this rank's position, for a ring that [`Self::geometry`] has found.
+    pub(super) fn seat(&self, ring_id: u32) -> (usize, usize) {
+        self.seats.get(&ring_id).map(|&(ring, position, _)| (ring, position)).unwrap_or_default()
+    }
+
+    /// This rank's position in a ring, and the ring's size.
+    pub(super) fn geometry(&mut self, ring_id: u32, rings: &mut Rings) -> Result<(usize, usize)> {
+        if ring_id == 0 && self.implies_ring_zero && !self.seats.contains_key(&0) {
+            self.join(rings, 0, Listing::Everyone, self.rank, self.size)?;
+        }
+        self.seats.get(&ring_id).map(|&(_, position, size)| (position, size)).ok_or_else(|| {
+            let known = if self.seats.is_empty() { "none".to_owned() } else { list(self.seats.keys()) };
+            error!(Invalid, "ring {ring_id} does not exist on this rank, whose rings so far are: {known}; a startup program or a [rings] table makes rings")
+        })
+    }
+
+    pub(super) fn forgo_ring_zero(&mut self, rings: &mut Rings) {
+        self.implies_ring_zero = false;
+        rings.replaces_ring_zero.get_or_insert(self.rank);
+    }
+
+    pub(super) fn join_listed(&mut self, rings: &mut Rings, ring_id: u32, members: &[usize]) -> Result<()> {
+        let position = members.iter().position(|&member| member == self.rank).unwrap_or(0);
+        self.join(rings, ring_id, Listing::Ranks(members.to_vec()), position, members.len())
+    }
+
+    pub(super) fn join_labelled(
+        &mut self,
+        rings: &mut Rings,
+        ring_id: u32,
+        members: &GenerateId,
+    ) -> Result<()> {
+        let size = members.endpoints.len();
+        ensure!(
+            size <= self.size,
+            "ring {ring_id} has {size} endpoints, but the job has {} ranks",
+            self.size
+        );
+        self.join(rings, ring_id, Listing::Endpoints(members.endpoints.clone()), members.position, size)
+    }
+
+    fn join(
+        &mut self,
+        rings: &mut Rings,
+        id: u32,
+        listing: Listing,
+        position: usize,
+        size: usize,
+    ) -> Result<()> {
+        if let Some(&(_, earlier_position, earlier_size)) = self.seats.get(&id) {
+            ensure!(
+                (earlier_position, earlier_size) == (position, size),
+                "ring {id} is made twice, with different members"
+            );
+            return Ok(());
+        }
+        let number = *rings.numbers.entry((id, listing)).or_insert_with_key(|(_, listing)| {
+            rings.drafts.push(Draft { id, listing: listing.clone(), members: vec![None; size] });
+            rings.drafts.len() - 1
+        });
+        if let Some(holder) = rings.drafts[number].members[position].replace(self.rank) {
+            return Err(error!(Mismatch, "rank {holder} also claims position {position} in ring {id}"));
+        }
+        self.seats.insert(id, (number, position, size));
+        Ok(())
+    }
+}
+
+impl Rings {
+    /// Checks that every listed member joins.
+    pub(super) fn complete(&self, size: usize) -> Result<Vec<Ring>> {
+        let complete = |Draft { id, listing, members }: &Draft| {
+            let witness = members.iter().flatten().next().copied().unwrap_or(0);
+            let absent = match (listing, members.iter().position(Option::is_none), self.replaces_ring_zero) {
+                (Listing::Everyone, _, Some(maker)) => {
+                    return Err(error!(
+                        Mismatch,
+                        "rank {witness} uses ring 0 without making it, but rank {maker} makes its own rings"
+                    ));
+                }
+                (Listing::Everyone, ..) => return Ok(Ring { id: *id, members: (0..size).collect() }),
+                (_, None, _) => {
+                    return Ok(Ring { id: *id, members: members.iter().flatten().copied().collect() });
+                }
+                (Listing::Ranks(ranks), Some(position), _) => {
+                    format!("ranks {}, but rank {}", list(ranks), ranks[position])
+                }
+                (Listing::Endpoints(labels), Some(position), _) => {
+                    format!("{}, but the rank at {}", list(labels), labels[position])
+                }
+            };
+            Err(error!(Mismatch, "rank {witness} makes ring {id} of {absent} does not make that ring"))
+        };
+        self.drafts.iter().map(complete).collect()
+    }
+}

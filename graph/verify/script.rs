@@ -1,0 +1,254 @@
+//! Reduces one rank's program to the calls that it makes and the waits between them.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use arrayvec::ArrayVec;
+
+use super::Report;
+use super::rings::{Memberships, Rings};
+use crate::error::Result;
+use crate::graph::lower::{Lowered, Site, Step, Unsupported, names_a_ring};
+use crate::graph::{Program, schedule};
+use crate::ops::{CommInit, GenerateId, Inference, MAX_SLOTS, Op, Registry, RingUse, Traffic};
+use crate::tensor::{DType, Shape, TensorSpec};
+
+#[derive(Default, PartialEq)]
+pub(super) struct Script {
+    pub(super) queues: Vec<Queue>,
+    pub(super) host: Vec<Instruction>,
+}
+
+/// The rank's calls on one ring. They run in this order, whichever stream they name.
+#[derive(PartialEq)]
+pub(super) struct Queue {
+    pub(super) ring_id: u32,
+    pub(super) calls: Vec<(Arc<Site>, Traffic)>,
+}
+
+/// What the host does next about one queue, up to a number of its calls.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Instruction {
+    Issue { queue: u32, up_to: u32 },
+    Await { queue: u32, up_to: u32 },
+}
+
+/// What is known of a variable.
+#[derive(Clone, Copy)]
+struct Value {
+    spec: TensorSpec,
+    /// False if `spec` only stands in for one that nothing states.
+    trusted: bool,
+}
+
+impl Value {
+    fn declared(spec: Option<TensorSpec>) -> Self {
+        Self {
+            spec: spec.unwrap_or(TensorSpec::new(DType::F32, Shape::flat(Shape::UNKNOWN))),
+            trusted: spec.is_some(),
+        }
+    }
+}
+
+/// The variables that a program can start from: the given inputs, then the startup program's.
+pub(super) struct Values(HashMap<String, Value>);
+
+impl Values {
+    pub(super) fn given<'n>(inputs: impl IntoIterator<Item = (&'n str, TensorSpec)>) -> Self {
+        Self(
+            inputs.into_iter().map(|(name, spec)| (name.to_owned(), Value { spec, trusted: true })).collect(),
+        )
+    }
+}
+
+/// What does not depend on the rank.
+pub(super) struct Prepared {
+    program: Arc<Program>,
+    lowered: Lowered,
+    waits: Vec<Vec<usize>>,
+}
+
+impl Prepared {
+    pub(super) fn new(
+        program: &Arc<Program>,
+        registry: &Registry,
+        rank: usize,
+        report: &mut Report,
+    ) -> Result<Self> {
+        let lowered = Lowered::new(program, registry, Unsupported::Opaque)?;
+        let communicates = |name: &String| {
+            registry.get(name).is_some_and(|def| def.attrs.iter().any(|attr| attr.name == "ring_id"))
+        };
+        for step in lowered.steps.iter().filter(|step| step.op.is_none()) {
+            let desc = &program.ops[step.site.index];
+            report.trust(&desc.name);
+            if names_a_ring(desc) {
+                report.cannot_decide(rank, &step.site, "it has a ring, but its calls are not known");
+            } else if let Some(inner) = desc.nested.iter().find(|name| communicates(name)) {
+                report.cannot_decide(
+                    rank,
+                    &step.site,
+                    &format!("its block has a {inner}, and blocks are not checked"),
+                );
+            }
+        }
+        Ok(Self { program: Arc::clone(program), waits: schedule::waits(&lowered), lowered })
+    }
+
+    pub(super) fn is_for(&self, program: &Arc<Program>) -> bool {
+        Arc::ptr_eq(&self.program, program) || self.program == *program
+    }
+
+    /// With `hand_on`, the variables that the program writes are added to `start`.
+    pub(super) fn script(
+        &self,
+        start: &mut Values,
+        hand_on: bool,
+        memberships: &mut Memberships,
+        rings: &mut Rings,
+        report: &mut Report,
+    ) -> Result<Script> {
+        let (lowered, program) = (&self.lowered, &self.program);
+        if program.rings.contains_key(&0)
+            || lowered.steps.iter().any(|step| step.operator::<CommInit>().is_some())
+        {
+            memberships.forgo_ring_zero(rings);
+        }
+        for (ring_id, members) in program.rings_of(memberships.rank, memberships.job_size())? {
+            memberships.join_listed(rings, ring_id, members)?;
+        }
+        let mut values = Vec::with_capacity(lowered.variables.len());
+        for variable in &lowered.variables {
+            let given = variable
+                .is_input
+                .then(|| start.0.get(&variable.name))
+                .flatten()
+                .filter(|value| value.trusted);
+            given.map_or(Ok(()), |given| variable.accept(&given.spec))?;
+            values.push(given.copied().unwrap_or(Value::declared(variable.declared.spec)));
+        }
+        let mut writer = Writer {
+            prepared: self,
+            values,
+            memberships,
+            rings,
+            report,
+            script: Script::default(),
+            queues: BTreeMap::new(),
+            issued: Vec::new(),
+            invitations: HashMap::new(),
+        };
+        for (step, waits) in lowered.steps.iter().zip(&self.waits) {
+            writer.await_steps(waits);
+            writer.step(step).map_err(|cause| cause.within(&step.site))?;
+        }
+        writer.await_steps(&self.waits[lowered.steps.len()]);
+        for (variable, value) in
+            lowered.variables.iter().zip(writer.values).filter(|(variable, _)| hand_on && variable.is_written)
+        {
+            start.0.entry(variable.name.clone()).or_insert(value);
+        }
+        Ok(writer.script)
+    }
+}
+
+struct Writer<'a> {
+    prepared: &'a Prepared,
+    values: Vec<Value>,
+    memberships: &'a mut Memberships,
+    rings: &'a mut Rings,
+    report: &'a mut Report,
+    script: Script,
+    /// By ring id.
+    queues: BTreeMap<u32, u32>,
+    /// For each step so far, its queue and how many calls that then held.
+    issued: Vec<Option<(u32, u32)>>,
+    /// The variables that a `c_gen_nccl_id` wrote.
+    invitations: HashMap<usize, &'a GenerateId>,
+}
+
+impl<'a> Writer<'a> {
+    fn await_steps(&mut self, steps: &[usize]) {
+        let points = steps.iter().filter_map(|&step| self.issued[step]);
+        self.script.host.extend(points.map(|(queue, up_to)| Instruction::Await { queue, up_to }));
+    }
+
+    fn step(&mut self, step: &'a Step) -> Result<()> {
+        let mut traffic =
+            step.op.as_ref().map(|op| self.infer(step, op)).transpose()?.flatten().unwrap_or_else(|| {
+                for &variable in step.outputs.iter().flatten() {
+                    self.values[variable] =
+                        Value::declared(self.prepared.lowered.variables[variable].declared.spec);
+                }
+                Vec::new()
+            });
+        let mut ring = step.ring;
+        if let (Some(members), Some(&Some(variable))) = (step.operator::<GenerateId>(), step.outputs.first())
+        {
+            self.invitations.insert(variable, members);
+        } else if let (Some(init), Some(&Some(variable))) = (step.operator::<CommInit>(), step.inputs.first())
+        {
+            let members = init.check(self.invitations.get(&variable).copied())?;
+            self.memberships.join_labelled(self.rings, init.ring_id, members)?;
+            // Making a ring holds each member until all have come.
+            (ring, traffic) = (Some(RingUse::Calc(init.ring_id)), vec![Traffic::barrier()]);
+        }
+        let point = ring
+            .filter(|ring| matches!(ring, RingUse::Comm(_)) || !traffic.is_empty())
+            .map(|ring| self.issue(ring, &step.site, traffic));
+        self.issued.push(point);
+        Ok(())
+    }
+
+    fn issue(&mut self, ring: RingUse, site: &Arc<Site>, traffic: Vec<Traffic>) -> (u32, u32) {
+        let Script { queues, host } = &mut self.script;
+        let queue = *self.queues.entry(ring.id()).or_insert_with(|| {
+            queues.push(Queue { ring_id: ring.id(), calls: Vec::new() });
+            queues.len() as u32 - 1
+        });
+        let calls = &mut queues[queue as usize].calls;
+        calls.extend(traffic.into_iter().map(|traffic| (Arc::clone(site), traffic)));
+        let up_to = calls.len() as u32;
+        host.push(Instruction::Issue { queue, up_to });
+        if !matches!(ring, RingUse::Comm(_)) {
+            host.push(Instruction::Await { queue, up_to });
+        }
+        (queue, up_to)
+    }
+
+    /// Sets the step's outputs and returns its traffic, or nothing if it must be taken as opaque.
+    fn infer(&mut self, step: &Step, op: &Op) -> Result<Option<Vec<Traffic>>> {
+        let geometry = step.ring.map(|ring| self.memberships.geometry(ring.id(), self.rings)).transpose()?;
+        let inputs: ArrayVec<_, MAX_SLOTS> =
+            step.inputs.iter().map(|input| input.map(|variable| self.values[variable].spec)).collect();
+        let trusted = step.inputs.iter().flatten().all(|&variable| self.values[variable].trusted);
+        let mut cx = Inference::new(&op.def, &inputs, geometry, self.prepared.lowered.declared_output(step));
+        match op.infer(&mut cx) {
+            Err(_) if step.ring.is_none() && self.prepared.program.ops[step.site.index].from_paddle => {
+                self.report.trust(&step.site.name);
+                return Ok(None);
+            }
+            Err(cause) if trusted => return Err(cause),
+            _ => {}
+        }
+        for (variable, spec) in
+            step.outputs.iter().zip(&cx.outputs).filter_map(|(variable, spec)| Some(((*variable)?, spec)))
+        {
+            self.values[variable] =
+                Value { trusted: trusted && !cx.guessed && spec.is_some(), ..Value::declared(*spec) };
+        }
+        let mut traffic = op.operator.traffic(&cx)?;
+        for call in traffic.iter_mut().filter(|_| !trusted) {
+            (call.dtype, call.count) = (None, None);
+        }
+        Ok(Some(traffic))
+    }
+}
+
+impl Report {
+    fn trust(&mut self, name: &str) {
+        if !self.opaque.contains(name) {
+            self.opaque.insert(name.to_owned());
+        }
+    }
+}
