@@ -11,7 +11,7 @@ use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open, test_kill_process};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
 use super::stall::StallRecord;
-use super::{Bell, JobFile, Mapping, RankSet, Shareable};
+use super::{Bell, Hosts, JobFile, Mapping, RankSet, Shareable};
 use crate::error::{Error, ErrorKind, Result, error};
 
 /// Text that one rank writes and others read. What does not fit is cut.
@@ -113,6 +113,7 @@ pub(crate) struct Board {
     pub(crate) file: Arc<JobFile>,
     pub(crate) rank: usize,
     pub(crate) size: usize,
+    pub(crate) hosts: Hosts,
     mapping: Mapping,
     namespace: u64,
 }
@@ -126,7 +127,8 @@ impl Board {
     pub(crate) fn open(file: Arc<JobFile>, rank: usize, size: usize) -> Result<Self> {
         let mapping = file.map(JobFile::START, Self::bytes(size))?;
         mapping.commit(0, Self::bytes(size))?;
-        let board = Self { file, rank, size, mapping, namespace: Identity::own().namespace };
+        let board =
+            Self { file, rank, size, hosts: Hosts::one(size), mapping, namespace: Identity::own().namespace };
         let allowed = sched_getaffinity(None).unwrap_or_default();
         for core in (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)) {
             board.head().cores[core / 64].fetch_or(1 << (core % 64), Relaxed);

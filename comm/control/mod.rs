@@ -5,6 +5,7 @@
 
 mod board;
 mod flights;
+mod hosts;
 mod lanes;
 mod monitor;
 mod ranks;
@@ -18,6 +19,7 @@ mod watchdog;
 
 pub(crate) use board::{Board, Identity};
 pub(crate) use flights::Marker;
+pub(crate) use hosts::Hosts;
 pub(crate) use lanes::{LANE_DEPTH, Lane};
 pub(crate) use monitor::{Monitor, Purpose, Subject};
 pub(crate) use ranks::{MAX_RANKS, RankSet};
