@@ -4,7 +4,7 @@ use std::any::Any;
 use std::sync::{Arc, Mutex};
 
 use cudarc::driver::result;
-use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUevent_flags};
+use cudarc::driver::sys::{self, CUevent_flags};
 
 use super::cublas::Blas;
 use super::driver::{Context, Pinned, checked};
@@ -17,8 +17,6 @@ use crate::error::{Result, error};
 pub(crate) struct CudaDevice {
     pub(super) modules: Modules,
     pub(crate) status: Status,
-    /// The number of streaming multiprocessors.
-    pub(crate) processors: u32,
     /// Made at the first matrix product.
     pub(super) blas: Mutex<Option<Blas>>,
     calc: Arc<CudaStream>,
@@ -32,7 +30,6 @@ impl CudaDevice {
         Ok(Self {
             modules: Modules::new(&context)?,
             status: Status::new(&context)?,
-            processors: context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             blas: Mutex::default(),
             calc: Arc::new(CudaStream::new(&context)?),
             pool: create_pool(&context)? as usize,
