@@ -30,7 +30,7 @@ pub(super) fn depends_on_rank(path: &Path) -> bool {
 #[derive(Args)]
 pub(super) struct Programs {
     /// A .toml, .pdmodel or .json file; {rank} in any path becomes the rank
-    program: PathBuf,
+    pub(super) program: PathBuf,
     /// A program that runs once before it, to make rings and parameters
     #[arg(long, value_name = "PROGRAM")]
     startup: Option<PathBuf>,
@@ -77,11 +77,11 @@ impl Programs {
             _ => {
                 let path = for_rank(path, rank);
                 let program = Program::load(&path)?;
-                if aim == Aim::Run {
-                    program
-                        .check_supported(Registry::builtin())
-                        .map_err(|cause| cause.within(path.display()))?;
-                }
+                let checked = match aim {
+                    Aim::Check => program.check_fetch(program.default_fetch()),
+                    Aim::Run => program.check_supported(Registry::builtin()),
+                };
+                checked.map_err(|cause| cause.within(path.display()))?;
                 Ok::<_, crate::Error>(Arc::new(program))
             }
         };

@@ -111,8 +111,9 @@ impl Run {
             if self.fetch.is_empty() { program.default_fetch().to_vec() } else { self.fetch.clone() };
         let mut seen = HashSet::new();
         fetch.retain(|name| seen.insert(name.clone()));
+        // Some stages of a pipeline have no results.
         ensure!(
-            self.output.is_none() || !fetch.is_empty(),
+            self.output.is_none() || !fetch.is_empty() || depends_on_rank(&self.programs.program),
             "the program names no results for --output; name some with --fetch"
         );
         if let Some(startup) = startup {

@@ -1,7 +1,7 @@
 //! A program, made ready to run on one rank.
 
 use std::any::Any;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
 use super::lower::{Lowered, Step, Unsupported};
@@ -47,15 +47,18 @@ impl<'rt> Plan<'rt> {
         registry: &Registry,
     ) -> Result<Self> {
         let mut lowered = Lowered::new(program, registry, Unsupported::Refuse)?;
+        program.check_fetch(fetch)?;
         let mut fetched = BTreeSet::new();
         for name in fetch.iter().map(AsRef::as_ref) {
-            let known = || lowered.numbers.keys().chain(program.variables.keys()).map(String::as_str);
-            let exists = lowered.numbers.contains_key(name) || program.variables.contains_key(name);
-            ensure!(exists, "the program has no variable `{name}` to fetch{}", suggestion(name, known()));
             fetched.insert(lowered.read(program, name));
         }
+        let comm_streams = comm_streams(&lowered, &schedule::waits(&lowered), runtime.place());
+        for (step, stream) in lowered.steps.iter_mut().zip(&comm_streams) {
+            if let (Some(RingUse::Comm(ring_id)), None) = (step.ring, stream) {
+                step.ring = Some(RingUse::Calc(ring_id));
+            }
+        }
         let waits = schedule::waits(&lowered);
-        let comm_streams = comm_streams(&lowered, &waits, runtime.place());
         let plan = Self { runtime, lowered: Arc::new(lowered), waits, comm_streams, fetch: fetched };
         kernels::cuda::preload(&runtime.calc_stream())?;
         plan.make_rings(program)?;
@@ -164,6 +167,20 @@ impl Step {
 }
 
 impl Program {
+    /// Checks that the program has these variables.
+    pub(crate) fn check_fetch(&self, names: &[impl AsRef<str>]) -> Result<()> {
+        let used = self.ops.iter().flat_map(|op| op.inputs.values().chain(op.outputs.values()).flatten());
+        let known: HashSet<_> = used.chain(self.variables.keys()).map(String::as_str).collect();
+        for name in names.iter().map(AsRef::as_ref) {
+            ensure!(
+                known.contains(name),
+                "the program has no variable `{name}` to fetch{}",
+                suggestion(name, known)
+            );
+        }
+        Ok(())
+    }
+
     /// Checks the declared rings, and returns the id and members of each that `rank` is in.
     pub(super) fn rings_of(&self, rank: usize, size: usize) -> Result<Vec<(u32, &[usize])>> {
         let mut own = Vec::new();
