@@ -1,0 +1,104 @@
+//! Bad input exits with 1 and one message, and leaves no output, on any number of ranks.
+
+use ringops::DType;
+
+use super::Folder;
+use crate::support::tensor;
+
+const SUM: &str = "input x float32 [-1,2]; y = c_allreduce_sum x";
+
+fn folder() -> Folder {
+    let folder = Folder::new();
+    let count = |dtype, dims: &[usize]| tensor(dtype, dims, |index| index as f64);
+    folder.write_tensors(
+        "in.safetensors",
+        &[("x", count(DType::F32, &[4, 2])), ("label", count(DType::I64, &[40]))],
+    );
+    folder.write_program("sum.toml", SUM);
+    folder
+}
+
+/// With the check that `--nproc` makes first, and with the ranks' own.
+#[track_caller]
+fn assert_refused(folder: &Folder, arguments: &str, parts: &[&str]) {
+    let files = folder.file_count();
+    for ranks in ["", "--nproc 3", "--nproc 3 --no-verify"] {
+        folder.fail(1, &format!("run {arguments} {ranks} --output out{{rank}}.safetensors"), parts);
+        assert_eq!(folder.file_count(), files, "{arguments} {ranks}");
+    }
+}
+
+#[test]
+fn bad_programs() {
+    let folder = folder();
+    let sample = "RemappedLabel:y SampledLocalClassCenter:s = class_center_sample Label:label num_classes=5";
+    let cases: [(&str, &[&str]); 10] = [
+        ("y = c_alreduce_sum x", &["unknown operator `c_alreduce_sum`", "`c_allreduce_sum`?"]),
+        ("h = cast x; y = adam h", &["2 unknown operators", "`adam`", "`cast`"]),
+        ("y = c_allreduce_sum x ring_id=7", &["op 0 (c_allreduce_sum)", "ring 7 does not exist"]),
+        ("out:y = all_reduce x:x reduce_type=9", &["`reduce_type` is 9"]),
+        ("y = c_allgather x nranks=2", &["`nranks` is 2"]),
+        ("y = c_allreduce_sum z", &["input `z` was not given"]),
+        ("input x int32 [4,2]; y = c_allreduce_sum x", &["`x` is float32[4, 2]", "declares int32[4, 2]"]),
+        ("input x float32 [-1,3]; y = c_allreduce_sum x", &["declares float32[-1, 3]"]),
+        (&format!("{sample} num_samples=2"), &["class_center_sample", "out of range"]),
+        ("y = fill_constant shape=[65536,65536,65536]", &["out of memory"]),
+    ];
+    for (program, parts) in cases {
+        folder.write_program("bad.toml", program);
+        assert_refused(&folder, "bad.toml --input in.safetensors --fetch y", parts);
+    }
+}
+
+#[test]
+fn bad_files_and_options() {
+    let folder = folder();
+    for name in ["in.safetensors", "fixtures/paddle2/inference.pdmodel"] {
+        let (bytes, extension) =
+            (std::fs::read(folder.path(name)).unwrap(), name.rsplit('.').next().unwrap());
+        folder.write(&format!("cut.{extension}"), &bytes[..bytes.len() - 9]);
+    }
+    folder.write("syntax.toml", "version = 1\n[[op]\n");
+    let cases: [(&str, &[&str]); 10] = [
+        ("absent.toml", &["absent.toml", "No such file"]),
+        ("syntax.toml", &["syntax.toml", "line 2"]),
+        ("cut.pdmodel", &["cut.pdmodel"]),
+        ("sum.toml --fetch y --input cut.safetensors", &["cut.safetensors"]),
+        (
+            "sum.toml --fetch y --input in.safetensors --input in.safetensors",
+            &["an earlier --input also has"],
+        ),
+        ("sum.toml --fetch y --input in.safetensors --startup absent.toml", &["absent.toml"]),
+        ("sum.toml --fetch yy --input in.safetensors", &["no variable `yy` to fetch; did you mean `y`?"]),
+        ("sum.toml --input in.safetensors", &["name some with --fetch"]),
+        ("sum.toml --fetch y --input in.safetensors --engine smoke", &["no engine `smoke`"]),
+        ("sum.toml --fetch y --input in.safetensors --trace absent/trace.json", &["absent/trace.json"]),
+    ];
+    cases.into_iter().for_each(|(arguments, parts)| assert_refused(&folder, arguments, parts));
+    let unreadable_flag = Folder { unified: "yes", ..folder };
+    assert_refused(&unreadable_flag, "sum.toml --fetch y", &["FLAGS_dynamic_static_unified_comm", "yes"]);
+}
+
+#[test]
+fn one_rank_that_fails_keeps_all_from_writing() {
+    let folder = folder();
+    for (rank, rows) in [3, 3, 6].into_iter().enumerate() {
+        folder.write_tensors(
+            &format!("in{rank}.safetensors"),
+            &[("x", tensor(DType::F32, &[rows, 2], |_| 1.0))],
+        );
+    }
+    folder.write_program("swap.toml", "y = alltoall x");
+    folder.write_program("local.toml", "y = relu x");
+    (0..2).for_each(|rank| std::fs::create_dir(folder.path(&rank.to_string())).unwrap());
+    let cases: [(&str, &[&str]); 4] = [
+        ("sum.toml --nproc 3 --input in{rank}.safetensors", &["count", "rank 2", "6 float32", "12 float32"]),
+        ("swap.toml --nproc 3 --input in.safetensors", &["3 ranks do not divide 4"]),
+        ("local.toml --nproc 4 --input in{rank}.safetensors", &["rank 3", "in3.safetensors"]),
+        ("local.toml --nproc 3 --input in.safetensors", &["rank 2", "2/out.safetensors"]),
+    ];
+    for (arguments, parts) in cases {
+        folder.fail(1, &format!("run {arguments} --fetch y --output {{rank}}/out.safetensors"), parts);
+        assert!(!folder.path("0/out.safetensors").exists() && !folder.path("1/out.safetensors").exists());
+    }
+}

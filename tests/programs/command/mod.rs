@@ -1,0 +1,159 @@
+//! The `ringops` command, as a user meets it.
+
+mod bad_input;
+mod paddle;
+mod running;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use ringops::{Tensor, load_tensors, save_tensors};
+use tempfile::TempDir;
+
+use crate::job::Tensors;
+use crate::sketch::sketch;
+use crate::support::assert_mentions;
+
+/// A working directory, in which `fixtures` leads to the project's.
+struct Folder {
+    directory: TempDir,
+    unified: &'static str,
+}
+
+impl Folder {
+    fn new() -> Self {
+        let directory = tempfile::tempdir().unwrap();
+        let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures");
+        std::os::unix::fs::symlink(fixtures, directory.path().join("fixtures")).unwrap();
+        Self { directory, unified: "true" }
+    }
+
+    /// One for each value of the flag.
+    fn both() -> [Self; 2] {
+        ["true", "false"].map(|unified| Self { unified, ..Self::new() })
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.directory.path().join(name)
+    }
+
+    fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        fs::write(self.path(name), contents).unwrap();
+    }
+
+    fn write_program(&self, name: &str, text: &str) {
+        self.write(name, sketch(text).to_toml());
+    }
+
+    fn write_tensors(&self, name: &str, tensors: &[(&str, Tensor)]) {
+        save_tensors(self.path(name), tensors.iter().map(|(name, tensor)| (*name, tensor.view()))).unwrap();
+    }
+
+    fn tensors(&self, name: &str) -> Tensors {
+        load_tensors(self.path(name)).unwrap()
+    }
+
+    fn file_count(&self) -> usize {
+        fs::read_dir(self.directory.path()).unwrap().count()
+    }
+
+    /// Runs a command line that must end with `status`, and returns its stdout and stderr.
+    #[track_caller]
+    fn expect(&self, status: i32, line: &str) -> [String; 2] {
+        let output = Command::new(env!("CARGO_BIN_EXE_ringops"))
+            .current_dir(&self.directory)
+            .env("FLAGS_dynamic_static_unified_comm", self.unified)
+            .args(line.split_whitespace())
+            .output()
+            .unwrap();
+        let texts = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        assert_eq!(output.status.code(), Some(status), "ringops {line}\n{}", texts.concat());
+        texts
+    }
+
+    #[track_caller]
+    fn succeed(&self, line: &str) -> String {
+        let [printed, complaints] = self.expect(0, line);
+        assert_eq!(complaints, "", "ringops {line}");
+        printed
+    }
+
+    /// Expects one message that holds all of `parts`, and nothing else printed.
+    #[track_caller]
+    fn fail(&self, status: i32, line: &str, parts: &[&str]) {
+        let [printed, message] = self.expect(status, line);
+        assert_eq!((&*printed, message.matches("error: ").count()), ("", 1), "ringops {line}\n{message}");
+        assert_mentions(message, parts);
+    }
+}
+
+#[test]
+fn bad_usage_exits_with_2() {
+    let folder = Folder::new();
+    folder.write_program("p.toml", "y = fill_constant");
+    let cases = [
+        ("chek p.toml", "similar subcommand"),
+        ("run", "<PROGRAM>"),
+        ("run p.toml --nproc 0", "--nproc"),
+        ("run p.toml --nproc 100000", "--nproc"),
+        ("run p.toml --repeat 0", "--repeat"),
+        ("run p.toml --timeout nan", "a positive number of seconds"),
+        ("run p.toml --device tpu", "cpu, cuda"),
+        ("run p.toml --nproc 2 --fetch y --output out.safetensors", "put {rank} in the path"),
+        ("check p.toml", "--nproc"),
+        ("bench all_reduce --sizes 1X", "such as 8, 64K or 16M"),
+    ];
+    cases.into_iter().for_each(|(line, part)| folder.fail(2, line, &[part]));
+}
+
+#[test]
+fn ops_describes_every_operator() {
+    let folder = Folder::new();
+    assert_eq!(folder.succeed("ops").lines().count(), ringops::Registry::builtin().iter().count());
+    assert_eq!(
+        folder.succeed("ops c_allgather"),
+        "c_allgather: Every rank's X, joined along axis 0\n  inputs:     X\n  outputs:    Out\n  \
+         attributes: ring_id = 0, use_calc_stream = false, nranks (the ring's)\n"
+    );
+    folder.fail(1, "ops c_algather", &["did you mean `c_allgather`?"]);
+}
+
+#[test]
+fn doctor_reports_what_it_finds() {
+    let report = Folder { unified: "0", ..Folder::new() }.succeed("doctor");
+    assert_mentions(report, &["\nCPU ", "\nGPUs ", "\nNCCL ", "FLAGS_dynamic_static_unified_comm = false"]);
+}
+
+#[test]
+fn check_reports_like_a_compiler() {
+    let folder = Folder::new();
+    let program = |dtype| {
+        format!(
+            "version = 1\n[inputs]\nx = {{ dtype = '{dtype}', shape = [-1] }}\n\n\
+             [[op]]\ntype = 'c_allreduce_sum'\ninputs = {{ X = 'x' }}\noutputs = {{ Out = 'y' }}\n"
+        )
+    };
+    folder.write("0.toml", program("float32"));
+    folder.write("1.toml", program("int32"));
+    let finding = "error: ranks disagree on the dtype on ring 0
+  --> rank 0, op 0 (c_allreduce_sum) at line 5, variable `x`: all_reduce(sum) of a dynamic number of float32
+  --> rank 1, op 0 (c_allreduce_sum) at line 5, variable `x`: all_reduce(sum) of a dynamic number of int32\n";
+    for verb in ["check", "run"] {
+        folder.fail(1, &format!("{verb} {{rank}}.toml --nproc 2"), &[finding]);
+    }
+    assert_eq!(
+        folder.succeed("check 0.toml --nproc 3"),
+        "undecided: rank 0, op 0 (c_allreduce_sum) at line 5, variable `x`: its size is dynamic\n\
+         ok: no fault found (ranks: 3, calls matched: 1); what is undecided is checked when it runs\n"
+    );
+    folder.write_tensors("in.safetensors", &[("x", Tensor::from_slice(&[1_i32, 2], &[2]).unwrap())]);
+    assert_eq!(
+        folder.succeed("check 1.toml --nproc 2000 --input in.safetensors"),
+        "ok: no fault found (ranks: 2000, calls matched: 1)\n"
+    );
+    folder.fail(1, "check 1.toml --nproc 4000000000", &["65536 ranks can be checked"]);
+    folder.fail(1, "check {rank}.toml --nproc 3", &["2.toml"]);
+    folder.write("typo.toml", format!("fetch = ['yy']\n{}", program("int32")));
+    folder.fail(1, "check typo.toml --nproc 2", &["no variable `yy` to fetch; did you mean `y`?"]);
+}

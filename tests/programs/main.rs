@@ -1,0 +1,14 @@
+//! Whole programs: checked, planned and run, through the library and through the command.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+#[cfg(feature = "cli")]
+mod command;
+mod findings;
+mod generator;
+mod job;
+mod pipelines;
+mod properties;
+mod sketch;
+mod streams;
