@@ -13,6 +13,8 @@ use crate::tensor::{DType, InOut, Shape, Tensor, TensorSpec};
 
 /// A ring whose calls take their tensor, run on the comm stream after the calc stream's earlier
 /// work, and return a [`Task`]. It belongs to neither path, so the flag does not affect it.
+///
+/// A bad argument is refused before the call is queued, and leaves the group usable.
 #[derive(Clone)]
 pub struct ProcessGroup<'rt>(CommContext<'rt>);
 
@@ -51,12 +53,14 @@ impl<'rt> ProcessGroup<'rt> {
 
     /// As [`Ring::all_reduce`], in place.
     pub fn all_reduce(&self, data: Tensor, reduction: Reduction) -> Result<Task<'rt>> {
+        reduction.applied_to(data.dtype())?;
         self.start(None, data, move |ring, data| ring.all_reduce(data, reduction))
     }
 
     /// As [`Ring::reduce`], in place.
     pub fn reduce(&self, data: Tensor, reduction: Reduction, root: usize) -> Result<Task<'rt>> {
         self.ring().check_member("the root", root)?;
+        reduction.applied_to(data.dtype())?;
         self.start(None, data, move |ring, data| ring.reduce(data, reduction, root))
     }
 
@@ -74,6 +78,7 @@ impl<'rt> ProcessGroup<'rt> {
 
     /// Cuts the reduction along its first axis, and gives each rank its block.
     pub fn reduce_scatter(&self, input: Tensor, reduction: Reduction) -> Result<Task<'rt>> {
+        reduction.applied_to(input.dtype())?;
         let shape = input.spec().shape.divided(0, self.ring().size())?;
         self.start_into(input, shape, move |ring, data| {
             data.separate().and_then(|(input, output)| ring.reduce_scatter(input, output, reduction))

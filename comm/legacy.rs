@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::communicator::Communicator;
 use super::{Roster, Runtime};
-use crate::device::Stream;
+use crate::device::{Place, Stream};
 use crate::error::{Result, ensure};
 
 pub(crate) struct LegacyComm {
@@ -56,6 +56,12 @@ impl LegacyTable<'_> {
     #[inline]
     pub(super) fn find(&self, ring_id: u32) -> Option<Arc<LegacyComm>> {
         self.0.legacy.borrow().get(&self.key(ring_id)).cloned()
+    }
+
+    /// Where else the table has a ring that the current place lacks.
+    pub(super) fn other_place(&self, ring_id: u32) -> Option<Place> {
+        let comms = self.0.legacy.borrow();
+        comms.range((ring_id, 0)..=(ring_id, u32::MAX)).next().map(|(_, comm)| comm.stream.place())
     }
 
     /// Removes a ring, and says whether there was one.

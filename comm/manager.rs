@@ -69,6 +69,9 @@ impl<'rt> CommContextManager<'rt> {
 
     /// Joins a ring of the runtime's engine as member `rank`; its id goes through `store`. Returns
     /// once all members have joined, or at once if the key is already taken.
+    ///
+    /// Only the same ranks can use a key of one store again; others need a
+    /// [`PrefixStore`](crate::PrefixStore).
     pub fn create_comm_context(&self, store: &dyn Store, key: &str, rank: usize, size: usize) -> Result<()> {
         self.create(store, key, &Roster::unlisted(format!("ring {key}"), rank, size))
     }

@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+use super::communicator::check_position;
 use super::control::Label;
 use super::{Home, Roster, Runtime, Task};
 use crate::device::{DeviceContext, Place};
@@ -42,6 +43,8 @@ impl<'rt> ParallelContext<'rt> {
     /// Makes `place`, which must be of the runtime's kind, the runtime's place.
     pub fn new(runtime: &'rt Runtime, strategy: ParallelStrategy, place: Place) -> Result<Self> {
         let (endpoints, nranks) = (strategy.trainer_endpoints.len(), strategy.nranks);
+        check_position(&runtime.monitor, strategy.local_rank, nranks)?;
+        ensure!(strategy.nrings > 0, "the strategy has no rings");
         ensure!(
             endpoints == 0 || endpoints == nranks,
             "the strategy has {endpoints} endpoints for {nranks} ranks"
@@ -64,9 +67,7 @@ impl<'rt> ParallelContext<'rt> {
     pub fn init_with_ring_id(&self, ring_id: u32) -> Result<()> {
         let roster =
             Roster::unlisted(format!("ring {ring_id}"), self.strategy.local_rank, self.strategy.nranks);
-        let group = self.strategy.trainer_endpoints.join(",");
-        let id = self.runtime.prepare_ring(ring_id, &group, &roster)?;
-        self.runtime.init_ring(ring_id, &group, &id, &roster)
+        self.runtime.make_ring(ring_id, &self.strategy.trainer_endpoints.join(","), &roster)
     }
 
     fn home(&self, ring_id: u32) -> Result<Home> {

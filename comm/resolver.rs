@@ -81,9 +81,29 @@ impl Runtime {
             ensure!(same, "ring {ring_id} already exists, with other members than {}", list(members));
             return Ok(());
         }
-        let group = list(members);
-        let id = self.prepare_ring(ring_id, &group, &roster)?;
-        self.init_ring(ring_id, &group, &id, &roster)
+        self.make_ring(ring_id, &list(members), &roster)
+    }
+
+    /// Both halves of making a ring, unless it exists.
+    pub(super) fn make_ring(&self, ring_id: u32, group: &str, roster: &Roster<'_>) -> Result<()> {
+        if self.has_made(ring_id, roster)? {
+            return Ok(());
+        }
+        self.init_ring(ring_id, group, &self.prepare_ring(ring_id, group, roster)?, roster)
+    }
+
+    /// Whether the flag's path has the ring. It is an error if it has it in another form.
+    fn has_made(&self, ring_id: u32, roster: &Roster<'_>) -> Result<bool> {
+        let Some((position, size)) = self.find_on_path(ring_id).1.map(|home| home.geometry()) else {
+            return Ok(false);
+        };
+        ensure!(
+            (position, size) == (roster.position, roster.size),
+            "ring {ring_id} already exists, with this rank as {position} of {size}, not {} of {}",
+            roster.position,
+            roster.size
+        );
+        Ok(true)
     }
 
     /// Removes a ring from both paths, and any process group registered for its id.
@@ -94,9 +114,9 @@ impl Runtime {
     }
 
     /// The first half of making a ring: on the legacy path, passes its id round. `group` tells
-    /// disjoint rings with one id apart.
+    /// disjoint rings with one id apart. The second half may give the ring another `ring_id`.
     pub(crate) fn prepare_ring(&self, ring_id: u32, group: &str, roster: &Roster<'_>) -> Result<Vec<u8>> {
-        if self.flag(FLAG) || self.legacy_table().has(ring_id) {
+        if self.flag(FLAG) {
             return Ok(Vec::new());
         }
         self.share_id(&PrefixStore::new(group, self.store()), &format!("legacy/{ring_id}"), roster)
@@ -104,15 +124,15 @@ impl Runtime {
 
     /// The second half: connects, with what the first returned, unless the ring exists.
     pub(crate) fn init_ring(&self, ring_id: u32, group: &str, id: &[u8], roster: &Roster<'_>) -> Result<()> {
+        if self.has_made(ring_id, roster)? {
+            return Ok(());
+        }
         if self.flag(FLAG) {
             return self.context_manager().create(
                 &PrefixStore::new(group, self.store()),
                 &ring_id.to_string(),
                 roster,
             );
-        }
-        if self.legacy_table().has(ring_id) {
-            return Ok(());
         }
         ensure!(!id.is_empty(), "the id of ring {ring_id} was made while {} was on", FLAG.name());
         self.legacy_table().create(id, ring_id, roster)
@@ -127,9 +147,15 @@ impl Runtime {
 
     #[inline]
     fn find(&self, ring_id: u32) -> (&'static str, Option<Home>) {
-        if let Some(group) = self.groups.borrow().get(&ring_id) {
-            ("a process group", Some(Home::Context(Arc::clone(group))))
-        } else if self.flag(FLAG) {
+        match self.groups.borrow().get(&ring_id) {
+            Some(group) => ("a process group", Some(Home::Context(Arc::clone(group)))),
+            None => self.find_on_path(ring_id),
+        }
+    }
+
+    #[inline]
+    fn find_on_path(&self, ring_id: u32) -> (&'static str, Option<Home>) {
+        if self.flag(FLAG) {
             ("the context manager", self.context_manager().find(&Key::Ring(ring_id)).map(Home::Context))
         } else {
             ("the legacy table", self.legacy_table().find(ring_id).map(Home::Legacy))
@@ -147,6 +173,13 @@ impl Runtime {
     #[cold]
     fn absent(&self, ring_id: u32, asked: &str) -> Error {
         if !self.has_ring(ring_id) {
+            if let Some(place) = self.legacy_table().other_place(ring_id) {
+                return error!(
+                    Invalid,
+                    "the legacy table has ring {ring_id} on {place}, not on {}",
+                    self.place()
+                );
+            }
             return error!(
                 Invalid,
                 "ring {ring_id} does not exist on this rank; a startup program or a [rings] table makes rings"
