@@ -1,6 +1,8 @@
 //! What only benchmarks, bindings and fuzz targets need. It is outside the compatibility promise.
 
-use crate::{Program, Result};
+use crate::error::list;
+pub use crate::kernels::cpu::reduce::reduce_slices;
+use crate::{OpDef, Program, Registry, Result};
 
 /// Reads a program as [`Program::load`] would from a file with this extension and these contents.
 pub fn parse_program(extension: &str, bytes: &[u8]) -> Result<Program> {
@@ -26,4 +28,19 @@ pub fn rank_environment(
 /// A job name that no other job has.
 pub fn new_job() -> Result<String> {
     crate::comm::store::Seat::new_job()
+}
+
+/// A Markdown row for each built-in operator: name, summary, inputs, outputs and attributes.
+pub fn operator_rows() -> String {
+    let row = |def: &OpDef| {
+        let name = format!("`{}`{}", def.name, if def.in_place.is_some() { " †" } else { "" });
+        let summary = def.summary.replace('*', "\\*");
+        format!(
+            "| {name} | {summary} | {} | {} | {} |\n",
+            list(&def.inputs),
+            list(&def.outputs),
+            list(&def.attrs)
+        )
+    };
+    Registry::builtin().iter().map(row).collect()
 }

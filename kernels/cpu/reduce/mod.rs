@@ -12,7 +12,7 @@ use self::partial::{Partial, Reducible};
 use super::Level;
 use super::simd::{Isa, with_isa};
 use crate::kernels::Reduction;
-use crate::tensor::{DType, with_element};
+use crate::tensor::{DType, Element, with_element};
 
 /// Writes `((sources[0] op sources[1]) op ...)` for `count` elements to `target`.
 ///
@@ -24,6 +24,14 @@ pub(crate) type Reduce = unsafe fn(sources: &[*const u8], target: *mut u8, count
 /// The kernel for this processor. Bools are reduced as `u8`, with max or min.
 pub(crate) fn select(dtype: DType, reduction: Reduction) -> Reduce {
     select_at(Level::detect(), dtype, reduction)
+}
+
+/// Reduces slices of one length into `target`.
+pub fn reduce_slices<T: Element, const N: usize>(sources: [&[T]; N], target: &mut [T], reduction: Reduction) {
+    assert!(N > 0 && sources.iter().all(|source| source.len() == target.len()));
+    let (kernel, sources) = (select(T::DTYPE, reduction), sources.map(|source| source.as_ptr().cast()));
+    // SAFETY: the slices are aligned and of this length, and a unique one overlaps no other.
+    unsafe { kernel(&sources, target.as_mut_ptr().cast(), target.len()) }
 }
 
 /// The kernel for a level that this processor runs.
