@@ -1,14 +1,17 @@
-//! Runs a test's body on several ranks: threads on the CPU, and processes on a GPU.
+//! Runs a test's body on several ranks: processes on a GPU, and threads elsewhere.
 
 #![allow(dead_code, reason = "each test binary uses its own part of this module")]
 
+pub mod footprint;
 pub mod processes;
+pub mod vendor;
 
 use std::thread;
 use std::time::Duration;
 
 use ringops::{
-    DType, Flag, Flags, OpDesc, Place, Registry, Result, Runtime, RuntimeOptions, Tensor, bf16, f16,
+    DType, Flag, Flags, OpDesc, Place, Reduction, Registry, Result, Runtime, RuntimeOptions, Tensor, bf16,
+    f16,
 };
 
 pub const UNIFIED: Flag = Flag::DynamicStaticUnifiedComm;
@@ -17,10 +20,20 @@ pub const FLOATS: [DType; 4] = [DType::F16, DType::BF16, DType::F32, DType::F64]
 pub const NUMBERS: [DType; 8] =
     [DType::I8, DType::U8, DType::I32, DType::I64, DType::F16, DType::BF16, DType::F32, DType::F64];
 
+/// With the ends of their operators' names, in the order of `reduce_type`.
+pub const REDUCTIONS: [(&str, Reduction); 5] = [
+    ("sum", Reduction::Sum),
+    ("max", Reduction::Max),
+    ("min", Reduction::Min),
+    ("prod", Reduction::Prod),
+    ("avg", Reduction::Avg),
+];
+
 /// Turns `fn name(place) { .. }` into the tests `name::cpu` and, ignored, `name::gpu`.
+/// `#[vendor]` before it adds `name::vendor`, on the simulated device.
 #[macro_export]
 macro_rules! on_each_device {
-    ($(fn $name:ident($place:ident) $body:block)+) => {$(
+    ($($(#[$vendor:ident])? fn $name:ident($place:ident) $body:block)+) => {$(
         fn $name($place: ringops::Place) $body
 
         mod $name {
@@ -29,6 +42,11 @@ macro_rules! on_each_device {
                 super::$name(ringops::Place::Cpu);
             }
 
+            $(#[test]
+            fn $vendor() {
+                super::$name($crate::support::vendor::PLACE);
+            })?
+
             #[test]
             #[ignore = "needs a GPU"]
             fn gpu() {
@@ -36,6 +54,10 @@ macro_rules! on_each_device {
             }
         }
     )+};
+}
+
+pub fn is_gpu(place: Place) -> bool {
+    matches!(place, Place::Cuda(_))
 }
 
 pub fn with_flag(options: RuntimeOptions, unified: bool) -> RuntimeOptions {
@@ -56,12 +78,14 @@ pub fn on_threads<T: Send>(size: usize, body: impl Fn(RuntimeOptions) -> T + Syn
 /// On a GPU, each rank is a new process that runs the calling test up to this call, skipping
 /// earlier ones. That takes seconds, so loop over cases inside `body`, and assert there.
 pub fn on_bare_ranks(place: Place, size: usize, body: impl Fn(&Runtime) + Sync) {
+    let fabric = vendor::Fabric::default();
     let rank = |options: RuntimeOptions| {
+        let options = vendor::register(options, &fabric);
         for unified in [true, false] {
             body(&with_flag(options.clone(), unified).place(place).start().unwrap());
         }
     };
-    if place == Place::Cpu || size == 1 {
+    if !is_gpu(place) || size == 1 {
         if !processes::is_child() {
             on_threads(size, rank);
         }
@@ -88,7 +112,7 @@ pub fn run_op<const N: usize>(
     let op = Registry::builtin().create(desc)?;
     let inputs: Vec<_> =
         inputs.iter().map(|&(slot, tensor)| (slot, runtime.upload(tensor).unwrap())).collect();
-    let mut results = outputs.map(|_| runtime.upload::<'_>(&[0_u8; 0][..]).unwrap());
+    let mut results = outputs.map(|_| runtime.upload(&[0_u8; 0][..]).unwrap());
     let call = inputs.iter().fold(op.call(runtime), |call, (slot, tensor)| call.input(slot, tensor));
     outputs.iter().zip(&mut results).fold(call, |call, (slot, tensor)| call.output(slot, tensor)).run()?;
     Ok(results.map(|tensor| runtime.download(&tensor).unwrap()))
@@ -143,6 +167,18 @@ pub fn values(tensor: &Tensor) -> Vec<f64> {
         DType::BF16 => widen::<bf16>(tensor),
         DType::F32 => widen::<f32>(tensor),
         _ => widen::<f64>(tensor),
+    }
+}
+
+/// A reduction in f64.
+pub fn reduce_exactly(values: impl ExactSizeIterator<Item = f64>, reduction: Reduction) -> f64 {
+    let count = values.len() as f64;
+    match reduction {
+        Reduction::Max => values.fold(f64::MIN, f64::max),
+        Reduction::Min => values.fold(f64::MAX, f64::min),
+        Reduction::Prod => values.product(),
+        Reduction::Avg => values.sum::<f64>() / count,
+        _ => values.sum(),
     }
 }
 

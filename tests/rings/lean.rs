@@ -1,0 +1,73 @@
+//! What rings cost. Each rank is a process, so that nothing else is counted.
+
+use ringops::{Reduction, Runtime, Tensor};
+
+use crate::support::footprint::Footprint;
+use crate::support::*;
+
+const MEMBERS: [usize; 2] = [0, 1];
+
+fn on_processes(body: impl Fn(&Runtime)) {
+    for unified in [true, false] {
+        processes::run(MEMBERS.len(), false, |options| body(&with_flag(options, unified).start().unwrap()));
+    }
+}
+
+fn measure(runtime: &Runtime) -> Footprint {
+    Footprint::measure(runtime).unwrap()
+}
+
+#[track_caller]
+fn assert_within(before: Footprint, after: Footprint, kib: i64) {
+    let same = (after.threads, after.descriptors) == (before.threads, before.descriptors);
+    assert!(same && after.kib - before.kib < kib, "from {before:?} to {after:?}");
+}
+
+#[test]
+fn an_unused_ring_takes_under_64_kib_and_no_thread_or_descriptor() {
+    on_processes(|runtime| {
+        let before = measure(runtime);
+        for ring_id in 0..32 {
+            runtime.create_ring(ring_id, &MEMBERS).unwrap();
+        }
+        // Even if one rank were charged for both.
+        assert_within(before, measure(runtime), 32 * 64 / 2);
+    });
+}
+
+#[test]
+fn a_used_ring_takes_no_more_for_larger_messages() {
+    on_processes(|runtime| {
+        let (ring, input, mut output) =
+            (runtime.world().unwrap(), vec![1_u8; 32 << 20], vec![2_u8; 32 << 20]);
+        let unused = measure(runtime);
+        let [_, before, after] = [64, 4 << 20, 32 << 20].map(|bytes| {
+            ring.all_reduce((&input[..bytes], &mut output[..bytes]), Reduction::Sum).unwrap();
+            ring.all_to_all(&input[..bytes], &mut output[..bytes]).unwrap();
+            measure(runtime)
+        });
+        assert_within(before, after, 64);
+        assert_within(unused, after, 2 << 10);
+    });
+}
+
+#[test]
+fn two_hundred_rings_and_groups_come_and_go_without_a_trace() {
+    on_processes(|runtime| {
+        let cycles = |count| {
+            for _ in 0..count {
+                runtime.create_ring(1, &MEMBERS).unwrap();
+                runtime.ring(1).unwrap().all_to_all(&[1_i32; 2][..], &mut [0_i32; 2][..]).unwrap();
+                runtime.destroy_ring(1);
+                let (group, one) =
+                    (runtime.new_group(&MEMBERS).unwrap(), Tensor::from_slice(&[1_i32], &[]).unwrap());
+                assert_eq!(values(&group.all_reduce(one, Reduction::Sum).unwrap().wait().unwrap()), [2.0]);
+            }
+            // The kernel lists a thread for a moment after it has been joined.
+            (0..20).map(|_| measure(runtime)).min_by_key(|footprint| footprint.threads).unwrap()
+        };
+        let before = cycles(10);
+        // Each ring leaves its id in the store. A leak of one page a cycle would be 400 KiB a rank.
+        assert_within(before, cycles(200), 128);
+    });
+}
