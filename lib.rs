@@ -34,3 +34,7 @@ pub use ops::{
 };
 pub use tensor::file::{load_tensors, save_tensors};
 pub use tensor::{DType, Element, InOut, Shape, Tensor, TensorSpec, TensorView, TensorViewMut};
+
+#[cfg(doctest)]
+#[doc = include_str!("docs/library.md")]
+struct Manual;
