@@ -79,12 +79,10 @@ impl Communicator {
         let [offset, made_for]: [u64; 2] = bytemuck::cast(*header);
         if made_for != size as u64 {
             let (name, rank) = (&roster.name, monitor.board.rank);
-            let cause = error!(
+            return Err(error!(
                 Mismatch,
                 "ranks disagree on the size of {name}: its first member has {made_for}, but rank {rank} has {size}"
-            );
-            monitor.abort(&cause);
-            return Err(cause);
+            ));
         }
         let control = Arc::new(RingControl::join(
             &monitor.board,
@@ -107,7 +105,10 @@ impl Communicator {
             Subject::Ranks { what: &what, lacks: &lacks, all_needed },
             || joined().count() == size || control.check().is_err(),
         )?;
-        control.check()?;
+        // Once all have joined, a failure concerns a quicker member's call, and so ours too.
+        if joined().count() < size {
+            control.check()?;
+        }
 
         let subject = Subject::Connecting(&control);
         let engine = backend.connect(

@@ -8,7 +8,7 @@ use super::communicator::{Communicator, check_position};
 use super::control::{Label, Monitor, RankSet, Subject};
 use super::manager::Key;
 use super::{Home, PrefixStore, Ring, Runtime, Store};
-use crate::error::{Error, Result, ensure, error, list};
+use crate::error::{Error, ErrorKind, Result, ensure, error, list};
 use crate::flags::Flag;
 
 const FLAG: Flag = Flag::DynamicStaticUnifiedComm;
@@ -199,7 +199,14 @@ impl Runtime {
     }
 
     pub(super) fn connect(&self, id: &[u8], roster: &Roster<'_>) -> Result<Communicator> {
-        Communicator::connect(&self.monitor, &*self.backend, self.calc_stream(), id, roster)
+        Communicator::connect(&self.monitor, &*self.backend, self.calc_stream(), id, roster).inspect_err(
+            |cause| {
+                // The other members may be waiting for this one, and no ring is left to tell them.
+                if cause.kind() != ErrorKind::Invalid {
+                    self.abort(cause);
+                }
+            },
+        )
     }
 
     /// A new ring's id, which its first member makes and the others take from `store`.

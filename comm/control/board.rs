@@ -116,6 +116,8 @@ pub(crate) struct Board {
     pub(crate) hosts: Hosts,
     mapping: Mapping,
     namespace: u64,
+    /// Each rank's beats when this one last asked whether it lives.
+    beats_seen: Box<[AtomicU64]>,
 }
 
 impl Board {
@@ -127,8 +129,16 @@ impl Board {
     pub(crate) fn open(file: Arc<JobFile>, rank: usize, size: usize) -> Result<Self> {
         let mapping = file.map(JobFile::START, Self::bytes(size))?;
         mapping.commit(0, Self::bytes(size))?;
-        let board =
-            Self { file, rank, size, hosts: Hosts::one(size), mapping, namespace: Identity::own().namespace };
+        let beats_seen = (0..size).map(|_| AtomicU64::new(0)).collect();
+        let board = Self {
+            file,
+            rank,
+            size,
+            hosts: Hosts::one(size),
+            mapping,
+            namespace: Identity::own().namespace,
+            beats_seen,
+        };
         let allowed = sched_getaffinity(None).unwrap_or_default();
         for core in (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)) {
             board.head().cores[core / 64].fetch_or(1 << (core % 64), Relaxed);
@@ -199,6 +209,11 @@ impl Board {
     }
 
     fn has_ended(&self, rank: usize) -> bool {
+        // Spares ranks that wait together from asking the kernel about each other all the time.
+        let beats = self.beats_of(rank);
+        if self.beats_seen[rank].swap(beats, Relaxed) != beats {
+            return false;
+        }
         let record = self.record(rank);
         let pid = Pid::from_raw(record.pid.load(Acquire) as i32);
         let Some(pid) = pid.filter(|_| record.namespace.load(Relaxed) == self.namespace) else {
@@ -208,8 +223,23 @@ impl Board {
             // Readable from the moment it ends, even if its parent has not collected it.
             Ok(process) => {
                 poll(&mut [PollFd::new(&process, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+                    || is_dying(pid)
             }
             Err(_) => test_kill_process(pid) == Err(Errno::SRCH),
         }
     }
+}
+
+/// Whether the process has been killed. It ends only once its memory and devices are released,
+/// which can take seconds.
+fn is_dying(pid: Pid) -> bool {
+    const EXITING: u64 = 4;
+    let stat = std::fs::read_to_string(format!("/proc/{}/stat", pid.as_raw_pid())).unwrap_or_default();
+    // Numbered as in proc_pid_stat(5); the second is a name in brackets, which may hold anything.
+    let field =
+        |number: usize| stat.rsplit_once(") ")?.1.split_whitespace().nth(number - 3)?.parse::<u64>().ok();
+    // With a status of 0, it may be just the main thread that ends. And /proc may be another namespace's.
+    field(9).is_some_and(|flags| flags & EXITING != 0)
+        && field(52).is_some_and(|status| status != 0)
+        && std::fs::read_link("/proc/self").is_ok_and(|own| own == *std::process::id().to_string())
 }

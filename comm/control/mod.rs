@@ -4,6 +4,7 @@
 //! compares, so a mismatch, a death or a cycle ends the wait with an error that names the ranks.
 
 mod board;
+mod deadline;
 mod flights;
 mod hosts;
 mod lanes;

@@ -6,7 +6,8 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::{Duration, Instant};
 use std::{hint, thread};
 
-use super::stall::{CycleSearch, RANKS_SHOWN, Stall};
+use super::deadline::Stopwatch;
+use super::stall::{CycleSearch, Stall};
 use super::watchdog::Supervision;
 use super::{Bell, Board, RankSet, RingControl};
 use crate::device::lock;
@@ -137,30 +138,32 @@ impl Monitor {
             }
         }
         let mut search = CycleSearch::new(&self.board);
-        let mut nap = YIELD_FOR;
+        let (mut nap, mut watch) = (YIELD_FOR, Stopwatch::since(start));
         loop {
-            self.patrol(subject, start.elapsed(), &mut search)?;
+            if let Err(cause) = self.find_fault(subject, watch.lap(), &mut search) {
+                let between_calls = matches!(subject, Subject::Ranks { .. });
+                // A rank may have done its part and ended since the last look.
+                if between_calls && attempt(Duration::ZERO)? {
+                    return Ok(());
+                }
+                // Where no one ring keeps the error, the other ranks hear of it from the board.
+                if between_calls || cause.kind() == ErrorKind::Deadlock {
+                    self.abort(&cause);
+                }
+                return Err(cause);
+            }
             let asleep = Instant::now();
             while let Some(rest) = nap.checked_sub(asleep.elapsed()) {
                 if attempt(rest)? {
                     return Ok(());
                 }
             }
-            // A process that was suspended gets one more look before the deadline is judged.
+            // The last attempt looked before it slept.
             if attempt(Duration::ZERO)? {
                 return Ok(());
             }
             nap = LONGEST_NAP.min(nap * 2);
         }
-    }
-
-    fn patrol(&self, subject: Subject<'_>, waited: Duration, search: &mut CycleSearch<'_>) -> Result<()> {
-        let outcome = self.find_fault(subject, waited, search);
-        // No call can break a cycle, and the other ranks in it must hear of it too.
-        if let Some(cause) = outcome.as_ref().err().filter(|cause| cause.kind() == ErrorKind::Deadlock) {
-            self.abort(cause);
-        }
-        outcome
     }
 
     fn find_fault(&self, subject: Subject<'_>, waited: Duration, search: &mut CycleSearch<'_>) -> Result<()> {
@@ -176,19 +179,20 @@ impl Monitor {
                 let what = || format!("to connect {}", ring.name);
                 self.find_lost_rank(&what, &RankSet::default, true)?;
                 if waited > self.timeout {
-                    return Err(self.timed_out(&format!("waits {}", what()), Vec::new()));
+                    let members = (0..ring.size).filter_map(|position| ring.rank_at(position));
+                    let members: Vec<_> = members.map(|rank| (rank, String::new())).collect();
+                    return Err(self.timed_out(RankSet::default(), &what(), &members));
                 }
             }
             Subject::Ranks { what, lacks, all_needed } => {
                 self.failure.get().map_or(Ok(()), |cause| Err(cause.clone()))?;
                 self.find_lost_rank(what, lacks, all_needed)?;
                 if waited > self.timeout {
-                    let late = lacks().iter().map(|rank| (rank, String::new())).collect();
-                    return Err(self.timed_out(&format!("waits for {} {}", lacks(), what()), late));
+                    return Err(self.timed_out(lacks(), &what(), &[]));
                 }
             }
             Subject::Device(held) if waited > self.timeout && !held() => {
-                return Err(self.timed_out("waits for work on its device", Vec::new()));
+                return Err(self.timed_out(RankSet::default(), "for work on its device", &[]));
             }
             Subject::Job | Subject::Device(_) => {}
         }
@@ -243,48 +247,6 @@ impl Monitor {
         let calls: Vec<_> = waits.iter().map(|(what, lacks)| format!("for {lacks} {what}")).collect();
         let lacks = waits.iter().flat_map(|(_, lacks)| lacks.iter()).collect();
         Some(Stall { lacks, calls: format!("waits {}", calls.join(", and ")), progress })
-    }
-
-    /// The error for a call on `ring` that has reached its deadline.
-    pub(super) fn overdue(&self, ring: &RingControl) -> Error {
-        let (call, mut late) =
-            ring.front().unwrap_or_else(|| (format!("a call on {}", ring.name), RankSet::default()));
-        let mut laggards = ring.laggards();
-        if late.is_empty() {
-            // All have entered the call, so the one at fault is the one that is not waiting in it.
-            let before: Vec<_> =
-                laggards.iter().map(|&(rank, _)| (rank, self.board.beats_of(rank))).collect();
-            thread::sleep(2 * LONGEST_NAP);
-            late.extend(
-                before
-                    .into_iter()
-                    .filter(|&(rank, beats)| self.board.beats_of(rank) == beats)
-                    .map(|(rank, _)| rank),
-            );
-        }
-        laggards.sort_by_key(|(rank, _)| !late.contains(*rank));
-        let whom = if late.is_empty() { String::new() } else { format!(" for {late}") };
-        self.timed_out(&format!("waits{whom} in {call}"), laggards)
-    }
-
-    /// `peers` pairs ranks with what is known of their last call.
-    fn timed_out(&self, own: &str, peers: Vec<(usize, String)>) -> Error {
-        let lines = peers.into_iter().take(RANKS_SHOWN).map(|(rank, last_call)| {
-            let state = match self.board.stall_of(rank) {
-                Some(stall) => stall,
-                None if !self.board.has_joined(rank) => "has not started".to_owned(),
-                None if last_call.is_empty() => "is busy or stopped".to_owned(),
-                None => last_call,
-            };
-            format!("\n  rank {rank} {state}")
-        });
-        error!(
-            Timeout,
-            "timed out after {:?}: rank {} {own}{}",
-            self.timeout,
-            self.board.rank,
-            lines.collect::<String>()
-        )
     }
 
     /// Returns when all ranks have come to the same `purpose`, with the union of their `votes`.

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, fstat, memfd_create};
 use rustix::io::{Errno, retry_on_intr};
+use rustix::process::{Resource, getrlimit};
 
 use super::{Bell, Receipt, Stamp};
 use crate::error::{Error, Result, ensure, error};
@@ -43,7 +44,7 @@ impl JobFile {
     pub(crate) fn create() -> Result<Arc<Self>> {
         let file = memfd_create("ringops", MemfdFlags::CLOEXEC)
             .map_err(|cause| Error::io("make shared memory", cause))?;
-        commit(&file, 0, 1)?;
+        grow(&file, 1)?;
         Self::adopt(file)
     }
 
@@ -63,8 +64,7 @@ impl JobFile {
         let handed_out = unsafe { &*self.first.as_ptr().cast::<AtomicU64>() };
         let granules = (bytes as u64).div_ceil(GRANULE);
         let offset = Self::START + GRANULE * handed_out.fetch_add(granules, Ordering::Relaxed);
-        // Unlike truncation, this can only grow the file, so ranks may race.
-        commit(&self.file, offset + bytes as u64 - 1, 1)?;
+        grow(&self.file, offset + bytes as u64)?;
         Ok(offset)
     }
 
@@ -83,6 +83,18 @@ impl JobFile {
 fn map(file: &OwnedFd, offset: u64, bytes: usize) -> Result<MmapRaw> {
     let pages = MmapOptions::new().offset(offset).len(bytes).map_raw(file);
     pages.map_err(|cause| Error::io(format_args!("map {bytes} bytes of shared memory"), cause))
+}
+
+/// Unlike truncation, this never shrinks the file, so ranks may race.
+fn grow(file: &OwnedFd, size: u64) -> Result<()> {
+    // Past this limit, the kernel would end the process with SIGXFSZ.
+    if let Some(limit) = getrlimit(Resource::Fsize).current.filter(|&limit| limit < size) {
+        return Err(error!(
+            OutOfMemory,
+            "cannot grow shared memory to {size} bytes: the file size limit (ulimit -f) is {limit} bytes"
+        ));
+    }
+    commit(file, size - 1, 1)
 }
 
 fn commit(file: &OwnedFd, offset: u64, bytes: usize) -> Result<()> {

@@ -25,6 +25,12 @@ pub(super) struct StallRecord {
     calls: Note<500>,
 }
 
+impl StallRecord {
+    fn lacks(&self) -> RankSet {
+        RankSet(self.lacks.each_ref().map(|word| word.load(Relaxed)))
+    }
+}
+
 /// What a stalled rank is stalled on.
 #[derive(PartialEq)]
 pub(super) struct Stall {
@@ -56,7 +62,7 @@ impl<'a> CycleSearch<'a> {
     /// Posts this rank's state, and returns the cycle once it is certain.
     pub(super) fn look(&mut self, stall: Option<Stall>) -> Option<Error> {
         self.post(stall);
-        self.board.record(self.board.rank).stall.beats.fetch_add(1, SeqCst);
+        self.board.beat();
         let seen = self.dependencies().unwrap_or_default();
         let same =
             |(now, before): (&Sighting, &Sighting)| (now.rank, now.epoch) == (before.rank, before.epoch);
@@ -95,7 +101,7 @@ impl<'a> CycleSearch<'a> {
                 return None;
             }
             sightings.push(Sighting { rank, epoch, beats });
-            for lacked in RankSet(record.lacks.each_ref().map(|word| word.load(Relaxed))).iter() {
+            for lacked in record.lacks().iter() {
                 if !ranks.contains(&lacked) {
                     ranks.push(lacked);
                 }
@@ -122,10 +128,14 @@ impl Drop for CycleSearch<'_> {
 }
 
 impl Board {
-    /// What a rank says that it waits for, if it is stalled.
-    pub(super) fn stall_of(&self, rank: usize) -> Option<String> {
+    /// Whom a rank says that it waits for, and in what, if it is stalled.
+    pub(super) fn stall_of(&self, rank: usize) -> Option<(RankSet, String)> {
         let record = &self.record(rank).stall;
-        (record.epoch.load(SeqCst) % 2 == 1).then(|| record.calls.read())
+        (record.epoch.load(SeqCst) % 2 == 1).then(|| (record.lacks(), record.calls.read()))
+    }
+
+    pub(super) fn beat(&self) {
+        self.record(self.rank).stall.beats.fetch_add(1, SeqCst);
     }
 
     /// Grows while the rank is in a long wait, and stands still if it is stopped or elsewhere.

@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use super::deadline::Stopwatch;
 use super::flights::{Flights, Marker};
 use super::{Monitor, RingControl, Subject};
 use crate::device::{Event, HostJob, Stream, lock};
@@ -28,8 +29,8 @@ pub(super) struct Supervision {
 #[derive(Default)]
 struct State {
     flights: Flights,
-    /// The count of retired calls, and since when it has stood still with calls in flight.
-    standstill: Option<(u64, Instant)>,
+    /// The count of retired calls, and how long it has stood still with calls in flight.
+    standstill: Option<(u64, Stopwatch)>,
     /// Why calls in flight were abandoned, until a wait has returned it.
     unreported: Option<Error>,
 }
@@ -83,15 +84,16 @@ impl Monitor {
             let mut state = lock(&self.devices.state);
             state.flights.retire()?;
             let retired = state.flights.retired;
-            let since = state
+            let mut watch = state
                 .standstill
                 .filter(|(before, _)| *before == retired)
-                .map_or_else(Instant::now, |(_, since)| since);
-            state.standstill = (!state.flights.is_empty()).then_some((retired, since));
+                .map_or_else(|| Stopwatch::since(Instant::now()), |(_, watch)| watch);
+            let waited = watch.lap();
+            state.standstill = (!state.flights.is_empty()).then_some((retired, watch));
             let oldest = state.flights.rings().into_iter().next();
             drop(state);
             oldest
-                .filter(|_| since.elapsed() > self.timeout)
+                .filter(|_| waited > self.timeout)
                 .map_or(Ok(()), |ring| Err(ring.fail(self.overdue(&ring))))
         });
         if let Err(cause) = outcome {

@@ -96,8 +96,8 @@ impl NcclEngine {
     fn is_settled(&self) -> Result<bool> {
         let mut status = SUCCESS;
         // SAFETY: the communicator lives.
-        self.nccl
-            .check(unsafe { (self.nccl.ncclCommGetAsyncError)(self.comm as ncclComm_t, &mut status) })?;
+        let asked = unsafe { (self.nccl.ncclCommGetAsyncError)(self.comm as ncclComm_t, &mut status) };
+        self.nccl.check(asked)?;
         self.nccl.check(status)
     }
 

@@ -1,0 +1,89 @@
+//! How long a wait has lasted, and whom it names at its deadline.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use super::stall::RANKS_SHOWN;
+use super::{Monitor, RankSet, RingControl};
+use crate::error::{Error, error};
+
+/// A waiter looks far more often than this, unless it is suspended.
+const LONGEST_LAP: Duration = Duration::from_millis(500);
+/// A rank that stays silent for this many pauses is in no wait.
+const PAUSES: u32 = 20;
+const PAUSE: Duration = Duration::from_millis(10);
+
+/// Leaves out time that this process spent suspended, so that a job survives Ctrl-Z.
+#[derive(Clone, Copy)]
+pub(super) struct Stopwatch {
+    last_lap: Instant,
+    total: Duration,
+}
+
+impl Stopwatch {
+    pub(super) fn since(start: Instant) -> Self {
+        Self { last_lap: start, total: Duration::ZERO }
+    }
+
+    /// The time so far.
+    pub(super) fn lap(&mut self) -> Duration {
+        let now = Instant::now();
+        self.total += LONGEST_LAP.min(now - std::mem::replace(&mut self.last_lap, now));
+        self.total
+    }
+}
+
+impl Monitor {
+    /// The error for a call on `ring` that has reached its deadline.
+    pub(super) fn overdue(&self, ring: &RingControl) -> Error {
+        let (call, late) =
+            ring.front().unwrap_or_else(|| (format!("a call on {}", ring.name), RankSet::default()));
+        self.timed_out(late, &format!("in {call}"), &ring.laggards())
+    }
+
+    /// `what` completes "waits for rank 1 ...". `peers` pairs the ranks that take part with their
+    /// last call, where that is known. If none is `late`, those that do not wait too are at fault.
+    pub(super) fn timed_out(&self, mut late: RankSet, what: &str, peers: &[(usize, String)]) -> Error {
+        let board = &self.board;
+        let silent = self.silent_ranks();
+        let peer_ranks = peers.iter().map(|&(rank, _)| rank);
+        if late.is_empty() {
+            late.extend(peer_ranks.clone().filter(|&rank| silent.contains(rank)));
+        }
+        // A late rank may wait for others in turn, and the cause is at the end of that chain.
+        let stall_of = |rank| board.stall_of(rank).filter(|_| !silent.contains(rank));
+        let (mut involved, mut before) = (late.iter().chain(peer_ranks).collect(), RankSet::default());
+        while involved != before {
+            before = involved;
+            involved.extend(before.iter().filter_map(stall_of).flat_map(|(lacks, _)| lacks.iter()));
+        }
+        let mut shown: Vec<_> = involved.iter().filter(|&rank| rank != board.rank).collect();
+        shown.sort_by_key(|&rank| (!silent.contains(rank), !late.contains(rank)));
+        let lines = shown.into_iter().take(RANKS_SHOWN).map(|rank| {
+            let last_call = peers.iter().find(|(peer, call)| *peer == rank && !call.is_empty());
+            let state = match (stall_of(rank), silent.contains(rank), last_call) {
+                _ if !board.has_joined(rank) => "has not started".to_owned(),
+                (Some((_, calls)), ..) => calls,
+                (None, true, Some((_, call))) => format!("is busy or stopped; it {call}"),
+                (None, true, None) => "is busy or stopped".to_owned(),
+                (None, false, Some((_, call))) => format!("waits too; it {call}"),
+                (None, false, None) => "waits too".to_owned(),
+            };
+            format!("\n  rank {rank} {state}")
+        });
+        let whom = if late.is_empty() { String::new() } else { format!(" for {late}") };
+        let (timeout, rank, lines) = (self.timeout, board.rank, lines.collect::<String>());
+        error!(Timeout, "timed out after {timeout:?}: rank {rank} waits{whom} {what}{lines}")
+    }
+
+    /// The ranks that are in no wait. This one keeps beating, since others listen at the same time.
+    fn silent_ranks(&self) -> RankSet {
+        let board = &self.board;
+        let before: Vec<_> = (0..board.size).map(|rank| board.beats_of(rank)).collect();
+        for _ in 0..PAUSES {
+            board.beat();
+            thread::sleep(PAUSE);
+        }
+        (0..board.size).filter(|&rank| board.beats_of(rank) == before[rank]).collect()
+    }
+}
