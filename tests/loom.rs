@@ -1,0 +1,192 @@
+//! Model-checks the shared-memory signalling, `comm/control/signal.rs`, as it is.
+//!
+//! A slot's data is a loom cell, so any access that the signals do not order is reported. Sleeps
+//! have no time limit here, so a lost wake-up is a deadlock.
+
+#[path = "../comm/control/signal.rs"]
+mod signal;
+
+/// Stands in for `comm/control/sync.rs`.
+mod sync {
+    use std::sync::atomic::Ordering::Relaxed;
+    use std::time::Duration;
+
+    pub use loom::sync::atomic::{AtomicU32, AtomicU64, fence};
+    use loom::sync::{Condvar, Mutex};
+
+    loom::lazy_static! {
+        pub static ref FUTEX: (Mutex<()>, Condvar) = Default::default();
+    }
+
+    pub fn sleep(word: &AtomicU32, expected: u32, _limit: Duration) {
+        let queue = FUTEX.0.lock().unwrap();
+        if word.load(Relaxed) == expected {
+            drop(FUTEX.1.wait(queue));
+        }
+    }
+
+    pub fn wake_all(_word: &AtomicU32) {
+        let _queue = FUTEX.0.lock().unwrap();
+        FUTEX.1.notify_all();
+    }
+}
+
+use std::convert::Infallible;
+use std::rc::Rc;
+use std::time::Duration;
+
+use loom::cell::Cell;
+use signal::{Bell, CHANNEL_SLOTS, COLLECTIVE_SLOTS, Inflow, Outflow, Receipt, Stamp, Steps};
+
+const DIGEST: u64 = 0x5eed << 32;
+
+#[derive(Default)]
+struct Slot {
+    stamp: Stamp,
+    data: Cell<u64>,
+}
+
+/// What the ranks share. Slots and receipts are indexed by the rank that writes them.
+#[derive(Default)]
+struct Memory {
+    bell: Bell,
+    collectives: [[Slot; COLLECTIVE_SLOTS]; 2],
+    channels: [[Slot; CHANNEL_SLOTS]; 2],
+    receipts: [Receipt; 2],
+}
+
+impl Memory {
+    /// As the monitor waits: it rings for what this rank has published, and then sleeps.
+    fn wait(&self, mut ready: impl FnMut() -> bool) {
+        if !ready() {
+            self.bell.ring();
+            while !self.bell.sleep(Duration::MAX, &mut ready) {}
+        }
+    }
+}
+
+/// Runs `rank` on `size` threads, in every order that has at most so many preemptions.
+fn explore(size: usize, preemptions: usize, rank: fn(&Memory, usize)) {
+    let mut model = loom::model::Builder::new();
+    model.preemption_bound = Some(preemptions);
+    model.check(move || {
+        // Its first use would order the threads.
+        let _ = &*sync::FUTEX;
+        let memory = Rc::new(Memory::default());
+        let start = |other| {
+            let memory = Rc::clone(&memory);
+            loom::thread::spawn(move || rank(&memory, other))
+        };
+        let others: Vec<_> = (1..size).map(start).collect();
+        rank(&memory, 0);
+        others.into_iter().for_each(|other| other.join().unwrap());
+    });
+}
+
+#[test]
+fn no_sleeper_misses_what_was_published() {
+    explore(3, 2, |memory, rank| {
+        let slot = &memory.collectives[0][0];
+        if rank == 0 {
+            slot.data.set(7);
+            slot.stamp.publish(1, DIGEST);
+            memory.bell.ring();
+        } else {
+            while !memory.bell.sleep(Duration::MAX, || slot.stamp.shows(1, DIGEST)) {}
+            assert_eq!(slot.data.get(), 7);
+            assert!(!slot.stamp.shows(1, 2 * DIGEST) && !slot.stamp.shows(2, DIGEST));
+        }
+    });
+}
+
+#[test]
+fn a_collective_reuses_a_slot_only_after_its_reader() {
+    explore(2, 2, |memory, rank| {
+        let value = |rank: usize, step: u64| 10 * step + rank as u64;
+        let post = |_, step| {
+            let slot = &memory.collectives[rank][Steps::slot(step)];
+            slot.data.set(value(rank, step));
+            slot.stamp.publish(step, DIGEST);
+        };
+        let collect = |_, step| {
+            let slot = &memory.collectives[1 - rank][Steps::slot(step)];
+            memory.wait(|| slot.stamp.shows(step, DIGEST));
+            memory.bell.ring();
+            assert_eq!(slot.data.get(), value(1 - rank, step));
+            Ok::<(), Infallible>(())
+        };
+        let mut steps = Steps::default();
+        for count in [COLLECTIVE_SLOTS + 1, 1] {
+            let Ok(()) = steps.pipeline(count, post, collect);
+        }
+    });
+}
+
+/// One rank's ends of the channels to and from the other.
+struct Link<'a> {
+    memory: &'a Memory,
+    rank: usize,
+    outflow: Outflow,
+    inflow: Inflow,
+}
+
+impl<'a> Link<'a> {
+    fn new(memory: &'a Memory, rank: usize) -> Self {
+        Self { memory, rank, outflow: Outflow::default(), inflow: Inflow::default() }
+    }
+
+    fn send(&mut self, value: u64) {
+        let (memory, mut free) = (self.memory, None);
+        memory.wait(|| {
+            free = self.outflow.free_slot(&memory.receipts[1 - self.rank]);
+            free.is_some()
+        });
+        let slot = &memory.channels[self.rank][free.unwrap()];
+        slot.data.set(value);
+        self.outflow.publish(&slot.stamp, DIGEST, &self.inflow);
+    }
+
+    fn receive(&mut self) -> u64 {
+        let slot = &self.memory.channels[1 - self.rank][self.inflow.slot()];
+        self.memory.wait(|| self.inflow.has_arrived(&slot.stamp, DIGEST));
+        let value = slot.data.get();
+        self.inflow.take(&slot.stamp, &self.memory.receipts[self.rank], &mut self.outflow);
+        value
+    }
+
+    fn drain(&mut self) {
+        self.memory.bell.ring();
+        self.memory.wait(|| self.outflow.is_drained(&self.memory.receipts[1 - self.rank]));
+    }
+}
+
+/// One more than a channel holds.
+const MESSAGES: u64 = CHANNEL_SLOTS as u64 + 1;
+
+#[test]
+fn a_receipt_frees_a_channels_slot() {
+    explore(2, 2, |memory, rank| {
+        let mut link = Link::new(memory, rank);
+        for message in 1..=MESSAGES {
+            if rank == 0 { link.send(message) } else { assert_eq!(link.receive(), message) }
+        }
+        link.drain();
+    });
+}
+
+#[test]
+fn a_reply_frees_a_channels_slot() {
+    explore(2, 2, |memory, rank| {
+        let mut link = Link::new(memory, rank);
+        if rank == 0 {
+            (1..MESSAGES).for_each(|message| link.send(message));
+            assert_eq!(link.receive(), 10);
+            link.send(MESSAGES);
+        } else {
+            let first = link.receive();
+            link.send(10 * first);
+            (2..=MESSAGES).for_each(|message| assert_eq!(link.receive(), message));
+        }
+        link.drain();
+    });
+}
