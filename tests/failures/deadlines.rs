@@ -1,0 +1,76 @@
+//! Ranks that live but do not come.
+
+use std::sync::Barrier;
+use std::thread;
+use std::time::Duration;
+
+use ringops::{ErrorKind, Reduction, Result, Ring, RuntimeOptions};
+use rustix::process::Signal;
+
+use crate::puppets::{Puppets, await_cue, say, send_signal};
+use crate::{assert_fails, under_both_flags};
+
+const DEADLINE: Duration = Duration::from_secs(2);
+
+/// After one all-reduce, the last rank is busy until all others have failed in `call`.
+fn assert_last_rank_is_late(size: usize, call: fn(&Ring<'_>) -> Result<()>, parts: &[&str]) {
+    let all_have_failed = Barrier::new(size);
+    let outcomes = under_both_flags(size, |options| {
+        let runtime = options.timeout(DEADLINE).start().unwrap();
+        let ring = runtime.world().unwrap();
+        ring.all_reduce(&mut [0.5_f32; 3][..], Reduction::Min).unwrap();
+        let outcome = (runtime.rank() + 1 < size).then(|| call(&ring));
+        all_have_failed.wait();
+        outcome.unwrap_or_else(|| ring.barrier())
+    });
+    outcomes.into_iter().for_each(|outcome| assert_fails(outcome, ErrorKind::Timeout, parts));
+}
+
+#[test]
+fn a_slow_rank_is_named_with_its_last_call() {
+    let parts = [
+        "timed out after 2s",
+        "waits for rank 2 in barrier on ring 0",
+        "rank 2 is busy or stopped; it last finished all_reduce(min) of 3 float32 on ring 0",
+    ];
+    assert_last_rank_is_late(3, |ring| ring.barrier(), &parts);
+}
+
+#[test]
+fn a_chain_of_waits_is_followed_to_its_end() {
+    let parts = ["rank 3 waits for rank 4 in recv of 1 uint8", "rank 4 is busy or stopped"];
+    assert_last_rank_is_late(5, |ring| ring.recv(&mut [0_u8][..], ring.rank() + 1), &parts);
+}
+
+#[test]
+fn a_rank_that_never_starts_is_named() {
+    for (rank, options) in RuntimeOptions::local_job(2).unwrap().into_iter().enumerate() {
+        let absent = format!("waits for rank {} to start the job", 1 - rank);
+        let outcome = options.timeout(Duration::from_millis(50)).start();
+        assert_fails(outcome, ErrorKind::Timeout, &[&absent, "has not started"]);
+    }
+}
+
+#[test]
+fn time_that_a_job_spends_suspended_does_not_count() {
+    let rank = |options: RuntimeOptions| {
+        let runtime = options.timeout(DEADLINE).start().unwrap();
+        let ring = runtime.world().unwrap();
+        say(());
+        if runtime.rank() == 1 {
+            await_cue();
+        }
+        say(ring.barrier());
+    };
+    let Some(mut ranks) = Puppets::spawn(2, false, rank) else { return };
+    let pause = || thread::sleep(Duration::from_millis(50));
+    ranks.cue(0..2);
+    (0..2).for_each(|rank| ranks.hear(rank));
+    pause();
+    (0..2).for_each(|rank| send_signal(ranks.pid(rank), Signal::STOP));
+    thread::sleep(DEADLINE + DEADLINE / 10);
+    (0..2).for_each(|rank| send_signal(ranks.pid(rank), Signal::CONT));
+    pause();
+    ranks.cue([1]);
+    (0..2).for_each(|rank| ranks.hear::<Result<()>>(rank).unwrap());
+}

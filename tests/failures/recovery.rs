@@ -1,0 +1,121 @@
+//! What is usable after a failure, and how a failed rank ends.
+
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::Barrier;
+use std::time::Instant;
+
+use ringops::{DType, Error, ErrorKind, Place, Reduction, Result, Runtime};
+
+use crate::support::{TIMEOUT, on_bare_ranks};
+use crate::{assert_fails, under_both_flags};
+
+/// Makes the ring unless it exists, and sums `count` copies of each member's rank plus one.
+fn sum_on(runtime: &Runtime, ring_id: u32, members: &[usize], count: usize) -> Result<Vec<i32>> {
+    runtime.create_ring(ring_id, members)?;
+    let mut data = vec![runtime.rank() as i32 + 1; count];
+    runtime.ring(ring_id)?.all_reduce(&mut data[..], Reduction::Sum).map(|()| data)
+}
+
+#[test]
+fn a_failed_ring_stays_failed_until_it_is_made_again() {
+    let both = Barrier::new(2);
+    on_bare_ranks(Place::Cpu, 2, |runtime| {
+        let sum = |ring_id, count| sum_on(runtime, ring_id, &[0, 1], count);
+        assert_eq!([sum(0, 1).unwrap(), sum(1, 1).unwrap()], [[3], [3]]);
+        let first = sum(1, 1 + runtime.rank()).unwrap_err().to_string();
+        assert_fails(sum(1, 1), ErrorKind::Mismatch, &[&first]);
+        assert_fails(runtime.finish(), ErrorKind::Mismatch, &[&first]);
+        assert_eq!(sum(0, 2).unwrap(), [3, 3]);
+        runtime.destroy_ring(1);
+        assert_eq!(sum(1, 1).unwrap(), [3]);
+        runtime.finish().unwrap();
+        both.wait();
+    });
+}
+
+#[test]
+fn a_ring_outlives_ranks_that_are_not_in_it() {
+    let (made, done) = (Barrier::new(3), Barrier::new(2));
+    under_both_flags(3, |options| {
+        let runtime = options.start().unwrap();
+        let ring = runtime.world().unwrap();
+        if runtime.rank() == 2 {
+            made.wait();
+            return runtime.abort(&Error::new(ErrorKind::Io, "the disk is full"));
+        }
+        sum_on(&runtime, 1, &[0, 1], 1).unwrap();
+        made.wait();
+        assert_fails(ring.barrier(), ErrorKind::PeerLost, &["rank 2 failed: the disk is full"]);
+        assert_eq!(sum_on(&runtime, 1, &[0, 1], 2).unwrap(), [3, 3]);
+        done.wait();
+    });
+}
+
+#[test]
+fn a_rank_that_leaves_or_panics_is_named() {
+    type Wait = fn(&Runtime) -> Result<()>;
+    let waits: [Wait; 3] =
+        [|runtime| runtime.ring(0)?.barrier(), |runtime| runtime.create_ring(1, &[0, 1, 2]), Runtime::finish];
+    for (wait, leaver) in waits.into_iter().flat_map(|wait| (0..3).map(move |rank| (wait, rank))) {
+        for (panics, how) in [(false, ["left the job", "closed the ring"].as_slice()), (true, &["panicked"])]
+        {
+            let errors = under_both_flags(3, |options| {
+                let runtime = options.start().unwrap();
+                let made = runtime.world().map(drop);
+                if runtime.rank() != leaver {
+                    return made.and_then(|()| wait(&runtime)).err();
+                }
+                let _ = panic::catch_unwind(AssertUnwindSafe(move || {
+                    let _dropped_either_way = runtime;
+                    if panics {
+                        panic::resume_unwind(Box::new(()));
+                    }
+                }));
+                None
+            });
+            let names_it = |error: &&Error| {
+                how.iter().any(|how| error.to_string().starts_with(&format!("rank {leaver} {how}")))
+            };
+            assert_eq!(errors.iter().flatten().filter(names_it).count(), 4, "{errors:?}");
+        }
+    }
+}
+
+#[test]
+fn survivors_that_leave_pass_the_first_cause_on() {
+    let rank_0_has_left = Barrier::new(2);
+    under_both_flags(3, |options| {
+        let runtime = options.start().unwrap();
+        if runtime.rank() == 0 {
+            assert_fails(runtime.create_ring(1, &[0, 2]), ErrorKind::PeerLost, &["rank 2 left the job"]);
+            drop(runtime);
+            rank_0_has_left.wait();
+        } else if runtime.rank() == 1 {
+            rank_0_has_left.wait();
+            assert_fails(runtime.create_ring(2, &[0, 1]), ErrorKind::PeerLost, &["rank 2 left the job"]);
+        }
+    });
+}
+
+#[test]
+fn dropping_a_failed_runtime_waits_for_nobody() {
+    for order in [[1, 2], [2, 1]] {
+        let both = Barrier::new(2);
+        let times = under_both_flags(2, |options| {
+            let runtime = options.start().unwrap();
+            let group = runtime.new_group(&[0, 1]).unwrap();
+            order.iter().for_each(|&ring_id| drop(sum_on(&runtime, ring_id, &[0, 1], 1).unwrap()));
+            sum_on(&runtime, 1, &[0, 1], 1 + runtime.rank()).unwrap_err();
+            let start = Instant::now();
+            if runtime.rank() == 0 {
+                // Nothing will ever be sent, and rank 1 stays until this one has gone.
+                std::mem::forget(group.recv(DType::F32, &[1], 1).unwrap());
+                drop(group);
+                drop(runtime);
+            }
+            both.wait();
+            start.elapsed()
+        });
+        assert!(times.iter().all(|&time| time < TIMEOUT / 2), "{times:?}");
+    }
+}
