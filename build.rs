@@ -1,4 +1,5 @@
-//! Embeds the CUDA sources with their digests, for NVRTC to compile at run time.
+//! Embeds the CUDA sources with their digests, for NVRTC to compile at run time, and builds the
+//! bridge to Gloo if that is asked for.
 
 use std::error::Error;
 use std::fmt::Write;
@@ -21,7 +22,18 @@ fn files(extension: &str) -> std::io::Result<Vec<(String, String)>> {
     Ok(files)
 }
 
+#[cfg(feature = "gloo")]
+fn build_gloo_bridge() -> Result<(), String> {
+    const BRIDGE: &str = "comm/engine/gloo/bridge.cc";
+    println!("cargo::rerun-if-changed={BRIDGE}");
+    let built = cc::Build::new().cpp(true).std("c++17").file(BRIDGE).try_compile("gloo_bridge");
+    println!("cargo::rustc-link-lib=gloo");
+    built.map_err(|cause| format!("the feature `gloo` needs a C++ compiler and libgloo-dev: {cause}"))
+}
+
 fn main() -> Result<(), Box<dyn Error>> {
+    #[cfg(feature = "gloo")]
+    build_gloo_bridge()?;
     println!("cargo::rerun-if-changed={FOLDER}");
     let headers = files("cuh")?;
     let mut code = String::from("const HEADERS: &[(&std::ffi::CStr, &std::ffi::CStr)] = &[");

@@ -1,8 +1,9 @@
 //! What only benchmarks, bindings and fuzz targets need. It is outside the compatibility promise.
 
+use crate::comm::control::Hosts;
 use crate::error::list;
 pub use crate::kernels::cpu::reduce::reduce_slices;
-use crate::{OpDef, Program, Registry, Result};
+use crate::{OpDef, Program, Registry, Result, RuntimeOptions};
 
 /// Reads a program as [`Program::load`] would from a file with this extension and these contents.
 pub fn parse_program(extension: &str, bytes: &[u8]) -> Result<Program> {
@@ -43,4 +44,10 @@ pub fn operator_rows() -> String {
         )
     };
     Registry::builtin().iter().map(row).collect()
+}
+
+/// Makes the engines of a job on this host act as if each rank lay on the host that `of_rank` gives.
+pub fn pretend_hosts(mut options: RuntimeOptions, of_rank: &[u16]) -> RuntimeOptions {
+    options.pretended_hosts = Some(Hosts::new(of_rank.to_vec(), std::net::Ipv4Addr::LOCALHOST.into()));
+    options
 }

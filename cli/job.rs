@@ -25,7 +25,8 @@ pub(super) struct Job {
     /// Where tensors live; ranks take the GPUs in turn
     #[arg(long, value_enum, default_value_t = DeviceKind::Cpu)]
     pub(super) device: DeviceKind,
-    /// What moves the data [default: shm on cpu, nccl on cuda]
+    /// What moves the data: shm, gloo or nccl [default: on cpu, shm within a host and gloo between
+    /// hosts; on cuda, nccl]
     #[arg(long, value_name = "NAME")]
     engine: Option<String>,
     /// How long any wait may go without progress [default: 300]

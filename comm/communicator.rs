@@ -8,6 +8,7 @@ use super::Roster;
 use super::control::{
     Abortable, CallKind, LANE_DEPTH, Label, Lane, Monitor, RankSet, RingControl, Signature, Subject,
 };
+use super::engine::rank_order::RankOrder;
 use super::engine::{Backend, Call, Engine, Transfer};
 use crate::device::{Stream, lock};
 use crate::error::{Result, ensure, error};
@@ -56,11 +57,18 @@ pub(super) struct Origin<'a> {
 }
 
 impl Communicator {
-    /// A ring's id: where its control lies, its size, and the engine's own id.
-    pub(super) fn unique_id(monitor: &Monitor, backend: &dyn Backend, size: usize) -> Result<Vec<u8>> {
+    /// A ring's id: where its control lies, its size, whether it must reduce in rank order, and the
+    /// engine's own id.
+    pub(super) fn unique_id(
+        monitor: &Monitor,
+        backend: &dyn Backend,
+        size: usize,
+        in_rank_order: bool,
+    ) -> Result<Vec<u8>> {
         check_position(monitor, 0, size)?;
         let control = monitor.board.file.reserve(RingControl::bytes(size))?;
-        Ok([&control.to_le_bytes(), &size.to_le_bytes(), &backend.unique_id(size)?[..]].concat())
+        let header = [control, size as u64, in_rank_order.into()];
+        Ok([bytemuck::bytes_of(&header), &backend.unique_id(size)?].concat())
     }
 
     /// Returns once every member has joined.
@@ -74,9 +82,9 @@ impl Communicator {
         let &Roster { position, size, .. } = roster;
         check_position(monitor, position, size)?;
         let (header, engine_id) = id
-            .split_first_chunk::<16>()
+            .split_first_chunk::<24>()
             .ok_or_else(|| error!(Invalid, "{} bytes are no ring's id", id.len()))?;
-        let [offset, made_for]: [u64; 2] = bytemuck::cast(*header);
+        let [offset, made_for, in_rank_order]: [u64; 3] = bytemuck::cast(*header);
         if made_for != size as u64 {
             let (name, rank) = (&roster.name, monitor.board.rank);
             return Err(error!(
@@ -110,13 +118,11 @@ impl Communicator {
             control.check()?;
         }
 
-        let subject = Subject::Connecting(&control);
-        let engine = backend.connect(
-            &Call { stream: &calc, monitor, subject, digest: None },
-            engine_id,
-            position,
-            size,
-        );
+        let call = Call { stream: &calc, monitor, subject: Subject::Connecting(&control), digest: None };
+        let mut engine = backend.connect(&call, engine_id, position, size);
+        if in_rank_order != 0 {
+            engine = engine.and_then(|engine| RankOrder::impose(engine, &call, position, size));
+        }
         let engine = Some(engine.map_err(|cause| monitor.blame(&control, cause))?);
         let state = Arc::new(Mutex::new(State { engine, calls: 0, last_stream: None }));
         let _ = control.engine.set(Arc::downgrade(&state) as Weak<dyn Abortable>);

@@ -6,8 +6,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::control::{Board, Hosts};
 use super::engine::nccl::NcclBackend;
 use super::engine::shm::ShmBackend;
+use super::engine::spanning::{self, SharedStore, SpanningBackend};
 use super::store::{Seat, join};
 use super::{Backend, Runtime};
 use crate::device::cuda::CudaDevice;
@@ -27,6 +29,8 @@ pub struct RuntimeOptions {
     flags: Option<Flags>,
     devices: Devices,
     engines: BTreeMap<String, Arc<dyn Backend>>,
+    /// Hosts for the engines to assume, so that threads can test a job that spans several.
+    pub(crate) pretended_hosts: Option<Hosts>,
 }
 
 /// Other vendors' devices, by name.
@@ -73,8 +77,8 @@ impl RuntimeOptions {
     }
 
     fn seated(seat: Seat) -> Self {
-        let (place, engine, flags, devices, engines) = Default::default();
-        Self { seat, place, engine, timeout: Self::DEFAULT_TIMEOUT, flags, devices, engines }
+        let (place, engine, flags, devices, engines, pretended_hosts) = Default::default();
+        Self { seat, place, engine, timeout: Self::DEFAULT_TIMEOUT, flags, devices, engines, pretended_hosts }
     }
 
     /// This rank's number in the job.
@@ -94,8 +98,9 @@ impl RuntimeOptions {
         self
     }
 
-    /// The engine's name. The default is `shm` on the CPU, `nccl` on a GPU, and on another
-    /// vendor's device the engine that has the device's name.
+    /// The engine's name. On the CPU the default is `shm` within a host and `gloo` between hosts,
+    /// and naming either uses it alone. On a GPU it is `nccl`, and on another vendor's device the
+    /// engine that has the device's name.
     #[must_use]
     pub fn engine(mut self, name: impl Into<String>) -> Self {
         self.engine = Some(name.into());
@@ -137,36 +142,54 @@ impl RuntimeOptions {
     /// Joins the job. Returns once all its ranks have, and agree on the settings.
     pub fn start(self) -> Result<Runtime> {
         let flags = self.flags.map_or_else(Flags::from_env, Ok)?;
-        let native_engine = match self.place {
+        let mut settings = vec![("the engine".to_owned(), self.engine_name().to_owned())];
+        settings.extend(Flag::all().map(|flag| (flag.name().to_owned(), flags.get(flag).to_string())));
+        let (monitor, store) = join(&self.seat, settings, self.timeout)?;
+        let store = Arc::new(store);
+
+        let opened = self
+            .devices
+            .open(self.place)
+            .and_then(|calc| Ok((calc, self.backend(&monitor.board, store.clone())?)));
+        let (calc, backend) = opened.inspect_err(|cause| monitor.abort(cause))?;
+        Ok(Runtime::assemble(monitor, store, flags, backend, self.devices, calc))
+    }
+
+    fn engine_name(&self) -> &str {
+        self.engine.as_deref().unwrap_or(match self.place {
             Place::Cpu => "shm",
             Place::Cuda(_) => "nccl",
             Place::Custom(name, _) => name,
-        };
-        let engine = self.engine.as_deref().unwrap_or(native_engine);
-        let mut settings = vec![("the engine".to_owned(), engine.to_owned())];
-        settings.extend(Flag::all().map(|flag| (flag.name().to_owned(), flags.get(flag).to_string())));
-        let (monitor, store) = join(&self.seat, settings, self.timeout)?;
+        })
+    }
 
-        let opened = self.devices.open(self.place).and_then(|calc| {
-            let backend: Arc<dyn Backend> = match (self.engines.get(engine), engine) {
-                (Some(registered), _) => Arc::clone(registered),
-                (None, "shm" | "nccl") => {
-                    ensure!(engine == native_engine, "the {engine} engine does not run on {}", self.place);
-                    if engine == "shm" {
-                        Arc::new(ShmBackend(Arc::clone(&monitor.board.file)))
-                    } else {
-                        Arc::new(NcclBackend::open()?)
+    fn backend(&self, board: &Board, store: SharedStore) -> Result<Arc<dyn Backend>> {
+        const BUILT_IN: [&str; 3] = ["shm", "gloo", "nccl"];
+        let (engine, hosts) = (self.engine_name(), self.pretended_hosts.as_ref().unwrap_or(&board.hosts));
+        if let Some(registered) = self.engines.get(engine) {
+            return Ok(Arc::clone(registered));
+        }
+        let shm = || Arc::new(ShmBackend(Arc::clone(&board.file)));
+        Ok(match (engine, self.place) {
+            ("shm", Place::Cpu) if hosts.count() == 1 => shm(),
+            ("shm", Place::Cpu) => {
+                let far = match self.engine {
+                    None => spanning::gloo(hosts),
+                    Some(_) => {
+                        Err(error!(Invalid, "the shm engine stays on one host; name no engine, or gloo"))
                     }
-                }
-                (None, _) => {
-                    let known =
-                        list(["shm", "nccl"].into_iter().chain(self.engines.keys().map(String::as_str)));
-                    return Err(error!(Unavailable, "there is no engine `{engine}`; there are {known}"));
-                }
-            };
-            Ok((calc, backend))
-        });
-        let (calc, backend) = opened.inspect_err(|cause| monitor.abort(cause))?;
-        Ok(Runtime::assemble(monitor, store, flags, backend, self.devices, calc))
+                };
+                Arc::new(SpanningBackend::new(Some((shm(), hosts.clone())), far, store, board.rank))
+            }
+            ("gloo", Place::Cpu) => {
+                Arc::new(SpanningBackend::new(None, Ok(spanning::gloo(hosts)?), store, board.rank))
+            }
+            ("nccl", Place::Cuda(_)) => Arc::new(NcclBackend::open()?),
+            _ => {
+                ensure!(!BUILT_IN.contains(&engine), "the {engine} engine does not run on {}", self.place);
+                let known = list(BUILT_IN.into_iter().chain(self.engines.keys().map(String::as_str)));
+                return Err(error!(Unavailable, "there is no engine `{engine}`; there are {known}"));
+            }
+        })
     }
 }

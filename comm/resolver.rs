@@ -195,7 +195,7 @@ impl Runtime {
     }
 
     pub(super) fn unique_id(&self, size: usize) -> Result<Vec<u8>> {
-        Communicator::unique_id(&self.monitor, &*self.backend, size)
+        Communicator::unique_id(&self.monitor, &*self.backend, size, self.flag(Flag::DeterministicReduce))
     }
 
     pub(super) fn connect(&self, id: &[u8], roster: &Roster<'_>) -> Result<Communicator> {

@@ -47,7 +47,7 @@ pub struct Runtime {
     pub(crate) ran_startup: Cell<bool>,
     /// Temporaries of operators that are called outside a plan.
     pub(crate) scratch: RefCell<Vec<Tensor>>,
-    store: LocalStore,
+    store: Arc<LocalStore>,
     flags: Cell<Flags>,
     devices: Devices,
     /// The calc stream of each open place; the first is the current one.
@@ -62,7 +62,7 @@ impl Runtime {
 
     pub(super) fn assemble(
         monitor: Arc<Monitor>,
-        store: LocalStore,
+        store: Arc<LocalStore>,
         flags: Flags,
         backend: Arc<dyn Backend>,
         devices: Devices,
@@ -115,7 +115,7 @@ impl Runtime {
 
     /// The store that all of the job's ranks share.
     pub fn store(&self) -> &dyn Store {
-        &self.store
+        &*self.store
     }
 
     /// The rings of the unified path.

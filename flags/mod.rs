@@ -14,6 +14,9 @@ use crate::error::{Result, error, suggestion};
 pub enum Flag {
     /// `FLAGS_dynamic_static_unified_comm`: rings live in the context manager, not the legacy table.
     DynamicStaticUnifiedComm,
+    /// `FLAGS_deterministic_reduce`: every engine reduces in rank order, and so gives shm's bits.
+    /// A ring keeps the value that its first member had when the ring was made.
+    DeterministicReduce,
 }
 
 struct Row {
@@ -24,12 +27,20 @@ struct Row {
 }
 
 /// In the order of [`Flag`]'s variants.
-const TABLE: [Row; 1] = [Row {
-    flag: Flag::DynamicStaticUnifiedComm,
-    name: "FLAGS_dynamic_static_unified_comm",
-    default: true,
-    help: "keep rings in the context manager instead of the legacy per-ring table",
-}];
+const TABLE: [Row; 2] = [
+    Row {
+        flag: Flag::DynamicStaticUnifiedComm,
+        name: "FLAGS_dynamic_static_unified_comm",
+        default: true,
+        help: "keep rings in the context manager instead of the legacy per-ring table",
+    },
+    Row {
+        flag: Flag::DeterministicReduce,
+        name: "FLAGS_deterministic_reduce",
+        default: false,
+        help: "reduce in rank order on every engine, so that results have the same bits everywhere",
+    },
+];
 
 lazy_static! {
     static ref FROM_ENVIRONMENT: Result<Flags> = Flags::read(|name| std::env::var_os(name));

@@ -67,7 +67,7 @@ impl DType {
 
     /// The dtype of the [`Element`] that holds it.
     #[inline]
-    pub(super) fn stored(self) -> Self {
+    pub(crate) fn stored(self) -> Self {
         if self == Self::Bool { Self::U8 } else { self }
     }
 

@@ -1,9 +1,14 @@
 //! Engines move a ring's data. Everything above them is the same for all.
 
+#[cfg(feature = "gloo")]
+mod gloo;
 pub(crate) mod nccl;
+pub(super) mod rank_order;
 pub(crate) mod shm;
+pub(super) mod spanning;
+mod team;
 
-use super::control::{Bell, CallKind, Lane, Monitor, Signature, Subject};
+use super::control::{Bell, CallKind, Lane, Monitor, RingControl, Signature, Subject};
 use crate::device::Stream;
 use crate::error::Result;
 use crate::kernels::Reduction;
@@ -59,6 +64,12 @@ pub trait Engine: Send {
 
     /// Makes queued work end without its peers. No other method is called afterwards.
     fn abort(&mut self);
+
+    /// Whether its reductions take the ranks' inputs in order and round once. If not,
+    /// `FLAGS_deterministic_reduce` has them done through [`Engine::exchange`] instead.
+    fn reduces_in_rank_order(&self) -> bool {
+        false
+    }
 
     /// Whether a call that returns has compared its digest with every rank that it heard from.
     #[doc(hidden)]
@@ -140,6 +151,21 @@ impl Call<'_> {
     /// engine should block in no other way.
     pub fn wait(&self, ready: impl FnMut() -> Result<bool>) -> Result<()> {
         self.monitor.wait_polling(self.subject, ready)
+    }
+
+    fn ring(&self) -> Option<&RingControl> {
+        match self.subject {
+            Subject::Call(ring)
+            | Subject::Background(ring)
+            | Subject::Launch(ring)
+            | Subject::Connecting(ring) => Some(ring),
+            _ => None,
+        }
+    }
+
+    /// The rank in the job of the member at `position`.
+    fn rank_at(&self, position: usize) -> usize {
+        self.ring().and_then(|ring| ring.rank_at(position)).unwrap_or(position)
     }
 
     #[inline]

@@ -2,6 +2,7 @@
 
 pub(super) mod sample;
 
+pub(super) mod blocks;
 mod each;
 pub(super) mod elementwise;
 pub(super) mod loss;

@@ -73,6 +73,10 @@ impl Engine for ShmEngine {
     /// Nothing runs in the background, and waiting peers see the ring's failure themselves.
     fn abort(&mut self) {}
 
+    fn reduces_in_rank_order(&self) -> bool {
+        true
+    }
+
     fn compares_digests(&self) -> bool {
         true
     }

@@ -1,0 +1,152 @@
+//! Owning types for what `bridge.cc` offers. Errors are Gloo's own words.
+
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::net::IpAddr;
+use std::ptr;
+use std::sync::Arc;
+
+use crate::comm::engine::Transfer;
+
+/// -1 for a failure, 0 for "not yet" and 1 for "done".
+type Status = c_int;
+type Handle = *mut c_void;
+pub(super) type Outcome<T> = Result<T, String>;
+
+/// The most that an address takes.
+pub(super) const ADDRESS_BYTES: usize = 192;
+
+unsafe extern "C" {
+    safe fn ringops_gloo_last_error() -> *const c_char;
+    fn ringops_gloo_open_device(address: *const c_char, device: &mut Handle) -> Status;
+    fn ringops_gloo_free_device(device: Handle);
+    fn ringops_gloo_open_context(device: Handle, rank: c_int, size: c_int, context: &mut Handle) -> Status;
+    fn ringops_gloo_free_context(context: Handle);
+    fn ringops_gloo_listen(context: Handle, peer: c_int, address: *mut u8, length: &mut usize) -> Status;
+    fn ringops_gloo_connect(context: Handle, peer: c_int, address: *const u8, length: usize) -> Status;
+    fn ringops_gloo_post(
+        context: Handle,
+        sends: bool,
+        peer: c_int,
+        slot: u64,
+        data: *mut u8,
+        bytes: usize,
+    ) -> Status;
+    fn ringops_gloo_wait(context: Handle) -> Status;
+    fn ringops_gloo_close(context: Handle);
+}
+
+fn is_done(status: Status) -> Outcome<bool> {
+    if status >= 0 {
+        return Ok(status > 0);
+    }
+    // SAFETY: the string lasts until this thread's next failure.
+    let message = unsafe { CStr::from_ptr(ringops_gloo_last_error()) }.to_string_lossy();
+    // Gloo starts with a place in its own source, in brackets.
+    Err(message.split_once("] ").map_or(&*message, |(_, cause)| cause).to_owned())
+}
+
+/// A local address, and the threads that serve all contexts on it.
+pub(super) struct Device(Handle);
+
+// SAFETY: Gloo's device and the bridge's part of it lock what they share.
+unsafe impl Send for Device {}
+// SAFETY: as above.
+unsafe impl Sync for Device {}
+
+impl Device {
+    pub(super) fn open(address: IpAddr) -> Outcome<Arc<Self>> {
+        let address = CString::new(address.to_canonical().to_string()).unwrap_or_default();
+        let mut device = ptr::null_mut();
+        // SAFETY: the string outlives the call.
+        is_done(unsafe { ringops_gloo_open_device(address.as_ptr(), &mut device) })?;
+        Ok(Arc::new(Self(device)))
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        // SAFETY: every context holds its device, so none is left.
+        unsafe { ringops_gloo_free_device(self.0) }
+    }
+}
+
+/// One rank's connections to some members of a ring, and the transfers posted on them.
+pub(super) struct Context {
+    handle: Handle,
+    _device: Arc<Device>,
+}
+
+// SAFETY: nothing in it belongs to a thread.
+unsafe impl Send for Context {}
+// SAFETY: `connect` and `close` lock each connection, and the other methods take `&mut self`.
+unsafe impl Sync for Context {}
+
+impl Context {
+    pub(super) fn open(device: Arc<Device>, rank: usize, size: usize) -> Outcome<Self> {
+        let mut handle = ptr::null_mut();
+        // SAFETY: the device lives as long as the context.
+        is_done(unsafe { ringops_gloo_open_context(device.0, rank as c_int, size as c_int, &mut handle) })?;
+        Ok(Self { handle, _device: device })
+    }
+
+    /// Opens a port for one peer, and returns the address that it connects to.
+    ///
+    /// # Safety
+    /// `peer` is below the context's size.
+    pub(super) unsafe fn listen(&mut self, peer: usize) -> Outcome<Vec<u8>> {
+        let (mut address, mut length) = ([0; ADDRESS_BYTES], ADDRESS_BYTES);
+        // SAFETY: it writes at most `length` bytes.
+        is_done(unsafe {
+            ringops_gloo_listen(self.handle, peer as c_int, address.as_mut_ptr(), &mut length)
+        })?;
+        Ok(address[..length].to_vec())
+    }
+
+    /// Blocks until the peer has done the same, or [`Self::close`] is called.
+    ///
+    /// # Safety
+    /// [`Self::listen`] has succeeded for `peer`.
+    pub(super) unsafe fn connect(&self, peer: usize, address: &[u8]) -> Outcome<()> {
+        // SAFETY: Gloo copies the address and checks its length.
+        is_done(unsafe { ringops_gloo_connect(self.handle, peer as c_int, address.as_ptr(), address.len()) })
+            .map(drop)
+    }
+
+    /// Starts a transfer. It meets only the peer's opposite one with the same `slot`.
+    ///
+    /// # Safety
+    /// The peer is connected. The data stays valid until the transfer is done or the context closed.
+    pub(super) unsafe fn post(&mut self, transfer: &Transfer, slot: u64) -> Outcome<()> {
+        let &Transfer { sends, peer, address, .. } = transfer;
+        // SAFETY: the caller's.
+        let status = unsafe {
+            ringops_gloo_post(self.handle, sends, peer as c_int, slot, address as *mut u8, transfer.bytes())
+        };
+        is_done(status).map(drop)
+    }
+
+    /// Waits up to 10 ms for the oldest posted transfer, and forgets it if it is done.
+    ///
+    /// # Safety
+    /// There is one.
+    pub(super) unsafe fn wait(&mut self) -> Outcome<bool> {
+        // SAFETY: the caller's.
+        is_done(unsafe { ringops_gloo_wait(self.handle) })
+    }
+
+    /// Resets the connections. Once it returns, Gloo touches no transfer's data.
+    ///
+    /// # Safety
+    /// No other thread is closing it.
+    pub(super) unsafe fn close(&self) {
+        // SAFETY: the caller's.
+        unsafe { ringops_gloo_close(self.handle) }
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: made in `open`, and not used again.
+        unsafe { ringops_gloo_free_context(self.handle) }
+    }
+}
