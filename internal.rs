@@ -1,6 +1,10 @@
 //! What only benchmarks, bindings and fuzz targets need. It is outside the compatibility promise.
 
+use std::net::{IpAddr, TcpStream};
+use std::time::Duration;
+
 use crate::comm::control::Hosts;
+use crate::comm::store::{COUNT_VARIABLES, JOB_VARIABLE, Seat, rendezvous};
 use crate::error::list;
 pub use crate::kernels::cpu::reduce::reduce_slices;
 use crate::{OpDef, Program, Registry, Result, RuntimeOptions};
@@ -17,9 +21,9 @@ pub fn rank_environment(
     size: usize,
     shares_gpu: bool,
 ) -> Vec<(&'static str, String)> {
-    let mut variables = vec![(crate::comm::store::JOB_VARIABLE, job.to_owned())];
-    variables.extend(["RANK", "LOCAL_RANK"].map(|name| (name, rank.to_string())));
-    variables.extend(["WORLD_SIZE", "LOCAL_WORLD_SIZE"].map(|name| (name, size.to_string())));
+    let mut variables = vec![(JOB_VARIABLE, job.to_owned())];
+    variables
+        .extend(COUNT_VARIABLES.into_iter().zip([rank, size, rank, size].map(|count| count.to_string())));
     if shares_gpu {
         variables.extend(crate::comm::engine::nccl::shared_gpu_environment(job, rank));
     }
@@ -28,7 +32,58 @@ pub fn rank_environment(
 
 /// A job name that no other job has.
 pub fn new_job() -> Result<String> {
-    crate::comm::store::Seat::new_job()
+    Seat::new_job()
+}
+
+/// The rank that a process would be if these were its environment variables.
+pub struct Launched(Seat);
+
+/// What a rank knows after the rendezvous.
+#[derive(Debug)]
+pub struct Met {
+    /// Names its host's share of the job.
+    pub job: String,
+    /// Each rank's host.
+    pub hosts: Vec<usize>,
+    /// Where the other hosts reach its own.
+    pub address: IpAddr,
+    /// The other hosts, if it is the first rank of its own.
+    pub links: Vec<(usize, TcpStream)>,
+}
+
+impl Launched {
+    /// Of variables that share a name, the last counts.
+    pub fn new(variables: &[(&str, String)]) -> Result<Self> {
+        let find =
+            |name: &str| variables.iter().rfind(|(known, _)| *known == name).map(|(_, text)| text.clone());
+        Seat::read(&find).map(Self)
+    }
+
+    /// What `ringops doctor` would say.
+    pub fn describe(&self) -> String {
+        self.0.to_string()
+    }
+
+    /// The index that [`RuntimeOptions::local_gpu`] would give.
+    pub fn gpu_among(&self, visible: u32) -> u32 {
+        self.0.gpu_among(visible)
+    }
+
+    /// What [`RuntimeOptions::from_env`] would give.
+    pub fn options(self) -> RuntimeOptions {
+        RuntimeOptions::seated(self.0)
+    }
+
+    /// Goes through the rendezvous alone, without starting a runtime.
+    pub fn meet(&self, settings: &[(String, String)], timeout: Duration) -> Result<Met> {
+        let rendezvous::Arrival { job, hosts, links } = rendezvous::meet(&self.0, settings, timeout)?;
+        Ok(Met {
+            job,
+            hosts: (0..self.0.size).map(|rank| hosts.of(rank)).collect(),
+            address: hosts.address,
+            links,
+        })
+    }
 }
 
 /// A Markdown row for each built-in operator: name, summary, inputs, outputs and attributes.

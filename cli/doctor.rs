@@ -1,18 +1,19 @@
 //! `ringops doctor`
 
 use crate::comm::engine::nccl;
+use crate::comm::store::Seat;
 use crate::device::cuda::{cublas, gpu_count, gpu_name, nvrtc};
 use crate::error::list;
 use crate::kernels::cpu::Level;
-use crate::{Flag, Flags, Result, RuntimeOptions};
+use crate::{Flag, Flags, Result};
 
 /// What is missing is a finding, not a failure.
 pub(super) fn examine() -> String {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let gpus = gpu_count().and_then(|count| (0..count).map(gpu_name).collect::<Result<Vec<_>>>()).map(list);
-    let job = RuntimeOptions::from_env().map(|options| match options.size() {
+    let job = Seat::from_env().map(|seat| match seat.size {
         1 => "none in the environment, so this process is a job of one".to_owned(),
-        size => format!("rank {} of {size}", options.rank()),
+        _ => seat.to_string(),
     });
     let mut findings = vec![
         ("ringops", Ok(env!("CARGO_PKG_VERSION").to_owned())),

@@ -1,15 +1,18 @@
 //! The options of every command that runs on ranks, and one rank's life under them.
 
 use std::ffi::OsString;
+use std::num::NonZeroU16;
 use std::time::Duration;
 
 use clap::{Args, ValueEnum};
 
-use super::launcher::{self, Launch};
+use super::Usage;
+use super::launcher::{self, Launch, Share};
 use super::report::Reporter;
-use crate::comm::control::MAX_RANKS;
+use crate::comm::control::{MAX_HOST_RANKS, MAX_RANKS};
+use crate::comm::store::Endpoint;
 use crate::device::cuda::gpu_count;
-use crate::{Flags, Place, Result, Runtime, RuntimeOptions};
+use crate::{Flags, Result, Runtime, RuntimeOptions};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub(super) enum DeviceKind {
@@ -20,9 +23,18 @@ pub(super) enum DeviceKind {
 #[derive(Args)]
 pub(super) struct Job {
     /// Start this many ranks; without it, be one rank of the job that the environment describes
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=MAX_RANKS as i64))]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=MAX_HOST_RANKS as i64))]
     nproc: Option<u16>,
-    /// Where tensors live; ranks take the GPUs in turn
+    /// The number of hosts, on each of which this command starts --nproc ranks
+    #[arg(long, value_name = "M", requires_all = ["nproc", "node_rank", "master"])]
+    nnodes: Option<NonZeroU16>,
+    /// Which of those hosts this is, from 0
+    #[arg(long, value_name = "R", requires = "nnodes")]
+    node_rank: Option<u16>,
+    /// Where the hosts meet: a free port on host 0
+    #[arg(long, value_name = "HOST:PORT", requires = "nnodes")]
+    master: Option<Endpoint>,
+    /// Where tensors live; a host's ranks take its GPUs in turn
     #[arg(long, value_enum, default_value_t = DeviceKind::Cpu)]
     pub(super) device: DeviceKind,
     /// What moves the data: shm, gloo or nccl [default: on cpu, shm within a host and gloo between
@@ -42,25 +54,47 @@ fn seconds(text: &str) -> Result<Duration, String> {
 }
 
 impl Job {
-    /// How many ranks this process has to start, unless it is a rank itself.
-    pub(super) fn ranks_to_launch(&self) -> Option<usize> {
-        self.nproc.filter(|_| !launcher::is_launched()).map(usize::from)
+    /// The ranks that this process has to start, unless it is a rank itself.
+    pub(super) fn ranks_to_launch(&self) -> Result<Option<Share>, Usage> {
+        let Some(count) = self.nproc.filter(|_| !launcher::is_launched()).map(usize::from) else {
+            return Ok(None);
+        };
+        let (nodes, node) = (self.nnodes.map_or(1, NonZeroU16::get), self.node_rank.unwrap_or(0));
+        let (first, size) = (count * usize::from(node), count * usize::from(nodes));
+        if node >= nodes {
+            return Err(Usage(format!(
+                "--node-rank is {node}, but --nnodes {nodes} allows 0 to {}",
+                nodes - 1
+            )));
+        } else if size > MAX_RANKS {
+            return Err(Usage(format!("a job has at most {MAX_RANKS} ranks, not {nodes} x {count}")));
+        }
+        Ok(Some(Share {
+            ranks: first..first + count,
+            size,
+            master: self.master.clone().filter(|_| nodes > 1),
+        }))
     }
 
-    /// Starts `size` copies of this command line. With `let_finish`, a failure gives the other
+    /// Starts a copy of this command line for each rank. With `let_finish`, a failure gives the other
     /// ranks a moment to end by themselves.
-    pub(super) fn launch(&self, size: usize, arguments: &[OsString], let_finish: bool) -> anyhow::Result<u8> {
+    pub(super) fn launch(
+        &self,
+        share: Share,
+        arguments: &[OsString],
+        let_finish: bool,
+    ) -> anyhow::Result<u8> {
         Flags::from_env()?;
-        let shares_gpu = self.device == DeviceKind::Cuda && size > gpu_count()? as usize;
-        Launch { size, arguments, shares_gpu, let_finish }.run().map(|()| 0)
+        let shares_gpu = self.device == DeviceKind::Cuda && share.ranks.len() > gpu_count()? as usize;
+        Launch { share, arguments, shares_gpu, let_finish }.run().map(|()| 0)
     }
 
     pub(super) fn options(&self) -> Result<RuntimeOptions> {
         let mut options =
             RuntimeOptions::from_env()?.timeout(self.timeout.unwrap_or(RuntimeOptions::DEFAULT_TIMEOUT));
         if self.device == DeviceKind::Cuda {
-            let index = options.rank() as u32 % gpu_count()?;
-            options = options.place(Place::Cuda(index));
+            let gpu = options.local_gpu()?;
+            options = options.place(gpu);
         }
         Ok(self.engine.iter().fold(options, RuntimeOptions::engine))
     }

@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::io::{BufRead, BufReader};
+use std::ops::Range;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -12,11 +13,11 @@ use anyhow::{Context, ensure};
 use rustix::process::{Signal, getppid, set_parent_process_death_signal};
 
 use super::report::{Message, Screen};
+use crate::comm::engine::nccl::shared_gpu_environment;
+use crate::comm::store::{COUNT_VARIABLES, Endpoint, LAUNCHER_VARIABLE, MASTER_VARIABLE};
 use crate::error::error;
 use crate::{Error, ErrorKind, internal};
 
-/// Holds the launcher's pid in its ranks.
-const LAUNCHER_VARIABLE: &str = "RINGOPS_LAUNCHER";
 /// After a failure, how long ranks get to write their traces; and otherwise, to name a first cause.
 const GRACE: [Duration; 2] = [Duration::from_secs(3), Duration::from_millis(300)];
 
@@ -32,51 +33,32 @@ pub(super) fn end_with_launcher() -> anyhow::Result<()> {
     Ok(())
 }
 
-pub(super) struct Launch<'a> {
+/// This host's ranks of a job.
+pub(super) struct Share {
+    pub(super) ranks: Range<usize>,
     pub(super) size: usize,
+    /// Absent if the job has no other host.
+    pub(super) master: Option<Endpoint>,
+}
+
+pub(super) struct Launch<'a> {
+    pub(super) share: Share,
     pub(super) arguments: &'a [OsString],
     pub(super) shares_gpu: bool,
     pub(super) let_finish: bool,
 }
 
-/// A rank, with a message or the end of its output.
+/// A local rank, with a message or the end of its output.
 type Event = (usize, Option<Message>);
 
 /// Dropping it ends the ranks that are left.
 struct Ranks(Vec<Child>);
 
-impl Drop for Ranks {
-    fn drop(&mut self) {
-        self.0.iter_mut().for_each(|rank| drop(rank.kill()));
-        self.0.iter_mut().for_each(|rank| drop(rank.wait()));
-    }
-}
-
-impl Launch<'_> {
-    pub(super) fn run(&self) -> anyhow::Result<()> {
-        let (job, (sender, events)) = (internal::new_job()?, mpsc::channel());
-        let mut ranks = Ranks(Vec::new());
-        for rank in 0..self.size {
-            self.start(&job, rank, sender.clone(), &mut ranks)
-                .with_context(|| format!("cannot start rank {rank}"))?;
-        }
-        drop(sender);
-        let mut screen = Screen::default();
-        let results = self.supervise(&mut ranks, &events, &mut screen);
-        screen.clear();
-        Ok(screen.print(&results?.concat())?)
-    }
-
-    fn start(&self, job: &str, rank: usize, events: Sender<Event>, ranks: &mut Ranks) -> anyhow::Result<()> {
-        let mut child = Command::new(env::current_exe()?)
-            .args(self.arguments)
-            .envs(internal::rank_environment(job, rank, self.size, self.shares_gpu))
-            .env(LAUNCHER_VARIABLE, std::process::id().to_string())
-            .stdin(Stdio::null())
-            .stdout(Stdio::piped())
-            .spawn()?;
+impl Ranks {
+    fn start(&mut self, mut command: Command, events: Sender<Event>) -> anyhow::Result<()> {
+        let (rank, mut child) = (self.0.len(), command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn()?);
         let output = child.stdout.take();
-        ranks.0.push(child);
+        self.0.push(child);
         let lines = BufReader::new(output.context("no pipe")?)
             .split(b'\n')
             .map_while(Result::ok)
@@ -92,6 +74,49 @@ impl Launch<'_> {
         thread::Builder::new().stack_size(128 << 10).spawn(forward)?;
         Ok(())
     }
+}
+
+impl Drop for Ranks {
+    fn drop(&mut self) {
+        self.0.iter_mut().for_each(|rank| drop(rank.kill()));
+        self.0.iter_mut().for_each(|rank| drop(rank.wait()));
+    }
+}
+
+impl Launch<'_> {
+    pub(super) fn run(&self) -> anyhow::Result<()> {
+        let (job, (sender, events)) = (internal::new_job()?, mpsc::channel());
+        let mut ranks = Ranks(Vec::new());
+        for rank in self.share.ranks.clone() {
+            self.command(&job, rank)
+                .and_then(|command| ranks.start(command, sender.clone()))
+                .with_context(|| format!("cannot start rank {rank}"))?;
+        }
+        drop(sender);
+        let mut screen = Screen::default();
+        let results = self.supervise(&mut ranks, &events, &mut screen);
+        screen.clear();
+        Ok(screen.print(&results?.concat())?)
+    }
+
+    /// `job` names this host's share.
+    fn command(&self, job: &str, rank: usize) -> anyhow::Result<Command> {
+        let Share { ranks, size, master } = &self.share;
+        let mut command = Command::new(env::current_exe()?);
+        command.args(self.arguments).env(LAUNCHER_VARIABLE, std::process::id().to_string());
+        let Some(master) = master else {
+            command
+                .envs(internal::rank_environment(job, rank, *size, self.shares_gpu))
+                .env_remove(MASTER_VARIABLE);
+            return Ok(command);
+        };
+        let counts = [rank, *size, rank - ranks.start, ranks.len()].map(|count| count.to_string());
+        command.envs(COUNT_VARIABLES.into_iter().zip(counts)).env(MASTER_VARIABLE, master.to_string());
+        // The other settings would keep NCCL off the network.
+        let [own_host_id, ..] = shared_gpu_environment(job, rank);
+        command.envs(self.shares_gpu.then_some(own_host_id));
+        Ok(command)
+    }
 
     /// Returns each rank's results, or the first cause of a failure.
     fn supervise(
@@ -100,7 +125,7 @@ impl Launch<'_> {
         events: &Receiver<Event>,
         screen: &mut Screen,
     ) -> anyhow::Result<Vec<String>> {
-        let mut results = vec![String::new(); self.size];
+        let mut results = vec![String::new(); ranks.0.len()];
         let mut failures: Vec<(usize, Error)> = Vec::new();
         let mut first_failure: Option<Instant> = None;
         // The loss of a peer follows from another failure, so it counts only if none is reported.
@@ -118,7 +143,7 @@ impl Launch<'_> {
                 None => {
                     let status = ranks.0[rank].wait()?;
                     if !status.success() && failures.iter().all(|(failed, _)| *failed != rank) {
-                        failures.push((rank, unexplained(rank, status)));
+                        failures.push((rank, unexplained(self.share.ranks.start + rank, status)));
                     }
                 }
             }

@@ -47,19 +47,19 @@ type Tensors = BTreeMap<String, Tensor>;
 
 impl Run {
     pub(super) fn execute(&self, arguments: &[OsString]) -> anyhow::Result<u8> {
-        let Some(size) = self.job.ranks_to_launch() else {
+        let Some(share) = self.job.ranks_to_launch()? else {
             self.check_output(self.job.options()?.size())?;
             return self.job.be_rank(
                 |rank| self.start_trace(rank),
                 |runtime, reporter| self.run_traced(runtime, reporter),
             );
         };
-        self.check_output(size)?;
-        (0..size).try_for_each(|rank| self.start_trace(rank))?;
+        self.check_output(share.size)?;
+        share.ranks.clone().try_for_each(|rank| self.start_trace(rank))?;
         if !self.no_verify {
-            self.programs.verify(size, Aim::Run)?;
+            self.programs.verify(share.size, Aim::Run)?;
         }
-        self.job.launch(size, arguments, self.trace.is_some())
+        self.job.launch(share, arguments, self.trace.is_some())
     }
 
     fn check_output(&self, size: usize) -> Result<(), Usage> {
@@ -72,9 +72,9 @@ impl Run {
         }
     }
 
+    /// Every rank does this before it joins, since another host may not see rank 0's file.
     fn start_trace(&self, rank: usize) -> Result<()> {
-        let own = self.trace.as_ref().filter(|path| rank == 0 || depends_on_rank(path));
-        own.map_or(Ok(()), |path| Trace::create_file(&for_rank(path, rank)))
+        self.trace.as_ref().map_or(Ok(()), |path| Trace::create_file(&for_rank(path, rank)))
     }
 
     fn run_traced(&self, runtime: &Runtime, reporter: &mut Reporter) -> Result<()> {

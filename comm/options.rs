@@ -12,7 +12,7 @@ use super::engine::shm::ShmBackend;
 use super::engine::spanning::{self, SharedStore, SpanningBackend};
 use super::store::{Seat, join};
 use super::{Backend, Runtime};
-use crate::device::cuda::CudaDevice;
+use crate::device::cuda::{CudaDevice, gpu_count};
 use crate::device::{Device, Place, Stream};
 use crate::error::{Result, ensure, error, list};
 use crate::flags::{Flag, Flags};
@@ -60,11 +60,11 @@ impl RuntimeOptions {
     /// One of `size` ranks on this host. They find each other by `job`, which no other job of
     /// this user may start under at the same time.
     pub fn new(job: impl Into<String>, rank: usize, size: usize) -> Self {
-        Self::seated(Seat { job: job.into(), rank, size })
+        Self::seated(Seat::local(job.into(), rank, size))
     }
 
-    /// The rank that `RANK`, `WORLD_SIZE` and `RINGOPS_JOB` or `MASTER_PORT` describe, or else a
-    /// job of one.
+    /// The rank that torchrun, Paddle's launcher, srun, Open MPI or MPICH has started, or that
+    /// `RANK`, `WORLD_SIZE`, `MASTER_ADDR` and `MASTER_PORT` describe, or else a job of one.
     pub fn from_env() -> Result<Self> {
         Seat::from_env().map(Self::seated)
     }
@@ -72,11 +72,11 @@ impl RuntimeOptions {
     /// Options for every rank of a new job, to start on a thread each.
     pub fn local_job(size: usize) -> Result<Vec<Self>> {
         let job = Seat::new_job()?;
-        Seat { job: job.clone(), rank: 0, size }.validate()?;
+        Seat::local(job.clone(), 0, size).validate()?;
         Ok((0..size).map(|rank| Self::new(&job, rank, size)).collect())
     }
 
-    fn seated(seat: Seat) -> Self {
+    pub(crate) fn seated(seat: Seat) -> Self {
         let (place, engine, flags, devices, engines, pretended_hosts) = Default::default();
         Self { seat, place, engine, timeout: Self::DEFAULT_TIMEOUT, flags, devices, engines, pretended_hosts }
     }
@@ -89,6 +89,16 @@ impl RuntimeOptions {
     /// The number of ranks in the job.
     pub fn size(&self) -> usize {
         self.seat.size
+    }
+
+    /// This rank's number on its host, if the launcher says, and else its rank.
+    pub fn local_rank(&self) -> usize {
+        self.seat.local_rank
+    }
+
+    /// The GPU that is meant for this rank: a host's ranks take the visible ones in turn.
+    pub fn local_gpu(&self) -> Result<Place> {
+        gpu_count().map(|visible| Place::Cuda(self.seat.gpu_among(visible)))
     }
 
     /// Where tensors live. The default is the CPU.

@@ -94,8 +94,8 @@ struct Row {
 
 impl Bench {
     pub(super) fn execute(&self, arguments: &[OsString]) -> anyhow::Result<u8> {
-        if let Some(size) = self.job.ranks_to_launch() {
-            return self.job.launch(size, arguments, false);
+        if let Some(share) = self.job.ranks_to_launch()? {
+            return self.job.launch(share, arguments, false);
         }
         self.job.be_rank(
             |_| Ok(()),

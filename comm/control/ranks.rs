@@ -3,7 +3,9 @@ use std::fmt;
 use crate::error::list;
 
 /// The most ranks that a job can have.
-pub(crate) const MAX_RANKS: usize = 256;
+pub(crate) const MAX_RANKS: usize = 1024;
+/// The most of them on one host.
+pub(crate) const MAX_HOST_RANKS: usize = 256;
 
 /// A set of a job's ranks. It prints as "rank 1" or "ranks 1, 2".
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -18,6 +18,7 @@ use rustix::net::{
 use rustix::process::geteuid;
 use serde::{Deserialize, Serialize};
 
+use super::rendezvous::meet;
 use super::{LocalStore, Seat};
 use crate::comm::control::{Board, Identity, JobFile, Monitor, Purpose, RankSet, Subject};
 use crate::error::{Error, Result, error};
@@ -50,6 +51,11 @@ pub(crate) fn join(seat: &Seat, settings: Settings, timeout: Duration) -> Result
         ("the rank count".to_owned(), seat.size.to_string()),
     ];
     all.extend(settings);
+    let arrival = meet(seat, &all, timeout)?;
+    if arrival.hosts.count() > 1 {
+        return Err(error!(Unavailable, "a job cannot span hosts"));
+    }
+    let seat = &Seat::local(arrival.job, seat.rank, seat.size);
     let hello = Hello { rank: seat.rank, size: seat.size, settings: all, identity: Identity::own() };
     let (file, store_offset) = if seat.rank == 0 {
         let file = JobFile::create()?;

@@ -1,14 +1,21 @@
 //! How ranks find each other, and the key-value store through which they set rings up.
 
+mod endpoint;
 mod environment;
 mod join;
 mod local;
+pub(crate) mod rendezvous;
+mod seat;
 
 use std::time::Duration;
 
-pub(crate) use environment::{JOB_VARIABLE, Seat};
+pub(crate) use endpoint::Endpoint;
+pub(crate) use environment::{COUNT_VARIABLES, JOB_VARIABLE};
+#[cfg(feature = "cli")]
+pub(crate) use environment::{LAUNCHER_VARIABLE, MASTER_VARIABLE};
 pub(crate) use join::join;
 pub(crate) use local::LocalStore;
+pub(crate) use seat::Seat;
 
 use crate::error::Result;
 

@@ -1,0 +1,40 @@
+//! A host and a port, as users and launchers write them.
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::error::{Error, Result, error};
+
+/// A host's name or address, which each rank resolves for itself, and a port.
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+pub(crate) struct Endpoint {
+    pub(super) host: String,
+    pub(super) port: u16,
+}
+
+impl Endpoint {
+    /// An IPv6 address may come in brackets.
+    pub(super) fn new(host: &str, port: u16) -> Self {
+        let bare = host.strip_prefix('[').and_then(|host| host.strip_suffix(']'));
+        Self { host: bare.unwrap_or(host).to_owned(), port }
+    }
+}
+
+impl FromStr for Endpoint {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let is_host = |host: &str| !host.is_empty() && (host.ends_with(']') || !host.contains(':'));
+        match text.rsplit_once(':').map(|(host, port)| (host, port.parse())) {
+            Some((host, Ok(port @ 1..))) if is_host(host) => Ok(Self::new(host, port)),
+            _ => Err(error!(Invalid, "expected HOST:PORT, such as node0:29500 or [::1]:29500")),
+        }
+    }
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { host, port } = self;
+        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
+    }
+}
