@@ -1,0 +1,134 @@
+//! Jobs under the real launchers, which `.ci/launchers` installs. Each test has a network of its own.
+//!
+//! Each launcher runs a job as one node, and as two on this machine, which makes its ranks meet over TCP.
+
+use std::process::{Child, Command};
+
+use crate::namespaces::Network;
+use crate::rig::{Job, RINGOPS, spawn};
+
+/// Runs `launcher`, then `script` if there is one, and then the job's command.
+fn launch(job: &Job, launcher: &str, script: Option<&str>) -> Child {
+    let mut command = Command::new("timeout");
+    command.arg("120").args(launcher.split_whitespace()).current_dir(job.path(""));
+    command.args(script.into_iter().flat_map(|script| ["sh", "-ec", script, "sh"]));
+    spawn(command.env("SLURM_CONF", job.path("slurm.conf")).arg(RINGOPS).args(job.arguments()))
+}
+
+const TORCHRUN: &str = "torchrun --no-python --master-addr localhost --master-port 29500";
+
+#[test]
+#[ignore = "needs a launcher"]
+fn launcher_torchrun() {
+    let job = Job::new(4);
+    Network::new().run(|| {
+        job.assert_done([launch(&job, &format!("{TORCHRUN} --nproc-per-node 4"), None)]);
+        let node = |rank| format!("{TORCHRUN} --nnodes 2 --node-rank {rank} --nproc-per-node 2");
+        job.assert_done([0, 1].map(|rank| launch(&job, &node(rank), None)));
+        let elastic = "torchrun --no-python --nnodes 2 --rdzv-backend c10d --rdzv-endpoint localhost:29400 \
+                       --rdzv-id sum --local-addr localhost --nproc-per-node";
+        job.assert_done([3, 1].map(|count| launch(&job, &format!("{elastic} {count}"), None)));
+    });
+}
+
+#[test]
+#[ignore = "needs a launcher"]
+fn launcher_torchrun_restarts_after_a_failure() {
+    // The first attempt meets and then fails. In the second, rank 1 starts before rank 0.
+    let attempts = r#"
+        case $TORCHELASTIC_RESTART_COUNT$RANK in
+            00) "$@"; exec sleep 100;;
+            01) "$@"; until [ -e out0 ]; do sleep 0.1; done; rm out0 out1; touch failed; exit 1;;
+            10) sleep 1;;
+        esac
+        exec "$@""#;
+    // With no local size, ranks go through the store, which still has the first attempt's address.
+    for setup in ["", "unset LOCAL_WORLD_SIZE"] {
+        let (job, launcher) = (Job::new(2), format!("{TORCHRUN} --nproc-per-node 2 --max-restarts 1"));
+        Network::new()
+            .run(|| job.assert_done([launch(&job, &launcher, Some(&format!("{setup}{attempts}")))]));
+        assert!(job.path("failed").exists());
+    }
+}
+
+#[test]
+#[ignore = "needs a launcher"]
+fn launcher_paddle() {
+    // The command that Paddle installs for `python -m paddle.distributed.launch`.
+    let (job, paddle) = (Job::new(4), "fleetrun --nproc_per_node");
+    Network::new().run(|| {
+        job.assert_done([launch(&job, &format!("{paddle} 4"), None)]);
+        let node = |rank| {
+            format!("{paddle} 2 --nnodes 2 --rank {rank} --master 127.0.0.1:29500 --log_dir log{rank}")
+        };
+        job.assert_done([0, 1].map(|rank| launch(&job, &node(rank), None)));
+    });
+}
+
+#[test]
+#[ignore = "needs a launcher"]
+fn launcher_open_mpi() {
+    let (job, mpirun) = (Job::new(4), "mpirun.openmpi --allow-run-as-root --oversubscribe -n 4");
+    // Stands in for ssh, and starts the other node's daemon here.
+    std::fs::write(job.path("shell"), "shift; exec sh -c \"$*\"").unwrap();
+    Network::new().run(|| {
+        job.assert_done([launch(&job, mpirun, None)]);
+        let nodes = format!("{mpirun} --host localhost:2,127.0.0.2:2 -x MASTER_ADDR=localhost");
+        job.assert_done([launch(&job, &nodes, Some(r#"[ $OMPI_COMM_WORLD_LOCAL_SIZE = 2 ]; exec "$@""#))]);
+    });
+}
+
+#[test]
+#[ignore = "needs a launcher"]
+fn launcher_mpich() {
+    let (job, mpiexec) = (Job::new(4), "mpiexec.mpich -launcher fork -n 4");
+    Network::new().run(|| {
+        job.assert_done([launch(&job, mpiexec, None)]);
+        let nodes = format!("{mpiexec} -hosts 127.0.0.2:3,127.0.0.3:1");
+        job.assert_done([launch(&job, &nodes, Some(r#"[ $MPI_LOCALNRANKS != 4 ]; exec "$@""#))]);
+    });
+}
+
+/// Ends when dropped.
+struct Daemon(Child);
+
+impl Drop for Daemon {
+    fn drop(&mut self) {
+        let _ = rustix::process::kill_process(
+            rustix::process::Pid::from_child(&self.0),
+            rustix::process::Signal::TERM,
+        );
+        let _ = self.0.wait();
+    }
+}
+
+#[test]
+#[ignore = "needs a launcher"]
+fn launcher_srun() {
+    let job = Job::new(4);
+    let folder = job.path("").display().to_string();
+    // The nodes' names resolve without a name server. Nothing outside the namespace can reach them.
+    let settings = format!(
+        "ClusterName=test\nSlurmctldHost=localhost\nSlurmUser=root\nAuthType=auth/none\nCredType=cred/none\n\
+         ProctrackType=proctrack/pgid\nMpiDefault=none\nSlurmdParameters=config_overrides\n\
+         StateSaveLocation={folder}state\nSlurmdSpoolDir={folder}%n\n\
+         SlurmctldPidFile={folder}controller.pid\nSlurmdPidFile={folder}%n.pid\n\
+         NodeName=127.0.0.[2-3] NodeHostname=localhost NodeAddr=127.0.0.1 Port=[7002-7003] CPUs=4\n\
+         PartitionName=all Nodes=ALL Default=YES\n"
+    );
+    std::fs::write(job.path("slurm.conf"), settings).unwrap();
+    Network::new().run(|| {
+        let _daemons = ["slurmctld -D", "slurmd -D -N 127.0.0.2", "slurmd -D -N 127.0.0.3"].map(|line| {
+            let words: Vec<_> = line.split(' ').collect();
+            Daemon(
+                Command::new(words[0])
+                    .args(&words[1..])
+                    .env("SLURM_CONF", job.path("slurm.conf"))
+                    .spawn()
+                    .unwrap(),
+            )
+        });
+        job.assert_done([launch(&job, "srun --nodes 1 --ntasks 4", None)]);
+        job.assert_done([launch(&job, "srun --nodes 2 --ntasks 4", None)]);
+    });
+}
