@@ -24,6 +24,8 @@ impl Network {
         let network = Self(format!("ringops-{}", new_job().unwrap()));
         ip(&format!("netns add {}", network.0));
         network.ip("link set lo up");
+        // With only 127.0.0.1, glibc tells Slurm that there is no IPv4.
+        network.ip("address add 127.0.0.2/8 dev lo");
         network
     }
 

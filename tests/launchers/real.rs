@@ -2,7 +2,10 @@
 //!
 //! Each launcher runs a job as one node, and as two on this machine, which makes its ranks meet over TCP.
 
+use std::os::unix::fs::PermissionsExt;
 use std::process::{Child, Command};
+
+use rustix::process::{Pid, Signal, kill_process};
 
 use crate::namespaces::Network;
 use crate::rig::{Job, RINGOPS, spawn};
@@ -70,10 +73,12 @@ fn launcher_paddle() {
 fn launcher_open_mpi() {
     let (job, mpirun) = (Job::new(4), "mpirun.openmpi --allow-run-as-root --oversubscribe -n 4");
     // Stands in for ssh, and starts the other node's daemon here.
-    std::fs::write(job.path("shell"), "shift; exec sh -c \"$*\"").unwrap();
+    std::fs::write(job.path("shell"), "#!/bin/sh\nshift; exec sh -c \"$*\"").unwrap();
+    std::fs::set_permissions(job.path("shell"), PermissionsExt::from_mode(0o700)).unwrap();
+    let remote = format!("--mca plm_rsh_agent {} --mca oob_tcp_if_include lo", job.path("shell").display());
     Network::new().run(|| {
         job.assert_done([launch(&job, mpirun, None)]);
-        let nodes = format!("{mpirun} --host localhost:2,127.0.0.2:2 -x MASTER_ADDR=localhost");
+        let nodes = format!("{mpirun} {remote} --host localhost:2,127.0.0.3:2 -x MASTER_ADDR=localhost");
         job.assert_done([launch(&job, &nodes, Some(r#"[ $OMPI_COMM_WORLD_LOCAL_SIZE = 2 ]; exec "$@""#))]);
     });
 }
@@ -94,10 +99,7 @@ struct Daemon(Child);
 
 impl Drop for Daemon {
     fn drop(&mut self) {
-        let _ = rustix::process::kill_process(
-            rustix::process::Pid::from_child(&self.0),
-            rustix::process::Signal::TERM,
-        );
+        let _ = kill_process(Pid::from_child(&self.0), Signal::TERM);
         let _ = self.0.wait();
     }
 }
@@ -107,7 +109,8 @@ impl Drop for Daemon {
 fn launcher_srun() {
     let job = Job::new(4);
     let folder = job.path("").display().to_string();
-    // The nodes' names resolve without a name server. Nothing outside the namespace can reach them.
+    // The nodes' names resolve without a name server. Nothing outside the namespace can reach them, so
+    // they need no authentication.
     let settings = format!(
         "ClusterName=test\nSlurmctldHost=localhost\nSlurmUser=root\nAuthType=auth/none\nCredType=cred/none\n\
          ProctrackType=proctrack/pgid\nMpiDefault=none\nSlurmdParameters=config_overrides\n\
