@@ -6,10 +6,9 @@ use std::cell::Cell;
 use std::marker::PhantomData;
 
 use super::communicator::Posted;
-use super::control::Signature;
-use super::{Ring, Transfer};
+use super::{Call, Engine, Ring, Transfer};
 use crate::error::{Result, ensure};
-use crate::tensor::{Tensor, TensorView, TensorViewMut};
+use crate::tensor::{InOut, Tensor, TensorView, TensorViewMut};
 
 thread_local! {
     /// The last exchange's list, so that the next one allocates nothing.
@@ -96,7 +95,9 @@ impl<'r, 't> Exchange<'r, 't> {
             }
             ring.stream().copy(from, to)?;
         }
-        self.submit(Posted::Transfers(&self.transfers))?;
+        ring.submit(Posted::Transfers(&self.transfers), |engine, call| {
+            engine.exchange(call, &self.transfers)
+        })?;
         if !self.staged.is_empty() {
             ring.synchronize()?;
         }
@@ -128,49 +129,44 @@ impl<'r, 't> Exchange<'r, 't> {
         self.staged.push((staged, destination));
     }
 
-    #[inline]
-    fn submit(&self, posted: Posted<'_>) -> Result<()> {
-        self.ring.submit(posted, |engine, call| engine.exchange(call, &self.transfers))
-    }
-
-    /// The ring has checked the tensors of this collective and the next.
+    /// The ring has checked the tensors of this collective and the next, and posted the call.
+    #[inline(never)]
     pub(super) fn all_to_all(
         mut self,
-        input: TensorView<'t>,
-        mut output: TensorViewMut<'t>,
-        signature: &Signature,
+        engine: &mut dyn Engine,
+        call: &Call<'_>,
+        data: InOut<'t>,
     ) -> Result<()> {
-        let (rank, size) = (self.ring.rank(), self.ring.size());
+        let ((input, output), rank, size) = (data.separate()?, self.ring.rank(), self.ring.size());
         let block = input.numel() / size;
         // Each rank starts with its neighbour, so that they do not all start with the same one.
         for peer in (rank + 1..size).chain(0..rank) {
             self.add(true, peer, &input.partial(peer * block, block)?);
             self.add(false, peer, &output.view().partial(peer * block, block)?);
         }
-        self.submit(Posted::Collective(signature))?;
-        self.ring
-            .stream()
-            .copy(input.partial(rank * block, block)?, output.reborrow().partial(rank * block, block)?)?;
-        self.ring.complete()
+        call.stream().copy(input.partial(rank * block, block)?, output.partial(rank * block, block)?)?;
+        engine.exchange(call, &self.transfers)
     }
 
+    #[inline(never)]
     pub(super) fn scatter(
         mut self,
-        input: TensorView<'t>,
-        output: TensorViewMut<'t>,
-        signature: &Signature,
+        engine: &mut dyn Engine,
+        call: &Call<'_>,
+        data: InOut<'t>,
+        root: usize,
     ) -> Result<()> {
-        let (rank, block, root) = (self.ring.rank(), output.view().numel(), signature.root.unwrap_or(0));
-        if rank == root {
+        let (input, output) = data.separate()?;
+        let block = output.view().numel();
+        if self.ring.rank() == root {
             for peer in (0..self.ring.size()).filter(|&peer| peer != root) {
                 self.add(true, peer, &input.partial(peer * block, block)?);
             }
-            self.ring.stream().copy(input.partial(root * block, block)?, output)?;
+            call.stream().copy(input.partial(root * block, block)?, output)?;
         } else {
             self.add(false, root, output.view());
         }
-        self.submit(Posted::Collective(signature))?;
-        self.ring.complete()
+        engine.exchange(call, &self.transfers)
     }
 }
 

@@ -249,19 +249,13 @@ impl Ring<'_> {
         let posted = Posted::Collective(&signature);
         let applied =
             reduction.map_or(Ok(Reduction::Sum), |reduction| reduction.applied_to(buffers.dtype))?;
-        match (kind, data.reborrow().split()) {
-            (CallKind::AllToAll, (Some(input), output)) => {
-                return self.exchange().all_to_all(input, output, &signature);
-            }
-            (CallKind::Scatter, (Some(input), output)) => {
-                return self.exchange().scatter(input, output, &signature);
-            }
-            _ => {}
-        }
         self.submit(posted, |engine, call| match kind {
             CallKind::AllGather => engine.all_gather(call, &buffers),
             CallKind::ReduceScatter => engine.reduce_scatter(call, &buffers, applied),
             CallKind::Broadcast => engine.broadcast(call, &buffers, root.unwrap_or(0)),
+            CallKind::AllToAll if engine.all_to_all(call, &buffers)? => Ok(()),
+            CallKind::AllToAll => self.exchange().all_to_all(engine, call, data.reborrow()),
+            CallKind::Scatter => self.exchange().scatter(engine, call, data.reborrow(), root.unwrap_or(0)),
             _ => engine.reduce(call, &buffers, applied, root),
         })?;
         self.complete()

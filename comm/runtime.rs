@@ -13,7 +13,7 @@ use super::manager::{ContextState, Contexts};
 use super::options::Devices;
 use super::store::LocalStore;
 use super::{Backend, CommContextManager, LegacyTable, RuntimeOptions, Store};
-use crate::device::{AllocatorKind, DeviceContext, Place, Stream};
+use crate::device::{Allocator, AllocatorKind, DeviceContext, Place, Stream};
 use crate::error::{Error, Result, error};
 use crate::flags::{Flag, Flags};
 use crate::tensor::{Tensor, TensorView};
@@ -131,6 +131,18 @@ impl Runtime {
     /// The calc stream and the allocators of its place.
     pub fn device_context(&self) -> DeviceContext {
         DeviceContext::new(self.calc_stream())
+    }
+
+    /// Memory on the runtime's place for tensors that are communicated again and again.
+    ///
+    /// On the CPU, tensors from 32 KiB on lie in an arena that the host's ranks share. A collective
+    /// in which all ranks use such tensors works on them directly, without staging. If it fails, a
+    /// slow peer may still write to its output, so drop that tensor.
+    pub fn shared_allocator(&self) -> Allocator {
+        match self.place() {
+            Place::Cpu => Allocator::drawing_on(self.monitor.arena.clone()),
+            _ => self.calc_stream().allocator(AllocatorKind::Device),
+        }
     }
 
     pub(crate) fn calc_stream(&self) -> Stream {

@@ -34,20 +34,37 @@ impl AllocatorKind {
     pub(super) const ALL: [Self; 5] = [Self::Device, Self::Host, Self::Zero, Self::HostZero, Self::Pinned];
 }
 
+/// Host memory other than the process's own.
+pub(crate) trait HostSource: Send + Sync {
+    /// Zeroed pages, or none if ordinary memory serves a buffer of this size as well.
+    fn take(&self, bytes: usize) -> Result<Option<Box<dyn HostPages>>>;
+}
+
+/// What a [`HostSource`] hands out, until it is dropped.
+pub(crate) trait HostPages: Send + Sync {
+    fn start(&self) -> *mut u8;
+}
+
 /// A source of memory for [`Tensor::zeros_in`](crate::Tensor::zeros_in).
 #[derive(Clone)]
 pub struct Allocator {
     kind: AllocatorKind,
     place: Place,
     device: Option<Arc<dyn Device>>,
+    source: Option<Arc<dyn HostSource>>,
 }
 
 impl Allocator {
-    pub(crate) const HOST: Self = Self { kind: AllocatorKind::Host, place: Place::Cpu, device: None };
+    pub(crate) const HOST: Self =
+        Self { kind: AllocatorKind::Host, place: Place::Cpu, device: None, source: None };
+
+    pub(crate) fn drawing_on(source: Arc<dyn HostSource>) -> Self {
+        Self { source: Some(source), ..Self::HOST }
+    }
 
     pub(super) fn new(kind: AllocatorKind, place: Place, device: Option<Arc<dyn Device>>) -> Self {
         let on_device = matches!(kind, AllocatorKind::Device | AllocatorKind::Zero);
-        Self { kind, place: if on_device { place } else { Place::Cpu }, device }
+        Self { kind, place: if on_device { place } else { Place::Cpu }, device, source: None }
     }
 
     /// Where its memory lies.
@@ -72,6 +89,9 @@ impl Allocator {
             let start = device.allocate(bytes)? as *mut u8;
             return Ok(Memory { start, bytes, owner: Owner::Device(Arc::clone(device)) });
         }
+        if let Some(pages) = self.source.as_ref().map_or(Ok(None), |source| source.take(bytes))? {
+            return Ok(Memory { start: pages.start(), bytes, owner: Owner::Source { _pages: pages } });
+        }
         match self.device.as_ref().and_then(CudaDevice::of) {
             Some(gpu) if self.kind == AllocatorKind::Pinned => {
                 let pinned = gpu.allocate_pinned(bytes)?;
@@ -95,6 +115,7 @@ enum Owner {
     Heap(Layout),
     Mapping { _pages: MmapRaw },
     Pinned { _pages: Pinned },
+    Source { _pages: Box<dyn HostPages> },
     Device(Arc<dyn Device>),
 }
 
@@ -138,7 +159,7 @@ impl Drop for Memory {
             Owner::Heap(layout) => unsafe { alloc::dealloc(self.start, *layout) },
             // SAFETY: this address and size came from this device, and are freed only here.
             Owner::Device(device) => unsafe { device.free(self.start as u64, self.bytes) },
-            Owner::Nobody | Owner::Mapping { .. } | Owner::Pinned { .. } => {}
+            Owner::Nobody | Owner::Mapping { .. } | Owner::Pinned { .. } | Owner::Source { .. } => {}
         }
     }
 }

@@ -9,8 +9,8 @@ mod place;
 mod stream;
 mod vendor;
 
-pub(crate) use allocator::Memory;
 pub use allocator::{Allocator, AllocatorKind};
+pub(crate) use allocator::{HostPages, HostSource, Memory};
 pub use context::DeviceContext;
 pub(crate) use event::Event;
 pub(crate) use host_queue::{HostJob, HostQueue};

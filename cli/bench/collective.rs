@@ -5,10 +5,10 @@ use std::time::Instant;
 
 use serde_json::json;
 
-use super::{Bench, Mode, Row, Subject, median_time, median_time_of, microseconds_since};
+use super::{Bench, Buffers, Mode, Row, Subject, median_time, median_time_of, microseconds_since};
 use crate::error::ensure;
 use crate::tensor::{Convert, with_element};
-use crate::{DType, Place, Reduction, Result, Ring, Runtime, Tensor};
+use crate::{Allocator, DType, Place, Reduction, Result, Ring, Runtime, Tensor};
 
 const CACHE_LINE: usize = 64;
 
@@ -31,7 +31,8 @@ fn value(owner: usize, index: usize, call: u32) -> i32 {
 }
 
 impl<'a> Cell<'a> {
-    fn new(runtime: &'a Runtime, subject: Subject, dtype: DType, bytes: usize) -> Result<Self> {
+    fn new(runtime: &'a Runtime, bench: &Bench, bytes: usize) -> Result<Self> {
+        let Bench { subject, dtype, buffers, .. } = *bench;
         let splits = matches!(subject, Subject::AllGather | Subject::AllToAll | Subject::ReduceScatter);
         let parts = if splits { runtime.size() } else { 1 };
         let block = (bytes / dtype.size() / parts).max(usize::from(subject != Subject::Barrier));
@@ -41,8 +42,12 @@ impl<'a> Cell<'a> {
             Subject::Broadcast => (1, 0),
             _ => (parts, parts),
         };
-        let (input, output) =
-            (Tensor::zeros(dtype, &[inputs * block])?, Tensor::zeros(dtype, &[outputs * block])?);
+        let allocator = match (buffers, runtime.place()) {
+            (Buffers::Planned, Place::Cpu) => runtime.shared_allocator(),
+            _ => Allocator::HOST,
+        };
+        let zeros = |blocks| Tensor::zeros_in(&allocator, dtype, &[blocks * block]);
+        let (input, output) = (zeros(inputs)?, zeros(outputs)?);
         Ok(Self { subject, ring: runtime.world()?, block, input, output, calls: 0 })
     }
 
@@ -131,13 +136,14 @@ impl<'a> Cell<'a> {
 
 pub(super) fn measure(runtime: &Runtime, bench: &Bench, bytes: usize) -> Result<Row> {
     ensure!(bench.dtype != DType::Bool, "bools have no sum to check; use uint8");
-    let mut cell = Cell::new(runtime, bench.subject, bench.dtype, bytes)?;
-    cell.produce()?;
+    let mut cell = Cell::new(runtime, bench, bytes)?;
     let time_us = if runtime.place() == Place::Cpu {
-        cell.call()?;
+        // A ring's first call on planned buffers is staged like any other.
+        cell.batch(bench.mode, 2)?;
         cell.check(cell.result())?;
         median_time(runtime, |calls| cell.batch(bench.mode, calls))?
     } else {
+        cell.produce()?;
         (cell.input, cell.output) = (runtime.upload(&cell.input)?, runtime.upload(&cell.output)?);
         cell.call()?;
         cell.check(&runtime.download(cell.result())?)?;

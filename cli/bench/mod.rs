@@ -46,6 +46,8 @@ enum Mode {
 enum Buffers {
     /// Ordinary process memory
     Private,
+    /// An arena that the ranks share, as in a plan
+    Planned,
 }
 
 #[derive(Args)]

@@ -3,6 +3,7 @@
 //! Ranks post here, without waiting, that they live and which call they are in. Whoever waits
 //! compares, so a mismatch, a death or a cycle ends the wait with an error that names the ranks.
 
+mod arena;
 mod board;
 mod deadline;
 mod flights;
@@ -19,6 +20,7 @@ mod stall;
 mod sync;
 mod watchdog;
 
+pub(crate) use arena::{Arena, Location};
 pub(crate) use board::{Board, Identity};
 pub(crate) use flights::Marker;
 pub(crate) use hosts::Hosts;

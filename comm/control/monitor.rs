@@ -9,7 +9,7 @@ use std::{hint, thread};
 use super::deadline::Stopwatch;
 use super::stall::{CycleSearch, Stall};
 use super::watchdog::Supervision;
-use super::{Bell, Board, RankSet, RingControl};
+use super::{Arena, Bell, Board, RankSet, RingControl};
 use crate::device::lock;
 use crate::error::{Error, ErrorKind, Result, error};
 
@@ -47,6 +47,7 @@ pub(crate) enum Subject<'a> {
 
 pub(crate) struct Monitor {
     pub(crate) board: Arc<Board>,
+    pub(crate) arena: Arc<Arena>,
     pub(crate) timeout: Duration,
     pub(super) devices: Supervision,
     rings: Mutex<Vec<Weak<RingControl>>>,
@@ -58,6 +59,7 @@ impl Monitor {
     pub(crate) fn new(board: Board, timeout: Duration) -> Arc<Self> {
         let (devices, rings, failure) = Default::default();
         Arc::new(Self {
+            arena: Arena::new(&board.file),
             board: Arc::new(board),
             timeout,
             devices,

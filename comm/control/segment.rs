@@ -121,6 +121,12 @@ impl Mapping {
         commit(&self.file.file, self.offset + offset as u64, bytes)
     }
 
+    /// Gives the memory of whole pages back. They read as zeros afterwards.
+    pub(crate) fn release(&self, offset: usize, bytes: usize) {
+        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        let _ = fallocate(&self.file.file, flags, self.offset + offset as u64, bytes as u64);
+    }
+
     /// The address of `bytes` from `offset` on.
     #[inline]
     pub(crate) fn range(&self, offset: usize, bytes: usize) -> *mut u8 {
@@ -180,13 +186,7 @@ impl std::ops::Deref for Region {
 impl Drop for Region {
     fn drop(&mut self) {
         if self.at::<RegionHead>(0).departed.fetch_add(1, Ordering::AcqRel) + 1 == self.members {
-            let bytes = (self.pages.len() as u64).next_multiple_of(GRANULE);
-            let _ = fallocate(
-                &self.file.file,
-                FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE,
-                self.offset,
-                bytes,
-            );
+            self.release(0, self.pages.len().next_multiple_of(GRANULE as usize));
         }
     }
 }

@@ -52,6 +52,13 @@ pub trait Engine: Send {
     /// Runs sends and receives together; those with one peer pair up in order. None is to itself.
     fn exchange(&mut self, call: &Call<'_>, transfers: &[Transfer]) -> Result<()>;
 
+    /// Runs an all-to-all of `count` elements a block, and says so, if the engine has a faster way
+    /// than the exchange that the caller makes of it otherwise.
+    #[doc(hidden)]
+    fn all_to_all(&mut self, _call: &Call<'_>, _buffers: &Buffers) -> Result<bool> {
+        Ok(false)
+    }
+
     /// The caller holds every call until all ranks have entered it, so nothing is left to do.
     fn barrier(&mut self, _call: &Call<'_>) -> Result<()> {
         Ok(())

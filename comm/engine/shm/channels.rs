@@ -1,6 +1,7 @@
 //! Sends and receives, as messages through a channel for each ordered pair of ranks.
 
-use super::copy::{deliver, stage};
+use super::choice::streams_output;
+use super::copy::deliver;
 use super::layout::Layout;
 use crate::comm::control::{CallKind, Inflow, Outflow, Signature};
 use crate::comm::engine::{Call, Transfer};
@@ -122,13 +123,13 @@ impl Link {
         if transfer.sends {
             let slot = layout.channel_slot(rank, peer, self.outflow.free_slot(layout.receipt(rank, peer))?);
             // SAFETY: the part lies within the transfer and fits the slot, which is free.
-            unsafe { stage(part, slot.data(bytes), bytes) };
+            unsafe { layout.stager.stage(part, slot.data(bytes), bytes) };
             self.outflow.publish(slot.stamp, digest, &self.inflow);
         } else {
             let slot = layout.channel_slot(peer, rank, self.inflow.slot());
             self.inflow.has_arrived(slot.stamp, digest).then_some(())?;
             // SAFETY: the part lies within the transfer and fits the slot, which has been released.
-            unsafe { deliver(slot.data(bytes), part, bytes, total) };
+            unsafe { deliver(slot.data(bytes), part, bytes, streams_output(total)) };
             self.inflow.take(slot.stamp, layout.receipt(peer, rank), &mut self.outflow);
         }
         Some(bytes)

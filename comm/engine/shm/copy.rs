@@ -1,26 +1,166 @@
-//! Copies into and out of slots.
+//! Copies into slots and outputs.
+//!
+//! Safety, throughout: as for [`ptr::copy_nonoverlapping`].
 
+use std::cell::Cell;
 use std::ptr;
+use std::time::Instant;
 
-/// Fills a slot.
+/// Smaller pieces are staged through the caches without asking.
+const MEASURED_FROM: usize = 16 << 10;
+/// The two ways of staging are compared once in this many pieces.
+const PIECES_PER_TRIAL: u32 = 128;
+/// Streaming slows the reader, so the writer must gain this factor.
+const STREAMING_HANDICAP: f32 = 1.3;
+
+/// Fills slots in the way that is faster now.
 ///
-/// # Safety
-/// As for [`ptr::copy_nonoverlapping`].
-#[inline]
-pub(super) unsafe fn stage(from: *const u8, to: *mut u8, bytes: usize) {
-    // SAFETY: the caller's.
-    unsafe { ptr::copy_nonoverlapping(from, to, bytes) }
+/// Between cores that share a cache, that is through it. Between chiplets or sockets, taking a
+/// line back from the reader costs more than writing to memory. A scheduler or a hypervisor can
+/// move a rank at any time, so the writer keeps measuring.
+#[derive(Default)]
+pub(super) struct Stager {
+    streams: Cell<bool>,
+    pieces: Cell<u32>,
+    /// Seconds per byte through the caches and past them, at the last trial.
+    costs: [Cell<f32>; 2],
+    /// What the last trial advised. The way changes when two agree.
+    advice: Cell<bool>,
 }
 
-/// Fills part of an output of `total` bytes. Does nothing if `from` is `to`.
-///
-/// # Safety
-/// As for [`ptr::copy_nonoverlapping`], unless the two are equal.
+impl Stager {
+    #[inline]
+    pub(super) unsafe fn stage(&self, from: *const u8, to: *mut u8, bytes: usize) {
+        // SAFETY: the caller's.
+        unsafe {
+            if bytes < MEASURED_FROM {
+                ptr::copy_nonoverlapping(from, to, bytes);
+            } else {
+                self.stage_large(from, to, bytes);
+            }
+        }
+    }
+
+    unsafe fn stage_large(&self, from: *const u8, to: *mut u8, bytes: usize) {
+        let turn = self.pieces.replace((self.pieces.get() + 1) % PIECES_PER_TRIAL);
+        let (is_trial, is_last) = (turn >= PIECES_PER_TRIAL - 2, turn == PIECES_PER_TRIAL - 1);
+        let (streams, start) = (self.streams.get() != is_last, is_trial.then(Instant::now));
+        // SAFETY: the caller's.
+        unsafe { if streams { deliver(from, to, bytes, true) } else { arch::fill_lines(from, to, bytes) } }
+        if let Some(start) = start {
+            self.costs[usize::from(streams)].set(start.elapsed().as_secs_f32() / bytes as f32);
+        }
+        let advice = self.costs[0].get() > STREAMING_HANDICAP * self.costs[1].get();
+        if is_last && self.advice.replace(advice) == advice {
+            self.streams.set(advice);
+        }
+    }
+}
+
+/// Fills part of an output, past the caches if it `streams`. Does nothing if `from` is `to`.
 #[inline]
-pub(super) unsafe fn deliver(from: *const u8, to: *mut u8, bytes: usize, total: usize) {
-    let _ = total;
+pub(super) unsafe fn deliver(from: *const u8, to: *mut u8, bytes: usize, streams: bool) {
+    // SAFETY: the caller's.
+    unsafe { start_delivery(from, to, bytes, streams) };
+    finish_deliveries(streams);
+}
+
+/// As [`deliver`], but nothing may touch the output before [`finish_deliveries`].
+#[inline]
+pub(super) unsafe fn start_delivery(from: *const u8, to: *mut u8, bytes: usize, streams: bool) {
     if !ptr::eq(from, to) {
         // SAFETY: the caller's.
-        unsafe { ptr::copy_nonoverlapping(from, to, bytes) }
+        unsafe {
+            if streams { arch::stream(from, to, bytes) } else { ptr::copy_nonoverlapping(from, to, bytes) }
+        }
+    }
+}
+
+#[inline]
+pub(super) fn finish_deliveries(streams: bool) {
+    if streams {
+        arch::fence_streams();
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+mod arch {
+    use std::arch::asm;
+    use std::arch::x86_64::{__m128i, _mm_sfence, _mm_stream_si128};
+    use std::ptr;
+
+    type Line = [__m128i; 4];
+
+    /// `rep movsb` takes whole lines without reading them, but crawls if the sides are misaligned.
+    pub(super) unsafe fn fill_lines(from: *const u8, to: *mut u8, bytes: usize) {
+        // SAFETY: the caller's, and Rust keeps the direction flag clear.
+        unsafe {
+            if (from.addr() ^ to.addr()).is_multiple_of(32) {
+                asm!("rep movsb", inout("rsi") from => _, inout("rdi") to => _, inout("rcx") bytes => _,
+                    options(nostack, preserves_flags));
+            } else {
+                ptr::copy_nonoverlapping(from, to, bytes);
+            }
+        }
+    }
+
+    pub(super) unsafe fn stream(from: *const u8, to: *mut u8, bytes: usize) {
+        let head = to.align_offset(size_of::<Line>()).min(bytes);
+        let end = bytes - (bytes - head) % size_of::<Line>();
+        // SAFETY: the three parts make up the caller's range, and the middle one is aligned.
+        unsafe {
+            ptr::copy_nonoverlapping(from, to, head);
+            for offset in (head..end).step_by(size_of::<Line>()) {
+                let line = from.add(offset).cast::<Line>().read_unaligned();
+                for (index, part) in line.into_iter().enumerate() {
+                    _mm_stream_si128(to.add(offset).cast::<__m128i>().add(index), part);
+                }
+            }
+            ptr::copy_nonoverlapping(from.add(end), to.add(end), bytes - end);
+        }
+    }
+
+    #[inline]
+    pub(super) fn fence_streams() {
+        // SAFETY: every x86-64 processor has SSE.
+        unsafe { _mm_sfence() }
+    }
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+mod arch {
+    pub(super) use std::ptr::{copy_nonoverlapping as fill_lines, copy_nonoverlapping as stream};
+
+    pub(super) fn fence_streams() {}
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn check(bytes: usize, shifts: [usize; 2], copy: impl Fn(*const u8, *mut u8)) {
+        let source: Vec<_> = (0..bytes + 64).map(|index| (index % 251 + 1) as u8).collect();
+        let (mut target, mut expected) = (vec![0; bytes + 128], vec![0; bytes + 128]);
+        expected[shifts[1]..][..bytes].copy_from_slice(&source[shifts[0]..][..bytes]);
+        copy(source[shifts[0]..].as_ptr(), target[shifts[1]..].as_mut_ptr());
+        assert!(target == expected, "{bytes} bytes, shifted by {shifts:?}");
+    }
+
+    #[test]
+    fn streaming_copies_any_range_and_no_more() {
+        for (bytes, shift) in (0..200).flat_map(|bytes| (0..64).map(move |shift| (bytes, shift))) {
+            // SAFETY: `check` gives two buffers of that size.
+            check(bytes, [shift * 7 % 64, shift], |from, to| unsafe { deliver(from, to, bytes, true) });
+        }
+    }
+
+    #[test]
+    fn staging_copies_the_same_in_and_between_trials() {
+        let stager = Stager::default();
+        for piece in 0..3 * PIECES_PER_TRIAL as usize {
+            let bytes = MEASURED_FROM + piece;
+            // SAFETY: as above.
+            check(bytes, [piece % 4 * 16, 0], |from, to| unsafe { stager.stage(from, to, bytes) });
+        }
     }
 }

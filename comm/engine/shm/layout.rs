@@ -1,10 +1,12 @@
 //! Where a ring's slots lie in its shared region.
 //!
-//! After the bell come each rank's slots for collectives, then a channel for each ordered pair of
+//! After the bell and a word for the loans come each rank's slots for collectives, then a channel for each ordered pair of
 //! ranks: a receipt and its slots. A part takes memory from its first use.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
+use super::copy::Stager;
 use crate::comm::control::{Bell, CHANNEL_SLOTS, COLLECTIVE_SLOTS, JobFile, Receipt, Region, Stamp};
 use crate::error::Result;
 
@@ -13,7 +15,8 @@ pub(super) const LINE: usize = 64;
 pub(super) const SLOT_BYTES: usize = 128 << 10;
 /// Processors fetch cache lines in pairs, so slots are kept two lines apart.
 const SLOT_OVERHEAD: usize = 2 * LINE;
-const SLOTS_OFFSET: usize = Region::HEAD + size_of::<Bell>();
+const FIRST_OFFER_OFFSET: usize = Region::HEAD + size_of::<Bell>();
+const SLOTS_OFFSET: usize = FIRST_OFFER_OFFSET + 2 * LINE;
 
 pub(super) struct Layout {
     region: Region,
@@ -21,6 +24,7 @@ pub(super) struct Layout {
     pub(super) size: usize,
     /// The data that a channel's slot holds.
     pub(super) message_bytes: usize,
+    pub(super) stager: Stager,
 }
 
 /// A stamp and the room after it.
@@ -58,12 +62,17 @@ impl Layout {
 
     pub(super) fn open(file: &Arc<JobFile>, offset: u64, rank: usize, size: usize) -> Result<Self> {
         let region = Region::open(file, offset, Self::bytes(size), SLOTS_OFFSET, size)?;
-        Ok(Self { region, rank, size, message_bytes: message_bytes(size) })
+        Ok(Self { region, rank, size, message_bytes: message_bytes(size), stager: Stager::default() })
     }
 
     #[inline]
     pub(super) fn bell(&self) -> &Bell {
         self.region.at(Region::HEAD)
+    }
+
+    /// The step at which a rank first had buffers to lend, or 0.
+    pub(super) fn first_offer(&self) -> &AtomicU64 {
+        self.region.at(FIRST_OFFER_OFFSET)
     }
 
     #[inline]

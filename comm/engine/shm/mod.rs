@@ -1,21 +1,30 @@
 //! The shared-memory engine, for ranks on one host's CPUs.
 //!
 //! Data is staged through a fixed set of slots, so memory does not grow with the message, and a
-//! peer never touches a caller's buffer. Reductions run in rank order.
+//! peer touches a caller's buffer only if it lies in the arena. Reductions run in rank order.
 
 mod channels;
-mod collectives;
+mod choice;
 mod copy;
+mod direct;
 mod layout;
+mod loans;
+mod meeting;
+mod reducer;
+mod staged;
 
 use std::sync::Arc;
 
 use channels::Channels;
-use collectives::Collectives;
+use direct::Direct;
 use layout::Layout;
+use loans::{Lent, Loans};
+use meeting::Meeting;
+use reducer::Reducer;
+use staged::Staged;
 
 use super::{Backend, Buffers, Call, Engine, Transfer};
-use crate::comm::control::JobFile;
+use crate::comm::control::{JobFile, Steps};
 use crate::error::{Result, error};
 use crate::kernels::Reduction;
 
@@ -29,14 +38,58 @@ impl Backend for ShmBackend {
     fn connect(&self, _: &Call<'_>, id: &[u8], rank: usize, size: usize) -> Result<Box<dyn Engine>> {
         let offset = id.try_into().map_err(|_| error!(Invalid, "the ring's id is not the shm engine's"))?;
         let layout = Layout::open(&self.0, u64::from_le_bytes(offset), rank, size)?;
-        Ok(Box::new(ShmEngine { layout, collectives: Collectives::default(), channels: Channels::default() }))
+        let (steps, committed, loans, channels) = Default::default();
+        Ok(Box::new(ShmEngine { layout, steps, committed, loans, channels }))
     }
 }
 
 struct ShmEngine {
     layout: Layout,
-    collectives: Collectives,
+    steps: Steps,
+    /// Whether the slots for collectives have memory.
+    committed: bool,
+    loans: Loans,
     channels: Channels,
+}
+
+/// The way that one call's data takes.
+enum Route<'a> {
+    Staged(Staged<'a>),
+    Direct(Direct<'a>),
+}
+
+impl ShmEngine {
+    #[inline]
+    fn staged<'a>(&'a mut self, call: &'a Call<'a>) -> Result<Staged<'a>> {
+        if !self.committed {
+            self.layout.commit_collectives()?;
+            self.committed = true;
+        }
+        Ok(Staged { steps: &mut self.steps, meeting: Meeting { layout: &self.layout, call } })
+    }
+
+    /// `blocks` is the length of the input and of the output, in units of [`Buffers::bytes`].
+    /// Peers need the output only if they `push` into it.
+    #[inline(always)]
+    fn route<'a>(
+        &'a mut self,
+        call: &'a Call<'a>,
+        buffers: &Buffers,
+        blocks: [usize; 2],
+        push: bool,
+    ) -> Result<Route<'a>> {
+        let [input_bytes, output_bytes] = blocks.map(|blocks| blocks * buffers.bytes());
+        self.staged(call)?;
+        let (steps, meeting) = (&mut self.steps, Meeting { layout: &self.layout, call });
+        if choice::prefers_loans(input_bytes.max(output_bytes), self.layout.size) {
+            let own = Lent { input: buffers.input, output: buffers.output };
+            let bytes = [input_bytes, if push { output_bytes } else { 0 }];
+            if let Some(lent) = self.loans.borrow(meeting, steps, own, bytes)? {
+                return Ok(Route::Direct(Direct { steps, meeting, lent }));
+            }
+        }
+        Ok(Route::Staged(Staged { steps, meeting }))
+    }
 }
 
 impl Engine for ShmEngine {
@@ -47,19 +100,42 @@ impl Engine for ShmEngine {
         reduction: Reduction,
         root: Option<usize>,
     ) -> Result<()> {
-        self.collectives.begin(&self.layout, call)?.reduce(buffers, reduction, root)
+        let reducer = Reducer::new(buffers.dtype, reduction, self.layout.size);
+        match self.route(call, buffers, [1, 1], true)? {
+            Route::Staged(staged) => staged.reduce(buffers, reducer, root),
+            Route::Direct(direct) => direct.reduce(buffers, reducer, root),
+        }
     }
 
     fn reduce_scatter(&mut self, call: &Call<'_>, buffers: &Buffers, reduction: Reduction) -> Result<()> {
-        self.collectives.begin(&self.layout, call)?.reduce_scatter(buffers, reduction)
+        let reducer = Reducer::new(buffers.dtype, reduction, self.layout.size);
+        match self.route(call, buffers, [self.layout.size, 1], false)? {
+            Route::Staged(staged) => staged.reduce_scatter(buffers, reducer),
+            Route::Direct(direct) => direct.reduce_scatter(buffers, reducer),
+        }
     }
 
     fn all_gather(&mut self, call: &Call<'_>, buffers: &Buffers) -> Result<()> {
-        self.collectives.begin(&self.layout, call)?.all_gather(buffers)
+        match self.route(call, buffers, [1, self.layout.size], false)? {
+            Route::Staged(staged) => staged.all_gather(buffers),
+            Route::Direct(direct) => direct.gather(buffers, 0),
+        }
+    }
+
+    fn all_to_all(&mut self, call: &Call<'_>, buffers: &Buffers) -> Result<bool> {
+        let Layout { rank, size, .. } = self.layout;
+        match self.route(call, buffers, [size, size], false)? {
+            Route::Staged(staged) => staged.all_to_all(buffers)?,
+            Route::Direct(direct) => direct.gather(buffers, rank)?,
+        }
+        Ok(true)
     }
 
     fn broadcast(&mut self, call: &Call<'_>, buffers: &Buffers, root: usize) -> Result<()> {
-        self.collectives.begin(&self.layout, call)?.broadcast(buffers, root)
+        match self.route(call, buffers, [1, 1], true)? {
+            Route::Staged(staged) => staged.broadcast(buffers, root),
+            Route::Direct(direct) => direct.broadcast(buffers, root),
+        }
     }
 
     fn exchange(&mut self, call: &Call<'_>, transfers: &[Transfer]) -> Result<()> {
@@ -67,7 +143,7 @@ impl Engine for ShmEngine {
     }
 
     fn barrier(&mut self, call: &Call<'_>) -> Result<()> {
-        self.collectives.begin(&self.layout, call)?.barrier()
+        self.staged(call)?.barrier()
     }
 
     /// Nothing runs in the background, and waiting peers see the ring's failure themselves.

@@ -1,0 +1,76 @@
+//! One collective call's use of the slots: steps in which every rank posts one and reads the others'.
+
+use super::layout::{Layout, Slot};
+use crate::comm::control::Steps;
+use crate::comm::engine::Call;
+use crate::error::Result;
+
+#[derive(Clone, Copy)]
+pub(super) struct Meeting<'a> {
+    pub(super) layout: &'a Layout,
+    pub(super) call: &'a Call<'a>,
+}
+
+impl<'a> Meeting<'a> {
+    #[inline]
+    pub(super) fn slot(self, rank: usize, step: u64) -> Slot<'a> {
+        self.layout.collective_slot(rank, Steps::slot(step))
+    }
+
+    /// The other ranks, starting with our neighbour so that not all start with the same one.
+    #[inline]
+    pub(super) fn peers(self) -> impl Iterator<Item = usize> + Clone {
+        let Layout { rank, size, .. } = *self.layout;
+        (rank + 1..rank + size).map(move |peer| if peer < size { peer } else { peer - size })
+    }
+
+    #[inline]
+    fn digest(self) -> u64 {
+        self.call.digest.unwrap_or(0)
+    }
+
+    #[inline]
+    pub(super) fn publish(self, step: u64) {
+        self.slot(self.layout.rank, step).stamp.publish(step, self.digest());
+    }
+
+    /// Waits for every peer's slot. Waking sleepers only now keeps a fence off the critical path.
+    #[inline(always)]
+    pub(super) fn await_all(self, step: u64) -> Result<()> {
+        let (bell, digest) = (self.layout.bell(), self.digest());
+        for peer in self.peers() {
+            let stamp = self.slot(peer, step).stamp;
+            self.call.wait_at(bell, || stamp.shows(step, digest))?;
+        }
+        bell.ring();
+        Ok(())
+    }
+
+    /// A step with nothing between its halves.
+    #[inline]
+    pub(super) fn synchronize(self, step: u64) -> Result<()> {
+        self.publish(step);
+        self.await_all(step)
+    }
+}
+
+/// A range of bytes in a buffer.
+#[derive(Clone, Copy)]
+pub(super) struct Piece {
+    offset: usize,
+    pub(super) bytes: usize,
+}
+
+impl Piece {
+    /// The `index`-th piece when `total` bytes are cut every `stride`; empty past the end.
+    #[inline]
+    pub(super) fn nth(index: usize, stride: usize, total: usize) -> Self {
+        let offset = total.min(index * stride);
+        Self { offset, bytes: stride.min(total - offset) }
+    }
+
+    #[inline]
+    pub(super) fn of(self, address: u64) -> *mut u8 {
+        (address as *mut u8).wrapping_add(self.offset)
+    }
+}
