@@ -5,12 +5,13 @@ use std::time::Instant;
 
 use serde_json::json;
 
-use super::{Bench, Buffers, Mode, Row, Subject, median_time, median_time_of, microseconds_since};
+use super::{Bench, Buffers, Mode, Row, Subject, median_times, microseconds_since, time_calls};
 use crate::error::ensure;
 use crate::tensor::{Convert, with_element};
-use crate::{Allocator, DType, Place, Reduction, Result, Ring, Runtime, Tensor};
+use crate::{Allocator, DType, Flag, Place, Reduction, Result, Ring, Runtime, Tensor};
 
 const CACHE_LINE: usize = 64;
+const PATH_FLAG: Flag = Flag::DynamicStaticUnifiedComm;
 
 struct Cell<'a> {
     subject: Subject,
@@ -121,12 +122,22 @@ impl<'a> Cell<'a> {
         Ok(())
     }
 
-    fn batch(&mut self, mode: Mode, calls: usize) -> Result<f64> {
+    /// A call as an operator makes it: the ring is looked up each time, under the flag's `value`.
+    fn call_on_path(&mut self, runtime: &'a Runtime, value: bool) -> Result<()> {
+        runtime.set_flag(PATH_FLAG, value);
+        self.ring = runtime.ring(0)?;
+        self.call()
+    }
+
+    fn batch(&mut self, mode: Mode, calls: usize, call: impl Fn(&mut Self) -> Result<()>) -> Result<f64> {
+        if self.input.place() != Place::Cpu {
+            return time_calls(calls, || call(self));
+        }
         let (start, mut inside) = (Instant::now(), std::time::Duration::ZERO);
         for _ in 0..calls {
             self.produce()?;
             let before = (mode == Mode::Fresh).then(Instant::now);
-            self.call()?;
+            call(self)?;
             inside += before.map(|before| before.elapsed()).unwrap_or_default();
             self.consume()?;
         }
@@ -137,21 +148,31 @@ impl<'a> Cell<'a> {
 pub(super) fn measure(runtime: &Runtime, bench: &Bench, bytes: usize) -> Result<Row> {
     ensure!(bench.dtype != DType::Bool, "bools have no sum to check; use uint8");
     let mut cell = Cell::new(runtime, bench, bytes)?;
-    let time_us = if runtime.place() == Place::Cpu {
+    if runtime.place() == Place::Cpu {
         // A ring's first call on planned buffers is staged like any other.
-        cell.batch(bench.mode, 2)?;
+        cell.batch(bench.mode, 2, Cell::call)?;
         cell.check(cell.result())?;
-        median_time(runtime, |calls| cell.batch(bench.mode, calls))?
     } else {
         cell.produce()?;
         (cell.input, cell.output) = (runtime.upload(&cell.input)?, runtime.upload(&cell.output)?);
         cell.call()?;
         cell.check(&runtime.download(cell.result())?)?;
-        median_time_of(runtime, || cell.call())?
-    };
-    Ok(Row {
-        title: format!("{bytes} bytes of {}", bench.dtype),
-        fields: json!({"dtype": bench.dtype.name(), "bytes": bytes}),
-        time_us,
-    })
+    }
+    let mut title = format!("{bytes} bytes of {}", bench.dtype);
+    let mut fields = json!({"dtype": bench.dtype.name(), "bytes": bytes});
+    if !bench.both_paths {
+        let [time_us] = median_times(runtime, |_, calls| cell.batch(bench.mode, calls, Cell::call))?;
+        return Ok(Row { title, fields, time_us });
+    }
+    let values = [!runtime.flag(PATH_FLAG), runtime.flag(PATH_FLAG)];
+    for value in values {
+        runtime.set_flag(PATH_FLAG, value);
+        runtime.create_ring(0, &cell.ring.members())?;
+    }
+    let [other_us, time_us] = median_times(runtime, |path, calls| {
+        cell.batch(bench.mode, calls, |cell| cell.call_on_path(runtime, values[path]))
+    })?;
+    title += &format!(" ({other_us:.3} us on the other path)");
+    fields["other_path_us"] = other_us.into();
+    Ok(Row { title, fields, time_us })
 }

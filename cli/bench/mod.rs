@@ -2,9 +2,11 @@
 
 mod collective;
 mod executor;
+mod losses;
 mod sampler;
 
 use std::ffi::OsString;
+use std::num::NonZeroUsize;
 use std::time::Instant;
 
 use clap::{Args, ValueEnum};
@@ -30,6 +32,10 @@ enum Subject {
     Broadcast,
     Barrier,
     ClassCenterSample,
+    /// Fused, forward and backward, beside a copy of the bytes that its three passes move
+    MarginCrossEntropy,
+    /// The same
+    CSoftmaxWithCrossEntropy,
     /// The time per operator in a chain of 1000 tiny `scale`s
     Executor,
 }
@@ -56,7 +62,7 @@ pub(super) struct Bench {
     subject: Subject,
     #[command(flatten)]
     job: Job,
-    /// The type of a collective's elements
+    /// The type of a collective's elements, or of logits
     #[arg(long, value_name = "T", default_value = "float32")]
     dtype: DType,
     /// The bytes in a rank's larger buffer; K, M and G are powers of 2
@@ -68,6 +74,15 @@ pub(super) struct Bench {
     /// Where the tensors lie
     #[arg(long, value_enum, default_value_t = Buffers::Private)]
     buffers: Buffers,
+    /// Also time a collective on the other communication path, in alternating batches
+    #[arg(long)]
+    both_paths: bool,
+    /// The classes on each rank [default: 1000000 for the sampler, 100000 for a loss]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(i64).range(1..1 << 48))]
+    num_classes: Option<i64>,
+    /// The rows of a loss's logits
+    #[arg(long, value_name = "R", default_value = "512")]
+    rows: NonZeroUsize,
     #[command(flatten)]
     sampler: sampler::Sizes,
     /// Print one JSON object a line
@@ -110,7 +125,12 @@ impl Bench {
                 };
                 match self.subject {
                     Subject::Executor => report(executor::measure(runtime)?),
-                    Subject::ClassCenterSample => report(self.sampler.measure(runtime)?),
+                    Subject::ClassCenterSample => {
+                        report(self.sampler.measure(runtime, self.num_classes.unwrap_or(1_000_000))?)
+                    }
+                    Subject::MarginCrossEntropy | Subject::CSoftmaxWithCrossEntropy => {
+                        report(losses::measure(runtime, self)?)
+                    }
                     Subject::Barrier => report(collective::measure(runtime, self, 0)?),
                     _ => self
                         .sizes
@@ -153,31 +173,42 @@ fn microseconds_since(start: Instant) -> f64 {
     start.elapsed().as_secs_f64() * 1e6
 }
 
-/// The median, over batches after a warm-up, of the slowest rank's mean time per call.
+/// For each of `N` contestants, which take turns: the median, over batches after a warm-up, of the
+/// slowest rank's mean time per call.
 ///
-/// `batch` makes a number of calls, and returns the microseconds that count.
-fn median_time(runtime: &Runtime, mut batch: impl FnMut(usize) -> Result<f64>) -> Result<f64> {
+/// `batch` makes a number of calls for a contestant, and returns the microseconds that count.
+fn median_times<const N: usize>(
+    runtime: &Runtime,
+    mut batch: impl FnMut(usize, usize) -> Result<f64>,
+) -> Result<[f64; N]> {
     let ring = runtime.world()?;
     // The slowest rank's counted time and whole time.
-    let mut run = |calls| {
+    let mut run = |contestant, calls| {
         ring.barrier()?;
         let start = Instant::now();
-        let mut times = [batch(calls)?, microseconds_since(start)];
+        let mut times = [batch(contestant, calls)?, microseconds_since(start)];
         ring.all_reduce(&mut times[..], Reduction::Max).map(|()| times)
     };
-    let mut calls = 1;
-    while run(calls)?[1] < BATCH_MICROSECONDS * 0.7 {
-        calls *= 2;
+    let mut calls = [1; N];
+    for (contestant, calls) in calls.iter_mut().enumerate() {
+        while run(contestant, *calls)?[1] < BATCH_MICROSECONDS * 0.7 {
+            *calls *= 2;
+        }
     }
-    let mut times = (0..BATCHES).map(|_| Ok(run(calls)?[0] / calls as f64)).collect::<Result<Vec<_>>>()?;
-    times.sort_by(f64::total_cmp);
-    Ok(times[BATCHES / 2])
+    let mut times = [const { Vec::new() }; N];
+    for contestant in (0..N).cycle().take(N * BATCHES) {
+        times[contestant].push(run(contestant, calls[contestant])?[0] / calls[contestant] as f64);
+    }
+    Ok(times.map(|mut times| *times.select_nth_unstable_by(BATCHES / 2, f64::total_cmp).1))
 }
 
-/// [`median_time`] for a call that needs nothing done around it.
+/// The microseconds that a number of calls take.
+fn time_calls(calls: usize, mut call: impl FnMut() -> Result<()>) -> Result<f64> {
+    let start = Instant::now();
+    (0..calls).try_for_each(|_| call()).map(|()| microseconds_since(start))
+}
+
+/// [`median_times`] for one call that needs nothing done around it.
 fn median_time_of(runtime: &Runtime, mut call: impl FnMut() -> Result<()>) -> Result<f64> {
-    median_time(runtime, |calls| {
-        let start = Instant::now();
-        (0..calls).try_for_each(|_| call()).map(|()| microseconds_since(start))
-    })
+    median_times(runtime, |_, calls| time_calls(calls, &mut call)).map(|[time]| time)
 }

@@ -12,9 +12,6 @@ use crate::{DType, OpDesc, Registry, Result, Runtime, Tensor};
 #[derive(Args)]
 #[command(next_help_heading = "class_center_sample")]
 pub(super) struct Sizes {
-    /// The classes on each rank
-    #[arg(long, value_name = "N", default_value_t = 1_000_000, value_parser = clap::value_parser!(i64).range(1..1 << 48))]
-    num_classes: i64,
     /// The classes that each rank samples
     #[arg(long, value_name = "K", default_value_t = 100_000)]
     num_samples: i64,
@@ -24,8 +21,8 @@ pub(super) struct Sizes {
 }
 
 impl Sizes {
-    pub(super) fn measure(&self, runtime: &Runtime) -> Result<Row> {
-        let Self { num_classes, num_samples, batch } = *self;
+    pub(super) fn measure(&self, runtime: &Runtime, num_classes: i64) -> Result<Row> {
+        let Self { num_samples, batch } = *self;
         let classes = num_classes as u128 * runtime.world()?.size() as u128;
         let mut labels = Tensor::zeros(DType::I64, &[batch])?;
         let mut state = 1_u64;
@@ -47,17 +44,17 @@ impl Sizes {
                 .map(drop)
         };
         call(&mut remapped, &mut sampled)?;
-        self.check(runtime.rank(), labels.as_slice()?, runtime.download(&sampled)?.as_slice()?)?;
+        self.check(num_classes, runtime.rank(), labels.as_slice()?, runtime.download(&sampled)?.as_slice()?)?;
         let time_us = median_time_of(runtime, || call(&mut remapped, &mut sampled))?;
         let fields = json!({"num_classes": num_classes, "num_samples": num_samples, "batch": batch});
         Ok(Row { title: format!("{num_samples} of {num_classes} classes, batch {batch}"), fields, time_us })
     }
 
-    fn check(&self, rank: usize, labels: &[i64], sampled: &[i64]) -> Result<()> {
-        let shard = 0..self.num_classes;
+    fn check(&self, num_classes: i64, rank: usize, labels: &[i64], sampled: &[i64]) -> Result<()> {
+        let shard = 0..num_classes;
         let own = labels
             .iter()
-            .map(|label| label - rank as i64 * self.num_classes)
+            .map(|label| label - rank as i64 * num_classes)
             .filter(|class| shard.contains(class));
         let (positives, distinct): (HashSet<_>, HashSet<_>) =
             (own.collect(), sampled.iter().copied().collect());

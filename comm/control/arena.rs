@@ -19,8 +19,9 @@ pub(crate) struct Arena {
 
 #[derive(Default)]
 struct State {
-    /// The last is being filled.
     chunks: Vec<Weak<Chunk>>,
+    /// The chunk that is being filled.
+    current: Option<Arc<Chunk>>,
     filled: usize,
 }
 
@@ -62,7 +63,7 @@ impl Arena {
         let chunk = Arc::new(Chunk { offset, bytes, mapping: self.file.map(offset, bytes)? });
         state.chunks.retain(|chunk| chunk.strong_count() > 0);
         state.chunks.push(Arc::downgrade(&chunk));
-        state.filled = 0;
+        (state.current, state.filled) = (Some(Arc::clone(&chunk)), 0);
         Ok(chunk)
     }
 }
@@ -73,7 +74,7 @@ impl HostSource for Arena {
             return Ok(None);
         }
         let (bytes, mut state) = (bytes.next_multiple_of(rustix::param::page_size()), lock(&self.state));
-        let chunk = match state.chunks.last().and_then(Weak::upgrade) {
+        let chunk = match state.current.clone() {
             Some(chunk) if bytes <= chunk.bytes - state.filled => chunk,
             _ => self.add_chunk(&mut state, bytes.max(CHUNK_BYTES))?,
         };

@@ -1,0 +1,127 @@
+//! Every way that data takes through shared memory gives the result of a plain loop, bit for bit.
+
+mod support;
+
+use ringops::{DType, Place, Reduction, Runtime, Tensor};
+use support::*;
+
+#[derive(Clone, Copy)]
+enum Memory {
+    Private,
+    Arena,
+    /// In the arena on every rank but the last.
+    Mixed,
+}
+
+struct Round<'a> {
+    runtime: &'a Runtime,
+    memory: Memory,
+    number: usize,
+}
+
+impl Round<'_> {
+    fn value(&self, rank: usize, index: usize) -> f32 {
+        noise(100 * self.number + rank, index) as f32
+    }
+
+    fn sum(&self, index: usize) -> f32 {
+        (0..self.runtime.size()).map(|rank| self.value(rank, index)).sum()
+    }
+
+    /// This rank's values, after one spare element that moves them off a cache line.
+    fn buffer(&self, count: usize) -> Tensor {
+        let (rank, size) = (self.runtime.rank(), self.runtime.size());
+        let mut tensor = match self.memory {
+            Memory::Private => Tensor::zeros(DType::F32, &[1 + count]),
+            Memory::Mixed if rank == size - 1 => Tensor::zeros(DType::F32, &[1 + count]),
+            _ => Tensor::zeros_in(&self.runtime.shared_allocator(), DType::F32, &[1 + count]),
+        }
+        .unwrap();
+        elements(&mut tensor).iter_mut().enumerate().for_each(|(index, to)| *to = self.value(rank, index));
+        tensor
+    }
+
+    fn run_collectives(&self, block: usize) {
+        let (ring, rank, size) = (self.runtime.world().unwrap(), self.runtime.rank(), self.runtime.size());
+        let (whole, root) = (block * size, self.number % size);
+        let (mut input, mut output) = (self.buffer(whole), self.buffer(whole));
+        let (input, output) = (elements(&mut input), elements(&mut output));
+        let check = |call: &str, found: &[f32], expected: &dyn Fn(usize) -> f32| {
+            let wrong = (0..found.len()).find(|&index| found[index].to_bits() != expected(index).to_bits());
+            assert_eq!(wrong, None, "{call} of {block} a rank, on rank {rank} of {size}");
+        };
+
+        ring.all_reduce((&*input, &mut *output), Reduction::Sum).unwrap();
+        check("all_reduce", output, &|index| self.sum(index));
+        ring.all_to_all(&*input, &mut *output).unwrap();
+        check("all_to_all", output, &|index| self.value(index / block, rank * block + index % block));
+        ring.all_gather((&input[..block], &mut *output)).unwrap();
+        check("all_gather", output, &|index| self.value(index / block, index % block));
+        ring.reduce_scatter(&*input, &mut output[..block], Reduction::Sum).unwrap();
+        check("reduce_scatter", &output[..block], &|index| self.sum(rank * block + index));
+        ring.broadcast((&*input, &mut *output), root).unwrap();
+        check("broadcast", output, &|index| self.value(root, index));
+        ring.reduce((&*input, &mut *output), Reduction::Sum, root).unwrap();
+        if rank == root {
+            check("reduce", output, &|index| self.sum(index));
+        }
+        check("the input", input, &|index| self.value(rank, index));
+
+        output.copy_from_slice(input);
+        ring.all_gather(&mut *output).unwrap();
+        check("all_gather in place", output, &|index| self.value(index / block, index));
+        output.copy_from_slice(input);
+        ring.broadcast(&mut *output, root).unwrap();
+        check("broadcast in place", output, &|index| self.value(root, index));
+        ring.all_reduce(&mut *input, Reduction::Sum).unwrap();
+        check("all_reduce in place", input, &|index| self.sum(index));
+    }
+}
+
+fn elements(tensor: &mut Tensor) -> &mut [f32] {
+    &mut tensor.view_mut().into_slice().unwrap()[1..]
+}
+
+fn run_rounds(size: usize, memories: &[Memory], blocks: &[usize]) {
+    on_ranks(Place::Cpu, size, |runtime| {
+        let cases = memories.iter().flat_map(|&memory| blocks.iter().map(move |&block| (memory, block)));
+        for (number, (memory, block)) in cases.enumerate() {
+            Round { runtime, memory, number }.run_collectives(block);
+        }
+    });
+}
+
+#[test]
+fn sizes_around_each_threshold_in_any_memory() {
+    let memories = [Memory::Private, Memory::Mixed, Memory::Arena, Memory::Private];
+    for size in [1, 2, 3, 5] {
+        run_rounds(size, &memories, &[0, 1, 6, 13, 1024, 4096, 4097, 32_768, 70_001]);
+    }
+}
+
+#[test]
+fn outputs_that_bypass_the_caches() {
+    run_rounds(2, &[Memory::Private, Memory::Arena], &[(2 << 20) + 3]);
+    run_rounds(3, &[Memory::Private, Memory::Arena], &[700_001]);
+}
+
+#[test]
+fn peers_follow_an_arena_through_many_chunks() {
+    on_ranks(Place::Cpu, 2, |runtime| {
+        for number in 0..3 {
+            drop(Tensor::zeros_in(&runtime.shared_allocator(), DType::U8, &[130 << 20]).unwrap());
+            Round { runtime, memory: Memory::Arena, number }.run_collectives(10_000);
+        }
+    });
+}
+
+#[test]
+fn ranks_that_lend_buffers_of_different_sizes_are_told_so() {
+    on_ranks(Place::Cpu, 2, |runtime| {
+        let round = Round { runtime, memory: Memory::Arena, number: 0 };
+        round.run_collectives(10_000);
+        let mut data = round.buffer(20_000 + runtime.rank());
+        let cause = runtime.world().unwrap().all_reduce(elements(&mut data), Reduction::Sum).unwrap_err();
+        assert_mentions(cause, &["count", "20000", "20001"]);
+    });
+}
