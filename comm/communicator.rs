@@ -6,7 +6,8 @@ use std::sync::{Arc, Mutex, Weak};
 
 use super::Roster;
 use super::control::{
-    Abortable, CallKind, LANE_DEPTH, Label, Lane, Monitor, RankSet, RingControl, Signature, Subject,
+    Abortable, CallKind, LANE_DEPTH, Label, Lane, Monitor, RankSet, RingControl, RingShape, Signature,
+    Subject,
 };
 use super::engine::rank_order::RankOrder;
 use super::engine::{Backend, Call, Engine, Transfer};
@@ -18,6 +19,7 @@ pub(crate) struct Communicator {
     pub(crate) monitor: Arc<Monitor>,
     /// The calc stream of the ring's place.
     pub(super) calc: Stream,
+    spans_hosts: bool,
     state: Arc<Mutex<State>>,
 }
 
@@ -66,7 +68,7 @@ impl Communicator {
         in_rank_order: bool,
     ) -> Result<Vec<u8>> {
         check_position(monitor, 0, size)?;
-        let control = monitor.board.file.reserve(RingControl::bytes(size))?;
+        let control = monitor.board.file.reserve(RingShape::bytes(size))?;
         let header = [control, size as u64, in_rank_order.into()];
         Ok([bytemuck::bytes_of(&header), &backend.unique_id(size)?].concat())
     }
@@ -92,14 +94,8 @@ impl Communicator {
                 "ranks disagree on the size of {name}: its first member has {made_for}, but rank {rank} has {size}"
             ));
         }
-        let control = Arc::new(RingControl::join(
-            &monitor.board,
-            offset,
-            roster.name.clone(),
-            position,
-            size,
-            calc.device().is_some(),
-        )?);
+        let shape = RingShape { offset, size, queued: calc.device().is_some() };
+        let control = Arc::new(RingControl::join(&monitor.board, shape, roster.name.clone(), position)?);
         monitor.watch(&control);
         let joined = || (0..size).filter_map(|position| control.rank_at(position));
         let lacks = || {
@@ -126,7 +122,8 @@ impl Communicator {
         let engine = Some(engine.map_err(|cause| monitor.blame(&control, cause))?);
         let state = Arc::new(Mutex::new(State { engine, calls: 0, last_stream: None }));
         let _ = control.engine.set(Arc::downgrade(&state) as Weak<dyn Abortable>);
-        Ok(Self { control, monitor: Arc::clone(monitor), calc, state })
+        let spans_hosts = joined().any(|rank| !monitor.board.is_local(rank));
+        Ok(Self { control, monitor: Arc::clone(monitor), calc, spans_hosts, state })
     }
 
     /// Posts a call and has the engine run it. On a device it is only queued.
@@ -149,6 +146,13 @@ impl Communicator {
         }
         *calls += 1;
         let digest = self.post(posted, *calls, origin.label).map_err(|cause| control.fail(cause))?;
+        // In a scatter, only the root's peers hear from it, and it hears from none.
+        let compared = engine.compares_digests()
+            && !matches!(posted, Posted::Collective(Signature { kind: CallKind::Scatter, .. }));
+        if self.spans_hosts && (on_device || !compared) {
+            // The peers will wait for this signature, so it travels beside the data.
+            monitor.board.nudge();
+        }
         if on_device {
             // A ring's calls run in the order issued, whichever stream they name.
             if last_stream.as_ref().is_none_or(|last| !last.is(stream))
@@ -163,9 +167,6 @@ impl Communicator {
         let subject = if origin.background { Subject::Background(control) } else { Subject::Call(control) };
         let call = Call { stream, monitor, subject, digest };
         run(&mut **engine, &call).map_err(|cause| control.fail(cause))?;
-        // In a scatter, only the root's peers hear from it, and it hears from none.
-        let compared = engine.compares_digests()
-            && !matches!(posted, Posted::Collective(Signature { kind: CallKind::Scatter, .. }));
         if !compared {
             call.wait(|| control.agrees(*calls)).map_err(|cause| control.fail(cause))?;
         }

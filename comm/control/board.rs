@@ -10,8 +10,9 @@ use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open, test_kill_process};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
+use super::relay::PaceCell;
 use super::stall::StallRecord;
-use super::{Bell, Hosts, JobFile, Mapping, RankSet, Shareable};
+use super::{Bell, Hosts, JobFile, Mapping, RankSet, Shareable, Uplink};
 use crate::error::{Error, ErrorKind, Result, error};
 
 /// Text that one rank writes and others read. What does not fit is cut.
@@ -88,32 +89,67 @@ impl Identity {
 #[repr(C)]
 struct Head {
     bell: Bell,
+    pace: PaceCell,
     /// The union of the ranks' CPU affinities.
     cores: [AtomicU64; CpuSet::MAX_CPU / 64],
 }
 // SAFETY: only atomics.
 unsafe impl Shareable for Head {}
 
+/// Whether a rank can still be heard from, and if not, why.
+#[derive(Clone, Copy, Default, PartialEq, serde::Serialize, serde::Deserialize)]
+pub(super) enum Fate {
+    #[default]
+    Present,
+    Left,
+    Died,
+    /// The link to its host was closed, stopped answering, or carried nonsense.
+    Closed,
+    Cut,
+    Garbled,
+    /// This host's relay has gone.
+    OutOfReach,
+}
+
+impl Fate {
+    /// In the order of the variants.
+    const ALL: [Self; 7] =
+        [Self::Present, Self::Left, Self::Died, Self::Closed, Self::Cut, Self::Garbled, Self::OutOfReach];
+}
+
 #[repr(C, align(128))]
 pub(super) struct RankRecord {
-    /// 0 until the rank has joined.
+    /// 0 until the rank has joined, and on other hosts.
     pid: AtomicU32,
-    left: AtomicU32,
+    fate: AtomicU32,
     namespace: AtomicU64,
     /// How many job-wide meetings it has entered, and what it brought to the last two.
     pub(super) meetings: AtomicU64,
     pub(super) ballots: [AtomicU64; 2],
-    failure: ErrorCell,
+    pub(super) failure: ErrorCell,
     pub(super) stall: StallRecord,
 }
 // SAFETY: only atomics.
 unsafe impl Shareable for RankRecord {}
+
+impl RankRecord {
+    pub(super) fn fate(&self) -> Fate {
+        Fate::ALL[self.fate.load(Acquire) as usize % Fate::ALL.len()]
+    }
+
+    /// The first fate stays.
+    pub(super) fn seal(&self, fate: Fate) {
+        let _ = self.fate.compare_exchange(Fate::Present as u32, fate as u32, Release, Relaxed);
+    }
+}
 
 pub(crate) struct Board {
     pub(crate) file: Arc<JobFile>,
     pub(crate) rank: usize,
     pub(crate) size: usize,
     pub(crate) hosts: Hosts,
+    /// Present if the job spans hosts.
+    pub(super) uplink: Option<Uplink>,
     mapping: Mapping,
     namespace: u64,
     /// Each rank's beats when this one last asked whether it lives.
@@ -126,7 +162,13 @@ impl Board {
         size_of::<Head>() + size * size_of::<RankRecord>()
     }
 
-    pub(crate) fn open(file: Arc<JobFile>, rank: usize, size: usize) -> Result<Self> {
+    pub(crate) fn open(
+        file: Arc<JobFile>,
+        rank: usize,
+        hosts: Hosts,
+        uplink: Option<Uplink>,
+    ) -> Result<Self> {
+        let size = hosts.ranks();
         let mapping = file.map(JobFile::START, Self::bytes(size))?;
         mapping.commit(0, Self::bytes(size))?;
         let beats_seen = (0..size).map(|_| AtomicU64::new(0)).collect();
@@ -134,7 +176,8 @@ impl Board {
             file,
             rank,
             size,
-            hosts: Hosts::one(size),
+            hosts,
+            uplink,
             mapping,
             namespace: Identity::own().namespace,
             beats_seen,
@@ -159,13 +202,33 @@ impl Board {
         &self.head().bell
     }
 
+    pub(super) fn pace(&self) -> &PaceCell {
+        &self.head().pace
+    }
+
+    /// Tells the waiters on every host that this rank's record has changed.
+    pub(super) fn announce(&self) {
+        self.bell().ring();
+        self.nudge();
+    }
+
+    pub(crate) fn spans_hosts(&self) -> bool {
+        self.uplink.is_some()
+    }
+
+    /// Whether `rank` is on this host.
+    pub(crate) fn is_local(&self, rank: usize) -> bool {
+        self.hosts.of(rank) == self.hosts.of(self.rank)
+    }
+
     pub(crate) fn others(&self) -> RankSet {
         (0..self.size).filter(|&rank| rank != self.rank).collect()
     }
 
     /// Whether the ranks outnumber their cores, so that spinning would keep a peer from running.
     pub(super) fn is_crowded(&self) -> bool {
-        self.size > self.head().cores.iter().map(|word| word.load(Relaxed).count_ones() as usize).sum()
+        let cores = self.head().cores.iter().map(|word| word.load(Relaxed).count_ones() as usize).sum();
+        self.hosts.ranks_on(self.hosts.of(self.rank)).count() > cores
     }
 
     pub(crate) fn admit(&self, rank: usize, identity: Identity) {
@@ -173,42 +236,59 @@ impl Board {
         self.record(rank).pid.store(identity.pid, Release);
     }
 
+    /// Other hosts' ranks have all been at the rendezvous.
     pub(crate) fn has_joined(&self, rank: usize) -> bool {
-        self.record(rank).pid.load(Acquire) != 0
+        !self.is_local(rank) || self.record(rank).pid.load(Acquire) != 0
     }
 
     /// Tells all ranks why this one cannot go on.
     pub(crate) fn post_failure(&self, cause: &Error) {
         self.record(self.rank).failure.put(self.rank, cause);
-        self.bell().ring();
+        self.announce();
     }
 
     pub(crate) fn leave(&self) {
-        self.record(self.rank).left.store(1, Release);
-        self.bell().ring();
+        self.record(self.rank).seal(Fate::Left);
+        self.announce();
     }
 
     /// Why a rank will make no more calls, if so. `wanted_by` completes "... while ...".
     ///
     /// Whatever the rank published before it went is visible afterwards.
     pub(super) fn absence(&self, rank: usize, wanted_by: impl FnOnce() -> String) -> Option<Error> {
-        let ended = self.has_ended(rank);
-        let how = match self.record(rank).failure.get() {
-            Some(failure) => return Some(failure),
-            None if self.has_left(rank) => "left the job",
-            None if ended => "died",
-            None => return None,
+        let (ended, fate) = (self.has_ended(rank), self.record(rank).fate());
+        let how = match (self.record(rank).failure.get(), fate) {
+            (Some(failure), _) => return Some(failure),
+            (None, Fate::Present) if !ended => return None,
+            (None, Fate::Present | Fate::Died) => "died",
+            (None, Fate::Left) => "left the job",
+            (None, _) => return Some(self.loss(rank, fate, &wanted_by())),
         };
         Some(error!(PeerLost, "rank {rank} {how} while {}", wanted_by()))
+    }
+
+    /// The error for a rank on a host that this one hears no more.
+    fn loss(&self, rank: usize, fate: Fate, wanted_by: &str) -> Error {
+        let lost: RankSet = self.hosts.ranks_on(self.hosts.of(rank)).collect();
+        let leader = self.hosts.leader_of(if fate == Fate::OutOfReach { self.rank } else { rank });
+        let gone = if self.has_left(leader) { "left the job" } else { "died" };
+        let why = match (fate, self.record(leader).failure.get()) {
+            (Fate::Cut, _) => format!("the host of {lost} does not answer"),
+            (Fate::Garbled, _) => format!("the host of {lost} sent a message that makes no sense"),
+            (_, Some(failure)) => return failure,
+            (Fate::Closed, _) => format!("the link to the host of {lost} closed, as rank {leader} {gone}"),
+            _ => format!("rank {leader}, which linked this host to the others, {gone}"),
+        };
+        error!(PeerLost, "rank {rank} was lost while {wanted_by}: {why}")
     }
 
     /// Whether it dropped its runtime with no failure.
     pub(super) fn has_left(&self, rank: usize) -> bool {
         let record = self.record(rank);
-        record.left.load(Acquire) != 0 && !record.failure.is_set()
+        record.fate() == Fate::Left && !record.failure.is_set()
     }
 
-    fn has_ended(&self, rank: usize) -> bool {
+    pub(super) fn has_ended(&self, rank: usize) -> bool {
         // Spares ranks that wait together from asking the kernel about each other all the time.
         let beats = self.beats_of(rank);
         if self.beats_seen[rank].swap(beats, Relaxed) != beats {

@@ -21,6 +21,11 @@ impl Hosts {
         Self::new(vec![0; size], Ipv4Addr::LOCALHOST.into())
     }
 
+    /// The number of ranks on all hosts.
+    pub(crate) fn ranks(&self) -> usize {
+        self.of_rank.len()
+    }
+
     pub(crate) fn count(&self) -> usize {
         self.of_rank.iter().max().map_or(0, |&last| usize::from(last) + 1)
     }

@@ -6,13 +6,15 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, fence};
 
+use serde::{Deserialize, Serialize};
+
 use super::{Label, Shareable, Signature};
 
 /// The most unfinished entries in a lane.
 pub(crate) const LANE_DEPTH: usize = 256;
 
 /// One of a member's lanes; peers are positions in the ring.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Lane {
     Collective,
     To(usize),
@@ -38,6 +40,14 @@ impl Lane {
             0 => Self::Collective,
             _ if index % 2 == 1 => Self::To(index / 2),
             _ => Self::From(index / 2 - 1),
+        }
+    }
+
+    /// The other side of a send or a receive.
+    pub(super) fn peer(self) -> Option<usize> {
+        match self {
+            Self::Collective => None,
+            Self::To(peer) | Self::From(peer) => Some(peer),
         }
     }
 
@@ -69,6 +79,29 @@ struct Entry {
     name: [AtomicU64; 5],
 }
 
+impl Entry {
+    fn words(&self) -> [&AtomicU64; 8] {
+        let [a, b, c, d, e] = &self.name;
+        [&self.call, &self.packed, &self.count, a, b, c, d, e]
+    }
+}
+
+/// A [`Log`]'s counters at one time.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub(super) struct Counters {
+    posted: u64,
+    started: u64,
+    finished: u64,
+}
+
+/// What has changed in a [`Log`], on its way to another host.
+#[derive(Serialize, Deserialize)]
+pub(super) struct LogCopy {
+    counters: Counters,
+    /// The last that were posted, newest first.
+    entries: Vec<[u64; 8]>,
+}
+
 /// A lane's memory. Only its owner writes it. Entries are numbered from 0, and the counters say
 /// how many have reached each stage.
 #[repr(C, align(128))]
@@ -84,6 +117,11 @@ pub(super) struct Log {
 unsafe impl Shareable for Log {}
 
 impl Log {
+    /// How much of it a lane of this depth touches.
+    pub(super) fn bytes(depth: usize) -> usize {
+        std::mem::offset_of!(Self, entries) + depth * size_of::<Entry>()
+    }
+
     /// The caller keeps the unfinished entries within `depth`, a power of two.
     #[inline]
     pub(super) fn post(&self, depth: usize, call: u64, signature: &Signature, label: &Label) {
@@ -125,5 +163,35 @@ impl Log {
 
     pub(super) fn unfinished(&self) -> std::ops::Range<u64> {
         self.finished.load(Acquire)..self.posted.load(Acquire)
+    }
+
+    /// What has changed since the counters stood at `sent`, which is brought up to date.
+    pub(super) fn copy_since(&self, sent: &mut Counters, depth: usize) -> Option<LogCopy> {
+        let posted = self.posted.load(Acquire);
+        // Finished entries are compared no more, but messages name the last one.
+        let oldest = sent.posted.max(self.finished.load(Acquire).min(posted.saturating_sub(1)));
+        let copy = |number| self.entry(number, depth).words().map(|word| word.load(Relaxed));
+        let entries = (oldest..posted).rev().map(copy).collect();
+        // As in `read`: an entry that was overwritten meanwhile now shows as finished.
+        fence(Acquire);
+        let [started, finished] =
+            [&self.started, &self.finished].map(|count| count.load(Acquire).min(posted));
+        let counters = Counters { posted, started, finished };
+        (std::mem::replace(sent, counters) != counters).then_some(LogCopy { counters, entries })
+    }
+
+    /// Writes to the log of a member on another host, in the order that its owner would.
+    pub(super) fn replay(&self, LogCopy { counters, entries }: &LogCopy, depth: usize) {
+        self.finished.store(counters.finished, Release);
+        fence(Release);
+        for (number, words) in (0..counters.posted).rev().zip(entries).take(depth) {
+            self.entry(number, depth)
+                .words()
+                .iter()
+                .zip(words)
+                .for_each(|(to, &from)| to.store(from, Relaxed));
+        }
+        self.posted.store(counters.posted, Release);
+        self.started.store(counters.started, Release);
     }
 }

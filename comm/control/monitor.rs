@@ -9,7 +9,7 @@ use std::{hint, thread};
 use super::deadline::Stopwatch;
 use super::stall::{CycleSearch, Stall};
 use super::watchdog::Supervision;
-use super::{Arena, Bell, Board, RankSet, RingControl};
+use super::{Arena, Bell, Board, RankSet, Relay, RingControl};
 use crate::device::lock;
 use crate::error::{Error, ErrorKind, Result, error};
 
@@ -50,6 +50,8 @@ pub(crate) struct Monitor {
     pub(crate) arena: Arc<Arena>,
     pub(crate) timeout: Duration,
     pub(super) devices: Supervision,
+    /// In the first rank of each host, if there are several.
+    pub(crate) relay: Mutex<Option<Relay>>,
     rings: Mutex<Vec<Weak<RingControl>>>,
     crowded: AtomicBool,
     failure: OnceLock<Error>,
@@ -57,12 +59,13 @@ pub(crate) struct Monitor {
 
 impl Monitor {
     pub(crate) fn new(board: Board, timeout: Duration) -> Arc<Self> {
-        let (devices, rings, failure) = Default::default();
+        let (devices, relay, rings, failure) = Default::default();
         Arc::new(Self {
             arena: Arena::new(&board.file),
             board: Arc::new(board),
             timeout,
             devices,
+            relay,
             rings,
             crowded: AtomicBool::new(true),
             failure,
@@ -169,6 +172,7 @@ impl Monitor {
     }
 
     fn find_fault(&self, subject: Subject<'_>, waited: Duration, search: &mut CycleSearch<'_>) -> Result<()> {
+        self.board.rouse();
         match subject {
             Subject::Call(ring) | Subject::Background(ring) | Subject::Launch(ring) => {
                 ring.inspect()?;
@@ -211,6 +215,7 @@ impl Monitor {
         lacks: &dyn Fn() -> RankSet,
         all_needed: bool,
     ) -> Result<()> {
+        self.board.check_relay();
         let lacked = lacks();
         let may_leave = !all_needed && lacked.iter().any(|rank| !self.board.has_left(rank));
         // A rank that has already done its part may still fail or die, which dooms the job too.
@@ -253,6 +258,16 @@ impl Monitor {
 
     /// Returns when all ranks have come to the same `purpose`, with the union of their `votes`.
     pub(crate) fn meet(&self, purpose: Purpose, votes: u32) -> Result<u32> {
+        let union = self.gather(purpose, votes)?;
+        // A process may exit after the last meeting, and its links with it. Once all have come a
+        // second time, no host still needs news of the first, so the second may fail.
+        if matches!(purpose, Purpose::Finish) && self.board.spans_hosts() {
+            let _ = self.gather(purpose, votes);
+        }
+        Ok(union)
+    }
+
+    fn gather(&self, purpose: Purpose, votes: u32) -> Result<u32> {
         let board = &self.board;
         let own = board.record(board.rank);
         let meeting = own.meetings.load(Relaxed) + 1;
@@ -260,7 +275,7 @@ impl Monitor {
         let ballot = |rank| &board.record(rank).ballots[meeting as usize % 2];
         ballot(board.rank).store((purpose as u64) << 32 | u64::from(votes), Relaxed);
         own.meetings.store(meeting, Release);
-        board.bell().ring();
+        board.announce();
         let lacks = || {
             (0..board.size)
                 .filter(|&rank| board.record(rank).meetings.load(Acquire) < meeting)

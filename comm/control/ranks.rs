@@ -8,7 +8,7 @@ pub(crate) const MAX_RANKS: usize = 1024;
 pub(crate) const MAX_HOST_RANKS: usize = 256;
 
 /// A set of a job's ranks. It prints as "rank 1" or "ranks 1, 2".
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub(crate) struct RankSet(pub(super) [u64; MAX_RANKS / 64]);
 
 impl RankSet {
@@ -25,7 +25,8 @@ impl RankSet {
     }
 
     pub(crate) fn iter(self) -> impl Iterator<Item = usize> {
-        (0..MAX_RANKS).filter(move |&rank| self.contains(rank))
+        let words = self.0.iter().rposition(|&word| word != 0).map_or(0, |last| last + 1);
+        (0..64 * words).filter(move |&rank| self.contains(rank))
     }
 }
 

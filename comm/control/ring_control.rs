@@ -1,12 +1,12 @@
 //! One ring's part of the control channel: its members, their lanes, and its first failure.
 
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock, Weak};
 
-use super::board::ErrorCell;
 use super::lanes::{Log, Posting};
-use super::{Board, LANE_DEPTH, Label, Lane, RankSet, Region, Shareable, Signature};
+use super::ring_memory::RingMemory;
+use super::{Board, Label, Lane, Notice, RankSet, RingShape, Signature};
 use crate::error::{Error, Result, error};
 
 /// What the monitor needs of a ring's engine.
@@ -18,24 +18,6 @@ pub(crate) trait Abortable: Send + Sync {
     fn abort(&self);
 }
 
-#[repr(C, align(128))]
-struct Head {
-    failure: ErrorCell,
-}
-// SAFETY: only atomics.
-unsafe impl Shareable for Head {}
-
-#[repr(C, align(64))]
-struct Member {
-    /// Its rank in the job plus one, once it has joined.
-    rank: AtomicU32,
-    closed: AtomicU32,
-    /// The index of the lane that it last posted to, plus one.
-    last_lane: AtomicU32,
-}
-// SAFETY: only atomics.
-unsafe impl Shareable for Member {}
-
 pub(crate) struct RingControl {
     /// Such as "ring 0".
     pub(crate) name: String,
@@ -44,12 +26,10 @@ pub(crate) struct RingControl {
     pub(crate) engine: OnceLock<Weak<dyn Abortable>>,
     /// Jobs on the ring's CPU comm stream that have not ended.
     pub(crate) jobs: AtomicU64,
-    /// Whether calls return before they are done, as on a device.
-    queued: bool,
     used: Box<[AtomicBool]>,
     /// The first error, as this rank met it.
     failure: OnceLock<Error>,
-    region: Region,
+    memory: RingMemory,
     board: Arc<Board>,
 }
 
@@ -64,61 +44,22 @@ struct Pairing<'a> {
 }
 
 impl RingControl {
-    const MEMBERS: usize = Region::HEAD + size_of::<Head>();
-
-    fn logs_offset(size: usize) -> usize {
-        (Self::MEMBERS + size * size_of::<Member>()).next_multiple_of(align_of::<Log>())
-    }
-
-    pub(crate) fn bytes(size: usize) -> usize {
-        Self::logs_offset(size) + size * Lane::count(size) * size_of::<Log>()
-    }
-
-    /// Takes a position in the ring whose control lies at `offset` of the job's file.
-    pub(crate) fn join(
-        board: &Arc<Board>,
-        offset: u64,
-        name: String,
-        position: usize,
-        size: usize,
-        queued: bool,
-    ) -> Result<Self> {
-        let region = Region::open(&board.file, offset, Self::bytes(size), Self::logs_offset(size), size)?;
+    /// Takes a position in a ring.
+    pub(crate) fn join(board: &Arc<Board>, shape: RingShape, name: String, position: usize) -> Result<Self> {
+        let (memory, size) = (RingMemory::open(board, shape)?, shape.size);
+        board.notify(&Notice::claim(shape, &name, position))?;
         let used = (0..Lane::count(size)).map(|_| AtomicBool::new(false)).collect();
         let (engine, jobs, failure) = Default::default();
-        let ring = Self {
-            name,
-            position,
-            size,
-            engine,
-            jobs,
-            queued,
-            used,
-            failure,
-            region,
-            board: Arc::clone(board),
-        };
-        if let Err(holder) =
-            ring.member(position).rank.compare_exchange(0, board.rank as u32 + 1, AcqRel, Acquire)
-        {
-            let (first, second, name) = (holder - 1, board.rank, &ring.name);
-            return Err(ring.fail(error!(
-                Mismatch,
-                "rank {first} and rank {second} both claim position {position} in {name}"
-            )));
-        }
+        let ring =
+            Self { name, position, size, engine, jobs, used, failure, memory, board: Arc::clone(board) };
+        ring.memory.claim(&ring.name, position, board.rank).map_err(|cause| ring.fail(cause))?;
         board.bell().ring();
         Ok(ring)
     }
 
-    #[inline]
-    fn member(&self, position: usize) -> &Member {
-        self.region.at(Self::MEMBERS + position * size_of::<Member>())
-    }
-
     /// The rank in the job of the member at `position`, once it has joined.
     pub(crate) fn rank_at(&self, position: usize) -> Option<usize> {
-        (self.member(position).rank.load(Acquire) as usize).checked_sub(1)
+        self.memory.rank_at(position)
     }
 
     fn rank_of(&self, position: usize) -> usize {
@@ -126,19 +67,8 @@ impl RingControl {
     }
 
     #[inline]
-    fn log_offset(&self, position: usize, lane: Lane) -> usize {
-        Self::logs_offset(self.size) + (position * Lane::count(self.size) + lane.index()) * size_of::<Log>()
-    }
-
-    #[inline]
     fn log(&self, position: usize, lane: Lane) -> &Log {
-        self.region.at(self.log_offset(position, lane))
-    }
-
-    /// A blocking collective finishes before the next is posted, so it can stay in one cache line.
-    #[inline]
-    fn depth(&self, lane: Lane) -> usize {
-        if self.queued || lane != Lane::Collective { LANE_DEPTH } else { 1 }
+        self.memory.log(position, lane)
     }
 
     fn used_lanes(&self) -> impl Iterator<Item = Lane> {
@@ -152,7 +82,7 @@ impl RingControl {
     /// Whether `lane` can take `entries` more.
     pub(crate) fn has_room(&self, lane: Lane, entries: usize) -> bool {
         !self.used[lane.index()].load(Relaxed)
-            || self.log(self.position, lane).unfinished().count() + entries <= self.depth(lane)
+            || self.log(self.position, lane).unfinished().count() + entries <= self.memory.depth(lane)
     }
 
     /// Posts one signature of the ring's `call`-th call.
@@ -161,16 +91,17 @@ impl RingControl {
         if !self.used[lane.index()].load(Relaxed) {
             self.open_lane(lane)?;
         }
-        self.log(self.position, lane).post(self.depth(lane), call, signature, label);
-        self.member(self.position).last_lane.store(lane.index() as u32 + 1, Release);
+        self.log(self.position, lane).post(self.memory.depth(lane), call, signature, label);
+        self.memory.member(self.position).last_lane.store(lane.index() as u32 + 1, Release);
         Ok(())
     }
 
     #[cold]
     fn open_lane(&self, lane: Lane) -> Result<()> {
         for (position, lane) in lane.facing(self.position, self.size).chain([(self.position, lane)]) {
-            self.region.commit(self.log_offset(position, lane), size_of::<Log>())?;
+            self.memory.commit(position, lane)?;
         }
+        self.board.notify(&Notice::Lane { ring: self.memory.shape.offset, position: self.position, lane })?;
         self.used[lane.index()].store(true, Release);
         Ok(())
     }
@@ -195,22 +126,25 @@ impl RingControl {
     fn advance(&self, call: u64, counter: impl Fn(&Log) -> &AtomicU64) {
         for lane in self.used_lanes() {
             let log = self.log(self.position, lane);
-            let last =
-                log.unfinished().take_while(|&number| log.read(number, self.depth(lane)).call <= call).last();
+            let last = log
+                .unfinished()
+                .take_while(|&number| log.read(number, self.memory.depth(lane)).call <= call)
+                .last();
             last.into_iter().for_each(|number| counter(log).store(number + 1, Release));
         }
     }
 
     fn has_started(&self, log: &Log, number: u64) -> bool {
         log.has_finished(number)
-            || if self.queued { &log.started } else { &log.posted }.load(Acquire) > number
+            || if self.memory.shape.queued { &log.started } else { &log.posted }.load(Acquire) > number
     }
 
     /// Our unfinished entries up to `call`, each with every peer that has not finished its own.
     fn pairings(&self, call: u64) -> impl Iterator<Item = Pairing<'_>> {
         self.used_lanes().flat_map(move |lane| {
             let log = self.log(self.position, lane);
-            let entries = log.unfinished().map(move |number| (number, log.read(number, self.depth(lane))));
+            let entries =
+                log.unfinished().map(move |number| (number, log.read(number, self.memory.depth(lane))));
             // A comm stream's thread may finish an entry, and reuse it, while we read it.
             let entries = entries.filter(|&(number, _)| !log.has_finished(number));
             entries.take_while(move |(_, ours)| ours.call <= call).flat_map(move |(number, ours)| {
@@ -237,7 +171,7 @@ impl RingControl {
         if pairing.theirs.posted.load(Acquire) <= pairing.number {
             return Ok(false);
         }
-        let theirs = pairing.theirs.read(pairing.number, self.depth(pairing.lane));
+        let theirs = pairing.theirs.read(pairing.number, self.memory.depth(pairing.lane));
         let field = pairing.ours.signature.disagreement(&theirs.signature);
         let Some(field) = field.filter(|_| !pairing.theirs.has_finished(pairing.number)) else {
             return Ok(true);
@@ -271,6 +205,7 @@ impl RingControl {
     }
 
     fn find_lost_peer(&self) -> Result<()> {
+        self.board.check_relay();
         let mut present = RankSet::default();
         for pairing in self.pairings(u64::MAX) {
             if present.contains(pairing.peer) {
@@ -279,7 +214,7 @@ impl RingControl {
             let rank = self.rank_of(pairing.peer);
             let waiter =
                 || format!("rank {} waits for it in {}", self.board.rank, self.whereabouts(&pairing));
-            let closed = self.member(pairing.peer).closed.load(Acquire) != 0;
+            let closed = self.memory.member(pairing.peer).closed.load(Acquire) != 0;
             let gone = self.board.absence(rank, waiter);
             match gone.or_else(|| {
                 closed.then(|| error!(PeerLost, "rank {rank} closed the ring while {}", waiter()))
@@ -326,14 +261,23 @@ impl RingControl {
     pub(super) fn laggards(&self) -> Vec<(usize, String)> {
         let peers: RankSet = self.pairings(u64::MAX).map(|pairing| pairing.peer).collect();
         let last_call = |peer| {
-            let Some(index) = self.member(peer).last_lane.load(Acquire).checked_sub(1) else {
+            let Some(index) = self.memory.member(peer).last_lane.load(Acquire).checked_sub(1) else {
                 return format!("has made no call on {}", self.name);
             };
             let lane = Lane::from_index(index as usize);
+            // A send or a receive is copied only to the host of its other side.
+            let is_local = |position| self.board.is_local(self.rank_of(position));
+            if let Some(other) = lane.peer().filter(|&other| !is_local(peer) && !is_local(other)) {
+                return format!("last had a transfer with rank {} on {}", self.rank_of(other), self.name);
+            }
             let log = self.log(peer, lane);
             let number = log.posted.load(Acquire).saturating_sub(1);
             let state = if log.has_finished(number) { "last finished" } else { "last entered" };
-            format!("{state} {} on {}", self.describe(lane, &log.read(number, self.depth(lane))), self.name)
+            format!(
+                "{state} {} on {}",
+                self.describe(lane, &log.read(number, self.memory.depth(lane))),
+                self.name
+            )
         };
         peers.iter().map(|peer| (self.rank_of(peer), last_call(peer))).collect()
     }
@@ -341,7 +285,7 @@ impl RingControl {
     /// Returns the ring's first error, once any member has met one.
     #[inline]
     pub(crate) fn check(&self) -> Result<()> {
-        let shared = &self.region.at::<Head>(Region::HEAD).failure;
+        let shared = self.memory.failure();
         if !shared.is_set() && self.failure.get().is_none() {
             return Ok(());
         }
@@ -353,12 +297,14 @@ impl RingControl {
     pub(crate) fn fail(&self, cause: Error) -> Error {
         let first = self.check().err().unwrap_or(cause);
         let first = self.failure.get_or_init(|| first);
-        self.region.at::<Head>(Region::HEAD).failure.put(self.board.rank, first);
+        self.memory.failure().put(self.board.rank, first);
+        self.board.nudge();
         first.clone()
     }
 
     /// Tells the members that no more calls will come.
     pub(crate) fn close(&self) {
-        self.member(self.position).closed.store(1, Release);
+        self.memory.member(self.position).closed.store(1, Release);
+        self.board.rouse();
     }
 }

@@ -17,6 +17,9 @@ use crate::error::{Error, Result, ensure, error};
 /// Pieces start on a multiple of this, which every page size divides.
 const GRANULE: u64 = 64 << 10;
 
+/// Each host hands out offsets from a range this long, so a piece can have one offset on all hosts.
+const HOST_RANGE: u64 = 1 << 52;
+
 /// A type that can lie in memory that other processes write.
 ///
 /// # Safety
@@ -57,13 +60,23 @@ impl JobFile {
         self.file.as_fd()
     }
 
+    fn handed_out(&self) -> &AtomicU64 {
+        // SAFETY: the first page is committed, and holds just this counter.
+        unsafe { &*self.first.as_ptr().cast::<AtomicU64>() }
+    }
+
+    /// Makes this the file of one of several hosts. Later pieces differ from any other host's, and
+    /// theirs can be mapped here.
+    pub(crate) fn partition(&self, host: usize, hosts: usize) -> Result<()> {
+        self.handed_out().fetch_add(host as u64 * (HOST_RANGE / GRANULE), Ordering::Relaxed);
+        grow(&self.file, hosts as u64 * HOST_RANGE)
+    }
+
     /// Sets `bytes` of zeros aside and returns their offset. They cost memory only once committed,
     /// and are never handed out again.
     pub(crate) fn reserve(&self, bytes: usize) -> Result<u64> {
-        // SAFETY: the first page is committed, and holds just this counter.
-        let handed_out = unsafe { &*self.first.as_ptr().cast::<AtomicU64>() };
         let granules = (bytes as u64).div_ceil(GRANULE);
-        let offset = Self::START + GRANULE * handed_out.fetch_add(granules, Ordering::Relaxed);
+        let offset = Self::START + GRANULE * self.handed_out().fetch_add(granules, Ordering::Relaxed);
         grow(&self.file, offset + bytes as u64)?;
         Ok(offset)
     }
@@ -171,6 +184,11 @@ impl Region {
         let mapping = file.map(offset, bytes)?;
         mapping.commit(0, committed)?;
         Ok(Self { mapping, members: members as u32 })
+    }
+
+    /// Counts members that never map it, since they are on other hosts, as having dropped it.
+    pub(super) fn depart_for(&self, members: usize) {
+        self.at::<RegionHead>(0).departed.fetch_add(members as u32, Ordering::AcqRel);
     }
 }
 

@@ -5,9 +5,14 @@
 //! counts a beat each time that it looks again. If all the ranks that it depends on beat twice in
 //! one epoch, none of them can move first. A stopped rank does not beat, so it is left to the
 //! deadline.
+//!
+//! A rank on another host may only seem to lack us, because our news is still on its way. So each
+//! also posts in which epochs it has seen those that it lacks, and these must be their present ones.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU64, fence};
+
+use serde::{Deserialize, Serialize};
 
 use super::board::Note;
 use super::{Board, MAX_RANKS, RankSet};
@@ -21,14 +26,65 @@ pub(super) struct StallRecord {
     /// Odd while the rank is stalled.
     epoch: AtomicU64,
     beats: AtomicU64,
+    /// The [`view`] of the lacked ranks that it had before it last found itself still stalled.
+    view: AtomicU64,
     lacks: [AtomicU64; MAX_RANKS / 64],
     calls: Note<500>,
 }
+
+/// A [`StallRecord`]'s counters at one time.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub(super) struct Pulse {
+    epoch: u64,
+    beats: u64,
+    view: u64,
+}
+
+/// The rest of a [`StallRecord`].
+pub(super) type StallCopy = (RankSet, String);
 
 impl StallRecord {
     fn lacks(&self) -> RankSet {
         RankSet(self.lacks.each_ref().map(|word| word.load(Relaxed)))
     }
+
+    /// Only while the epoch is even.
+    fn describe(&self, lacks: RankSet, calls: &str) {
+        self.view.store(0, SeqCst);
+        self.lacks.iter().zip(lacks.0).for_each(|(to, from)| to.store(from, Relaxed));
+        self.calls.write(calls);
+    }
+
+    /// Its counters, and the stall if that has begun since they stood at `sent`.
+    pub(super) fn copy_since(&self, sent: Pulse) -> (Pulse, Option<StallCopy>) {
+        let epoch = self.epoch.load(SeqCst);
+        let stall = (epoch % 2 == 1 && epoch != sent.epoch).then(|| (self.lacks(), self.calls.read()));
+        let pulse = Pulse { epoch, beats: self.beats.load(SeqCst), view: self.view.load(SeqCst) };
+        fence(SeqCst);
+        if self.epoch.load(SeqCst) == epoch {
+            (pulse, stall)
+        } else {
+            (Pulse { epoch: epoch.next_multiple_of(2), ..pulse }, None)
+        }
+    }
+
+    /// Writes to the record of a rank on another host, in the order that it would.
+    pub(super) fn replay(&self, pulse: Pulse, stall: Option<&StallCopy>) {
+        if let Some((lacks, calls)) = stall {
+            self.epoch.store(pulse.epoch & !1, SeqCst);
+            self.describe(*lacks, calls);
+        }
+        self.epoch.store(pulse.epoch, SeqCst);
+        self.view.store(pulse.view, SeqCst);
+        self.beats.store(pulse.beats, SeqCst);
+    }
+}
+
+/// A hash of the epochs of some ranks.
+fn view(ranks: RankSet, epoch: impl Fn(usize) -> u64) -> u64 {
+    ranks
+        .iter()
+        .fold(1, |hash: u64, rank| (hash.rotate_left(29) ^ epoch(rank)).wrapping_mul(0x9e37_79b9_7f4a_7c15))
 }
 
 /// What a stalled rank is stalled on.
@@ -51,18 +107,22 @@ struct Sighting {
 pub(super) struct CycleSearch<'a> {
     board: &'a Board,
     posted: Option<Stall>,
+    /// Taken at the last look, so before the wait's last attempt.
+    view: u64,
     suspects: Vec<Sighting>,
 }
 
 impl<'a> CycleSearch<'a> {
     pub(super) fn new(board: &'a Board) -> Self {
-        Self { board, posted: None, suspects: Vec::new() }
+        Self { board, posted: None, view: 0, suspects: Vec::new() }
     }
 
     /// Posts this rank's state, and returns the cycle once it is certain.
     pub(super) fn look(&mut self, stall: Option<Stall>) -> Option<Error> {
         self.post(stall);
         self.board.beat();
+        let lacks = self.posted.as_ref().map(|stall| stall.lacks).unwrap_or_default();
+        self.view = view(lacks, |rank| self.board.record(rank).stall.epoch.load(SeqCst));
         let seen = self.dependencies().unwrap_or_default();
         let same =
             |(now, before): (&Sighting, &Sighting)| (now.rank, now.epoch) == (before.rank, before.epoch);
@@ -75,39 +135,42 @@ impl<'a> CycleSearch<'a> {
     }
 
     fn post(&mut self, stall: Option<Stall>) {
-        if stall == self.posted {
-            return;
-        }
         let record = &self.board.record(self.board.rank).stall;
+        if stall == self.posted {
+            return record.view.store(self.view, SeqCst);
+        }
         if self.posted.is_some() {
             record.epoch.fetch_add(1, SeqCst);
         }
         if let Some(stall) = &stall {
-            record.lacks.iter().zip(stall.lacks.0).for_each(|(to, from)| to.store(from, Relaxed));
-            record.calls.write(&stall.calls);
+            record.describe(stall.lacks, &stall.calls);
             record.epoch.fetch_add(1, SeqCst);
         }
         self.posted = stall;
     }
 
-    /// This rank and all that it waits for, directly or not, if every one of them is stalled.
+    /// This rank and all that it waits for, directly or not, if every one of them is stalled and
+    /// has seen that those it lacks are.
     fn dependencies(&self) -> Option<Vec<Sighting>> {
         let mut ranks = vec![self.board.rank];
-        let mut sightings = Vec::new();
+        let mut known = RankSet::from_iter([self.board.rank]);
+        let (mut sightings, mut views) = (Vec::new(), Vec::new());
+        let mut epochs = vec![0; self.board.size];
         while let Some(&rank) = ranks.get(sightings.len()) {
-            let record = &self.board.record(rank).stall;
+            let (seen_in, record) = (epochs.get_mut(rank)?, &self.board.record(rank).stall);
             let (beats, epoch) = (record.beats.load(SeqCst), record.epoch.load(SeqCst));
+            *seen_in = epoch;
             if epoch.is_multiple_of(2) {
                 return None;
             }
             sightings.push(Sighting { rank, epoch, beats });
-            for lacked in record.lacks().iter() {
-                if !ranks.contains(&lacked) {
-                    ranks.push(lacked);
-                }
-            }
+            let lacks = record.lacks();
+            views.push((lacks, record.view.load(SeqCst)));
+            let first_new = ranks.len();
+            ranks.extend(lacks.iter().filter(|&lacked| !known.contains(lacked)));
+            known.extend(ranks[first_new..].iter().copied());
         }
-        Some(sightings)
+        views.into_iter().all(|(lacks, seen)| seen == view(lacks, |rank| epochs[rank])).then_some(sightings)
     }
 
     fn report(&self) -> Error {
@@ -136,6 +199,7 @@ impl Board {
 
     pub(super) fn beat(&self) {
         self.record(self.rank).stall.beats.fetch_add(1, SeqCst);
+        self.rouse();
     }
 
     /// Grows while the rank is in a long wait, and stands still if it is stopped or elsewhere.

@@ -132,7 +132,7 @@ impl Monitor {
         reapers.extend(thread::Builder::new().name("ringops-reaper".into()).spawn(work));
     }
 
-    /// Stops the watchdog, and gives the reapers until `limit`.
+    /// Stops the watchdog, gives the reapers until `limit`, and ends the relay.
     pub(crate) fn shut_down(&self, limit: Duration) {
         let watchdog = lock(&self.devices.watchdog).take();
         if let Some((keep_running, thread)) = watchdog {
@@ -145,6 +145,7 @@ impl Monitor {
         {
             thread::sleep(ROUND / 50);
         }
+        drop(lock(&self.relay).take());
     }
 
     /// The point that `stream` has been queued up to.

@@ -1,6 +1,8 @@
-//! Start-up on one host: rank 0 checks each rank on a Unix socket and hands it the job's memory.
+//! Start-up within a host: its first rank, the *leader*, checks each of the others on a Unix socket
+//! and hands it the host's memory.
 //!
-//! The socket is abstract, so it leaves no file, and it is closed as soon as all have come.
+//! The socket is abstract, so it leaves no file, and it is closed as soon as all have come. If the
+//! job spans hosts, each rank's connection stays, as its way to the relay.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{IoSlice, IoSliceMut};
@@ -18,15 +20,17 @@ use rustix::net::{
 use rustix::process::geteuid;
 use serde::{Deserialize, Serialize};
 
-use super::rendezvous::meet;
+use super::rendezvous::{Arrival, disagreement, meet};
 use super::{LocalStore, Seat};
-use crate::comm::control::{Board, Identity, JobFile, Monitor, Purpose, RankSet, Subject};
+use crate::comm::control::{Board, Identity, JobFile, Monitor, Purpose, RankSet, Relay, Subject, Uplink};
+use crate::device::lock;
 use crate::error::{Error, Result, error};
 
 /// Changes with any layout in shared memory. The fields of [`Hello`] and [`Answer`] never change.
 const PROTOCOL: u32 = 1;
-/// How long rank 0 stays to tell latecomers why the job was refused.
+/// How long the leader stays to tell latecomers why the job was refused.
 const GRACE: Duration = Duration::from_secs(2);
+const SOCKET_FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 const RETRY: Duration = Duration::from_millis(2);
 
 /// Names and values of what all ranks must agree on.
@@ -51,50 +55,62 @@ pub(crate) fn join(seat: &Seat, settings: Settings, timeout: Duration) -> Result
         ("the rank count".to_owned(), seat.size.to_string()),
     ];
     all.extend(settings);
-    let arrival = meet(seat, &all, timeout)?;
-    if arrival.hosts.count() > 1 {
-        return Err(error!(Unavailable, "a job cannot span hosts"));
-    }
-    let seat = &Seat::local(arrival.job, seat.rank, seat.size);
+    let Arrival { job, hosts, links } = meet(seat, &all, timeout)?;
     let hello = Hello { rank: seat.rank, size: seat.size, settings: all, identity: Identity::own() };
-    let (file, store_offset) = if seat.rank == 0 {
+    let (leader, spans_hosts) = (hosts.leader_of(seat.rank), hosts.count() > 1);
+    // The leader's ends of the ranks' connections.
+    let mut connections = Vec::new();
+    let (file, store_offset, socket) = if seat.rank == leader {
         let file = JobFile::create()?;
         file.reserve(Board::bytes(seat.size))?;
         let store_offset = file.reserve(LocalStore::BYTES)?;
-        (file, store_offset)
-    } else {
-        ask_to_join(seat, &hello, timeout)?
-    };
-    let monitor = Monitor::new(Board::open(file, seat.rank, seat.size)?, timeout);
-    monitor.board.admit(seat.rank, hello.identity);
-    let met = LocalStore::open(&monitor.board, store_offset).and_then(|store| {
-        if seat.rank == 0 && seat.size > 1 {
-            Door::open(seat, &monitor, hello.settings, store_offset)?.admit_all()?;
+        let mut socket = None;
+        if spans_hosts {
+            file.partition(hosts.of(leader), hosts.count())?;
+            let (near, far) = net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SOCKET_FLAGS, None)
+                .map_err(|cause| Error::io("make the job's socket", cause))?;
+            connections.push((leader, far));
+            socket = Some(near);
         }
-        monitor.meet(Purpose::Start, 0).map(|_| store)
+        (file, store_offset, socket)
+    } else {
+        let (file, store_offset, socket) = ask_to_join(&job, leader, &hello, timeout)?;
+        (file, store_offset, spans_hosts.then_some(socket))
+    };
+    let uplink = socket.map(|socket| Uplink { socket, timeout });
+    let monitor = Monitor::new(Board::open(file, seat.rank, hosts, uplink)?, timeout);
+    let board = &monitor.board;
+    board.admit(seat.rank, hello.identity);
+    let met = LocalStore::open(board, store_offset).and_then(|store| {
+        let mut admitted = Ok(());
+        if seat.rank == leader && !Door::lacks(board).is_empty() {
+            admitted = Door::open(&job, &monitor, hello.settings, store_offset, &mut connections)
+                .and_then(Door::admit_all);
+        }
+        // The other hosts hear of a refusal too.
+        if !links.is_empty() {
+            let replica = Box::new(LocalStore::open(board, store_offset)?);
+            *lock(&monitor.relay) = Some(Relay::start(board, replica, connections, links, timeout)?);
+        }
+        admitted.and_then(|()| monitor.meet(Purpose::Start, 0)).map(|_| store)
     });
     let store = met.inspect_err(|cause| monitor.abort(cause))?;
     Ok((monitor, store))
 }
 
-fn address(seat: &Seat) -> Result<SocketAddrUnix> {
+fn address(job: &str) -> Result<SocketAddrUnix> {
     let mut hasher = DefaultHasher::new();
-    seat.job.hash(&mut hasher);
+    job.hash(&mut hasher);
     // Short names stay as they are, so that builds with different hashers still meet.
-    let job = if seat.job.len() <= 80 { seat.job.clone() } else { format!("{:x}", hasher.finish()) };
+    let job = if job.len() <= 80 { job.to_owned() } else { format!("{:x}", hasher.finish()) };
     let name = format!("ringops/{}/{job}", geteuid().as_raw());
     SocketAddrUnix::new_abstract_name(name.as_bytes())
         .map_err(|cause| Error::io("name the job's socket", cause))
 }
 
 fn socket() -> Result<OwnedFd> {
-    net::socket_with(
-        AddressFamily::UNIX,
-        SocketType::SEQPACKET,
-        SocketFlags::CLOEXEC | SocketFlags::NONBLOCK,
-        None,
-    )
-    .map_err(|cause| Error::io("make the job's socket", cause))
+    net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SOCKET_FLAGS, None)
+        .map_err(|cause| Error::io("make the job's socket", cause))
 }
 
 fn is_own_user(socket: &OwnedFd) -> bool {
@@ -142,31 +158,37 @@ fn receive<T: for<'de> Deserialize<'de>>(socket: &OwnedFd) -> Received<T> {
     serde_json::from_slice(&bytes[..len]).map_or(Received::Broken, |message| Received::Message(message, file))
 }
 
-fn ask_to_join(seat: &Seat, hello: &Hello, timeout: Duration) -> Result<(Arc<JobFile>, u64)> {
-    let (start, rank) = (Instant::now(), seat.rank);
+/// Returns the host's file, the offset of the store, and the connection to the leader.
+fn ask_to_join(
+    job: &str,
+    leader: usize,
+    hello: &Hello,
+    timeout: Duration,
+) -> Result<(Arc<JobFile>, u64, OwnedFd)> {
+    let (start, rank) = (Instant::now(), hello.rank);
     let late = |state| {
         error!(
             Timeout,
-            "timed out after {timeout:?}: rank {rank} waits for rank 0 to start the job, which {state}"
+            "timed out after {timeout:?}: rank {rank} waits for rank {leader} to start the job, which {state}"
         )
     };
-    let (socket, address) = (socket()?, address(seat)?);
+    let (socket, address) = (socket()?, address(job)?);
     while let Err(cause) = net::connect(&socket, &address) {
         if !matches!(cause, Errno::CONNREFUSED | Errno::AGAIN | Errno::INTR) {
-            return Err(Error::io("reach rank 0", cause));
+            return Err(Error::io(format_args!("reach rank {leader}"), cause));
         } else if start.elapsed() > timeout {
             return Err(late("has not started on this host, or has gone on without this rank"));
         }
         std::thread::sleep(RETRY);
     }
     if !is_own_user(&socket) {
-        return Err(error!(Invalid, "another user's process holds the name of job `{}`", seat.job));
+        return Err(error!(Invalid, "another user's process holds the name of job `{job}`"));
     }
     send(&socket, hello, None);
     loop {
         match receive::<Answer>(&socket) {
             Received::Message(Ok(store_offset), Some(file)) => {
-                return Ok((JobFile::adopt(file)?, store_offset));
+                return Ok((JobFile::adopt(file)?, store_offset, socket));
             }
             Received::Message(Err(refusal), _) => return Err(error!(Mismatch, "{refusal}")),
             Received::NothingYet => {
@@ -176,18 +198,20 @@ fn ask_to_join(seat: &Seat, hello: &Hello, timeout: Duration) -> Result<(Arc<Job
             _ => {
                 return Err(error!(
                     PeerLost,
-                    "rank 0 died or gave up while rank {rank} waits for it to start the job"
+                    "rank {leader} died or gave up while rank {rank} waits for it to start the job"
                 ));
             }
         }
     }
 }
 
-/// Rank 0's side.
+/// The leader's side.
 struct Door<'a> {
     monitor: &'a Monitor,
     listener: OwnedFd,
     callers: Vec<OwnedFd>,
+    /// Takes the admitted ranks' connections, if the job spans hosts.
+    connections: &'a mut Vec<(usize, OwnedFd)>,
     settings: Settings,
     store_offset: u64,
     /// How many ranks have been answered, and the most that any of them expects.
@@ -197,11 +221,17 @@ struct Door<'a> {
 }
 
 impl<'a> Door<'a> {
-    fn open(seat: &Seat, monitor: &'a Monitor, settings: Settings, store_offset: u64) -> Result<Self> {
-        let listener = socket()?;
-        net::bind(&listener, &address(seat)?).and_then(|()| net::listen(&listener, 1024)).map_err(
+    fn open(
+        job: &str,
+        monitor: &'a Monitor,
+        settings: Settings,
+        store_offset: u64,
+        connections: &'a mut Vec<(usize, OwnedFd)>,
+    ) -> Result<Self> {
+        let (listener, board) = (socket()?, &monitor.board);
+        net::bind(&listener, &address(job)?).and_then(|()| net::listen(&listener, 1024)).map_err(
             |cause| match cause {
-                Errno::ADDRINUSE => error!(Mismatch, "two processes are rank 0 of job `{}`", seat.job),
+                Errno::ADDRINUSE => error!(Mismatch, "two processes are rank {} of job `{job}`", board.rank),
                 _ => Error::io("listen for the job's ranks", cause),
             },
         )?;
@@ -209,18 +239,22 @@ impl<'a> Door<'a> {
             monitor,
             listener,
             callers: Vec::new(),
+            connections,
             settings,
             store_offset,
             answered: 1,
-            expected: seat.size,
+            expected: board.hosts.ranks_on(board.hosts.of(board.rank)).count(),
             refusal: None,
         })
     }
 
+    fn lacks(board: &Board) -> RankSet {
+        (0..board.size).filter(|&rank| !board.has_joined(rank)).collect()
+    }
+
     fn admit_all(mut self) -> Result<()> {
         let monitor = self.monitor;
-        let lacks =
-            || (0..monitor.board.size).filter(|&rank| !monitor.board.has_joined(rank)).collect::<RankSet>();
+        let lacks = || Self::lacks(&monitor.board);
         let subject =
             Subject::Ranks { what: &|| "to start the job".to_owned(), lacks: &lacks, all_needed: true };
         monitor.wait(subject, &mut |nap| {
@@ -239,7 +273,7 @@ impl<'a> Door<'a> {
     fn serve(&mut self, patience: Duration) -> Result<()> {
         wait_readable(self.callers.iter().chain([&self.listener]), patience);
         loop {
-            match net::accept_with(&self.listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK) {
+            match net::accept_with(&self.listener, SOCKET_FLAGS) {
                 Ok(caller) => self.callers.extend(Some(caller).filter(is_own_user)),
                 Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => break,
                 Err(cause) => return Err(Error::io("accept a rank", cause)),
@@ -249,37 +283,33 @@ impl<'a> Door<'a> {
             match receive(&caller) {
                 Received::NothingYet => self.callers.push(caller),
                 Received::Broken => {}
-                Received::Message(hello, _) => self.answer(&caller, &hello),
+                Received::Message(hello, _) => self.answer(caller, &hello),
             }
         }
         Ok(())
     }
 
-    fn answer(&mut self, caller: &OwnedFd, hello: &Hello) {
-        self.answered += 1;
-        self.expected = self.expected.max(hello.size);
-        self.refusal = self.refusal.take().or_else(|| self.objection(hello));
+    fn answer(&mut self, caller: OwnedFd, hello: &Hello) {
         let board = &self.monitor.board;
+        self.answered += 1;
+        if !board.spans_hosts() {
+            self.expected = self.expected.max(hello.size);
+        }
+        self.refusal = self.refusal.take().or_else(|| self.objection(hello));
         match &self.refusal {
-            Some(refusal) => send(caller, &Answer::Err(refusal.to_string()), None),
+            Some(refusal) => send(&caller, &Answer::Err(refusal.to_string()), None),
             None => {
                 board.admit(hello.rank, hello.identity);
-                send(caller, &Answer::Ok(self.store_offset), Some(board.file.descriptor()));
+                send(&caller, &Answer::Ok(self.store_offset), Some(board.file.descriptor()));
+                self.connections.extend(board.spans_hosts().then_some((hello.rank, caller)));
             }
         }
     }
 
     fn objection(&self, hello: &Hello) -> Option<Error> {
         let (rank, board) = (hello.rank, &self.monitor.board);
-        if let Some(((name, ours), (_, theirs))) =
-            self.settings.iter().zip(&hello.settings).find(|(ours, theirs)| ours != theirs)
-        {
-            return Some(error!(
-                Mismatch,
-                "ranks disagree on {name}: rank 0 has {ours}, but rank {rank} has {theirs}"
-            ));
-        }
-        (rank >= board.size || board.has_joined(rank))
-            .then(|| error!(Mismatch, "two processes are rank {rank} of the job"))
+        let is_taken = rank >= board.size || board.has_joined(rank);
+        disagreement((board.rank, &self.settings), (rank, &hello.settings))
+            .or_else(|| is_taken.then(|| error!(Mismatch, "two processes are rank {rank} of the job")))
     }
 }

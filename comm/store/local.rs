@@ -1,4 +1,4 @@
-//! The store of a job on one host. It lies in shared memory, so it outlives any one rank.
+//! The job's store. Each host has a copy in shared memory, so it outlives any one rank.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
@@ -7,15 +7,15 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
 use super::Store;
-use crate::comm::control::{Board, Mapping};
+use crate::comm::control::{Board, MAX_RANKS, Mapping, Notice, Replica, StoreEntry};
 use crate::error::{Result, ensure};
 
 const WORD: usize = size_of::<u64>();
 const BUCKETS: usize = 511;
 /// Word 0 counts the words used; the next ones are the buckets' newest entries.
 const HEAD_WORDS: usize = 1 + BUCKETS;
-/// An entry starts with the bucket's previous entry and the lengths of its key and value.
-const ENTRY_WORDS: usize = 3;
+/// An entry starts with the bucket's previous entry, the lengths of its key and value, and its version.
+const ENTRY_WORDS: usize = 4;
 
 /// A hash table to which entries are only added, without locks.
 pub(crate) struct LocalStore {
@@ -43,29 +43,40 @@ impl LocalStore {
         self.word(1 + hasher.finish() as usize % BUCKETS)
     }
 
-    fn find(&self, key: &str) -> Option<Vec<u8>> {
-        let number = |index| self.word(index).load(Relaxed) as usize;
-        let mut entry = self.bucket(key).load(Acquire) as usize;
-        while entry != 0 {
-            let (key_len, value_len) = (number(entry + 1), number(entry + 2));
-            let mut bytes =
-                (entry + ENTRY_WORDS..).flat_map(|index| self.word(index).load(Relaxed).to_le_bytes());
-            if bytes.by_ref().take(key_len).eq(key.bytes()) {
-                return Some(bytes.take(value_len).collect());
-            }
-            entry = number(entry);
-        }
-        None
+    fn number(&self, index: usize) -> usize {
+        self.word(index).load(Relaxed) as usize
     }
-}
 
-impl Store for LocalStore {
-    fn set(&self, key: &str, value: &[u8]) -> Result<()> {
+    fn version(&self, entry: usize) -> &AtomicU64 {
+        self.word(entry + 3)
+    }
+
+    /// An entry's key, followed by its value.
+    fn bytes(&self, entry: usize) -> impl Iterator<Item = u8> {
+        (entry + ENTRY_WORDS..).flat_map(|index| self.word(index).load(Relaxed).to_le_bytes())
+    }
+
+    fn value(&self, entry: usize) -> Vec<u8> {
+        self.bytes(entry).skip(self.number(entry + 1)).take(self.number(entry + 2)).collect()
+    }
+
+    /// The key's newest entry in the chain that starts at `first`.
+    fn search(&self, first: u64, key: &str) -> Option<usize> {
+        let chain = std::iter::successors(Some(first as usize), |&entry| Some(self.number(entry)));
+        let mut chain = chain.take_while(|&entry| entry != 0);
+        chain.find(|&entry| self.bytes(entry).take(self.number(entry + 1)).eq(key.bytes()))
+    }
+
+    fn find(&self, key: &str) -> Option<usize> {
+        self.search(self.bucket(key).load(Acquire), key)
+    }
+
+    /// Adds an entry. `version` gets the key's present one, or 0, and may decline to replace it.
+    fn insert(&self, key: &str, value: &[u8], version: impl Fn(u64) -> Option<u64>) -> Result<usize> {
         let full = "the job's store is full: it holds 64 MiB";
         ensure!(key.len() + value.len() < Self::BYTES, "{full}");
-        let mut bytes =
-            [&[0; WORD], &key.len().to_le_bytes(), &value.len().to_le_bytes(), key.as_bytes(), value]
-                .concat();
+        let head: [usize; ENTRY_WORDS] = [0, key.len(), value.len(), 0];
+        let mut bytes = [bytemuck::cast_slice(&head), key.as_bytes(), value].concat();
         bytes.resize(bytes.len().next_multiple_of(WORD), 0);
         let entry = HEAD_WORDS + self.word(0).fetch_add((bytes.len() / WORD) as u64, Relaxed) as usize;
         ensure!(entry * WORD + bytes.len() <= Self::BYTES, "{full}");
@@ -73,18 +84,41 @@ impl Store for LocalStore {
         for (index, word) in bytes.as_chunks().0.iter().enumerate() {
             self.word(entry + index).store(u64::from_le_bytes(*word), Relaxed);
         }
-        let _always_succeeds = self.bucket(key).fetch_update(Release, Acquire, |previous| {
+        let _may_decline = self.bucket(key).fetch_update(Release, Acquire, |previous| {
+            let present = self.search(previous, key).map_or(0, |entry| self.version(entry).load(Relaxed));
+            self.version(entry).store(version(present)?, Relaxed);
             self.word(entry).store(previous, Relaxed);
             Some(entry as u64)
         });
         self.board.bell().ring();
-        Ok(())
+        Ok(entry)
+    }
+}
+
+impl Replica for LocalStore {
+    fn entry(&self, index: usize) -> StoreEntry {
+        let key: Vec<_> = self.bytes(index).take(self.number(index + 1)).collect();
+        let key = String::from_utf8_lossy(&key).into_owned();
+        StoreEntry { version: self.version(index).load(Relaxed), key, value: self.value(index) }
+    }
+
+    fn merge(&self, StoreEntry { version, key, value }: &StoreEntry) -> Result<()> {
+        self.insert(key, value, |present| (*version > present).then_some(*version)).map(drop)
+    }
+}
+
+impl Store for LocalStore {
+    fn set(&self, key: &str, value: &[u8]) -> Result<()> {
+        // The rank breaks ties, so that all hosts keep the same of two values that were set at once.
+        let next = |present: u64| (present + 1).next_multiple_of(MAX_RANKS as u64) + self.board.rank as u64;
+        let entry = self.insert(key, value, |present| Some(next(present)))?;
+        self.board.notify(&Notice::Stored(entry))
     }
 
     fn get(&self, key: &str, patience: Duration) -> Result<Option<Vec<u8>>> {
         if !patience.is_zero() {
             self.board.bell().sleep(patience, || self.find(key).is_some());
         }
-        Ok(self.find(key))
+        Ok(self.find(key).map(|entry| self.value(entry)))
     }
 }

@@ -23,7 +23,12 @@ pub fn say(message: impl Serialize) {
 
 /// In a rank: waits for [`Puppets::cue`].
 pub fn await_cue() {
-    io::stdin().read_line(&mut String::new()).unwrap();
+    await_line();
+}
+
+/// In a rank: waits for what [`Puppets::tell`] sends.
+pub fn await_line() -> String {
+    io::stdin().lines().next().transpose().unwrap().unwrap_or_default()
 }
 
 pub fn send_signal(pid: u32, signal: Signal) {
@@ -73,7 +78,11 @@ impl Puppets {
     }
 
     pub fn cue(&mut self, ranks: impl IntoIterator<Item = usize>) {
-        ranks.into_iter().for_each(|rank| writeln!(self.0[rank].0.stdin.as_ref().unwrap()).unwrap());
+        ranks.into_iter().for_each(|rank| self.tell(rank, ""));
+    }
+
+    pub fn tell(&mut self, rank: usize, line: &str) {
+        writeln!(self.0[rank].0.stdin.as_ref().unwrap(), "{line}").unwrap();
     }
 
     #[track_caller]

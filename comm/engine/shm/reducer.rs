@@ -4,7 +4,7 @@ use std::mem::MaybeUninit;
 
 use super::copy::{finish_deliveries, start_delivery};
 use super::layout::LINE;
-use crate::comm::control::MAX_RANKS;
+use crate::comm::control::MAX_HOST_RANKS;
 use crate::kernels::Reduction;
 use crate::kernels::cpu::reduce;
 use crate::tensor::DType;
@@ -100,7 +100,7 @@ impl Reducer {
 /// Apart, so that calls on two ranks do not pay for its large frame.
 #[inline(never)]
 fn with_list(ranks: usize, source: impl Fn(usize) -> *mut u8, body: impl FnOnce(&[*const u8])) {
-    let mut sources = arrayvec::ArrayVec::<*const u8, MAX_RANKS>::new();
+    let mut sources = arrayvec::ArrayVec::<*const u8, MAX_HOST_RANKS>::new();
     sources.extend((0..ranks).map(|rank| source(rank).cast_const()));
     body(&sources);
 }

@@ -1,0 +1,144 @@
+//! How a rank reaches its host's relay.
+
+use std::os::fd::OwnedFd;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::fence;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::net::{SendFlags, send};
+use serde::{Deserialize, Serialize};
+
+use crate::comm::control::board::Fate;
+use crate::comm::control::{Board, Lane, RingShape};
+use crate::error::{Error, Result, error};
+
+/// How soon the relay looks at its host's memory unasked.
+#[derive(Clone, Copy)]
+pub(super) enum Pace {
+    Now,
+    Soon,
+    Idle,
+}
+
+/// The relay's [`Pace`], in shared memory. Either a rank that has published something sees the
+/// pace that the relay has set, or the relay's next look sees what was published.
+#[repr(C)]
+pub(in crate::comm::control) struct PaceCell(AtomicU32);
+
+impl PaceCell {
+    pub(super) fn set(&self, pace: Pace) {
+        self.0.store(pace as u32, Relaxed);
+        fence(SeqCst);
+    }
+
+    pub(super) fn is_slower_than(&self, pace: Pace) -> bool {
+        fence(SeqCst);
+        self.0.load(Relaxed) > pace as u32
+    }
+}
+
+/// What the relay cannot see by looking at the memory that it knows.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Notice {
+    Look,
+    /// The sender has added this entry to the store.
+    Stored(usize),
+    Claim {
+        shape: RingShape,
+        name: String,
+        position: usize,
+    },
+    /// The sender is about to use a lane for the first time.
+    Lane {
+        ring: u64,
+        position: usize,
+        lane: Lane,
+    },
+}
+
+impl Notice {
+    pub(super) const MAX_BYTES: usize = 1024;
+
+    /// The name is only for messages, so a long one is cut.
+    pub(in crate::comm::control) fn claim(shape: RingShape, name: &str, position: usize) -> Self {
+        Self::Claim { shape, name: name.chars().take(Self::MAX_BYTES / 8).collect(), position }
+    }
+}
+
+/// A rank's socket to the relay. Each end learns from its closing that the other has gone.
+pub(crate) struct Uplink {
+    pub(crate) socket: OwnedFd,
+    pub(crate) timeout: Duration,
+}
+
+impl Uplink {
+    fn send(&self, notice: &Notice) -> Result<usize, Errno> {
+        let bytes = postcard::to_stdvec(notice).unwrap_or_default();
+        send(&self.socket, &bytes, SendFlags::NOSIGNAL | SendFlags::DONTWAIT)
+    }
+
+    fn poll(&self, events: PollFlags, limit: Duration) -> PollFlags {
+        let mut wanted = [PollFd::new(&self.socket, events)];
+        let _ = poll(&mut wanted, Timespec::try_from(limit).ok().as_ref());
+        wanted[0].revents()
+    }
+}
+
+/// On one host, these do nothing.
+impl Board {
+    /// Has the relay send what this rank has published, at once.
+    pub(crate) fn nudge(&self) {
+        self.hasten(Pace::Now);
+    }
+
+    /// Has the relay send what this rank has published, within some milliseconds.
+    pub(in crate::comm::control) fn rouse(&self) {
+        self.hasten(Pace::Soon);
+    }
+
+    fn hasten(&self, pace: Pace) {
+        if let Some(uplink) = &self.uplink
+            && self.pace().is_slower_than(pace)
+        {
+            self.pace().set(Pace::Now);
+            // A full socket wakes the relay as well.
+            let _ = uplink.send(&Notice::Look);
+        }
+    }
+
+    /// A relay that has gone is no error here: a wait that needs it says so.
+    pub(crate) fn notify(&self, notice: &Notice) -> Result<()> {
+        let Some(uplink) = &self.uplink else { return Ok(()) };
+        let (start, timeout) = (Instant::now(), uplink.timeout);
+        loop {
+            match uplink.send(notice) {
+                Ok(_) | Err(Errno::PIPE | Errno::CONNRESET) => return Ok(()),
+                Err(Errno::AGAIN | Errno::INTR) => {}
+                Err(cause) => return Err(Error::io("reach the other hosts", cause)),
+            }
+            let rest = timeout.checked_sub(start.elapsed()).ok_or_else(|| {
+                let (rank, leader) = (self.rank, self.hosts.leader_of(self.rank));
+                error!(
+                    Timeout,
+                    "timed out after {timeout:?}: rank {rank} waits for rank {leader}, which links this host to the others and is stopped"
+                )
+            })?;
+            uplink.poll(PollFlags::OUT, rest);
+        }
+    }
+
+    /// Gives the other hosts' ranks up if the relay has gone.
+    pub(in crate::comm::control) fn check_relay(&self) {
+        let Some(uplink) = &self.uplink else { return };
+        // A forked child can keep the socket of a dead process open.
+        if uplink.poll(PollFlags::empty(), Duration::ZERO).contains(PollFlags::HUP)
+            || self.has_ended(self.hosts.leader_of(self.rank))
+        {
+            let remote = (0..self.size).filter(|&rank| !self.is_local(rank));
+            remote.for_each(|rank| self.record(rank).seal(Fate::OutOfReach));
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! The store, rings and the end of a job, when nothing goes wrong.
+
+use std::sync::Barrier;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use ringops::Runtime;
+
+use crate::rig::*;
+use crate::support::hosts::Cluster;
+use crate::support::{TIMEOUT, with_flag};
+
+fn wait_for_value(runtime: &Runtime, key: &str, value: &[u8]) {
+    let start = Instant::now();
+    while runtime.store().get(key, TIMEOUT).unwrap().as_deref() != Some(value) {
+        assert!(start.elapsed() < TIMEOUT, "{key} never got its value");
+        thread::sleep(Duration::from_millis(1));
+    }
+}
+
+#[test]
+fn every_rank_reads_what_any_rank_sets() {
+    let value = |rank: usize| Vec::from_iter((0..rank * 300_001).map(|index| (index % 251 + rank) as u8));
+    Cluster::pretend(INTERLEAVED).run(|options| {
+        let runtime = mute(options).start().unwrap();
+        runtime.store().set(&format!("größe {}", runtime.rank()), &value(runtime.rank())).unwrap();
+        (0..runtime.size()).for_each(|rank| wait_for_value(&runtime, &format!("größe {rank}"), &value(rank)));
+    });
+}
+
+#[test]
+fn all_hosts_keep_the_same_value_of_a_key_and_a_later_one_replaces_it() {
+    let kept = Cluster::pretend(INTERLEAVED).run(|options| {
+        let runtime = mute(options).start().unwrap();
+        let (rank, store) = (runtime.rank() as u8, runtime.store());
+        (0..500_u16).for_each(|round| store.set(&format!("key {}", round % 50), &[rank]).unwrap());
+        runtime.finish().unwrap();
+        let kept =
+            Vec::from_iter((0..50).map(|key| store.get(&format!("key {key}"), Duration::ZERO).unwrap()));
+        if rank < 5 {
+            wait_for_value(&runtime, "countdown", &[rank + 1]);
+        }
+        store.set("countdown", &[rank]).unwrap();
+        wait_for_value(&runtime, "countdown", &[0]);
+        kept
+    });
+    assert!(kept[0].iter().all(Option::is_some));
+    assert!(kept.iter().all(|values| *values == kept[0]), "{kept:?}");
+}
+
+#[test]
+fn rings_are_made_used_and_made_again_in_any_layout() {
+    for (layout, unified) in [(EVEN, true), (UNEVEN, false), (INTERLEAVED, true), (INTERLEAVED, false)] {
+        Cluster::pretend(layout).run(|options| {
+            let runtime = start(mute(with_flag(options, unified)));
+            let (rank, size) = (runtime.rank(), runtime.size());
+            for stride in [1, 2, 2, size] {
+                let members = Vec::from_iter((rank % stride..size).step_by(stride).rev());
+                runtime.create_ring(1, &members).unwrap();
+                assert_eq!(runtime.ring(1).unwrap().members(), members);
+                (0..5).for_each(|count| sum(&runtime, 1, count).unwrap());
+                runtime.destroy_ring(1);
+            }
+            // More transfers than a lane holds, each with a signature of its own.
+            let (world, sent) = (runtime.world().unwrap(), [0_u8; 700]);
+            for round in 0..7 {
+                let mut received = Vec::from_iter((0..100).map(|index| vec![0_u8; 100 * round + index]));
+                let mut exchange = world.exchange();
+                for buffer in &mut received {
+                    exchange.send(&sent[..buffer.len()], (rank + 1) % size).unwrap();
+                    exchange.recv(&mut buffer[..], (rank + size - 1) % size).unwrap();
+                }
+                exchange.run().unwrap();
+            }
+            runtime.finish().unwrap();
+        });
+    }
+}
+
+#[test]
+fn a_first_rank_that_leaves_early_keeps_its_host_linked() {
+    let leaving = Barrier::new(4);
+    Cluster::pretend(EVEN).run(|options| {
+        let runtime = mute(options).start().unwrap();
+        leaving.wait();
+        if runtime.rank() % 2 == 1 {
+            thread::sleep(Duration::from_millis(300));
+            runtime.create_ring(1, &[1, 3]).unwrap();
+            (0..20).for_each(|count| sum(&runtime, 1, count).unwrap());
+        }
+    });
+}
