@@ -127,7 +127,7 @@ impl Communicator {
     }
 
     /// Posts a call and has the engine run it. On a device it is only queued.
-    #[inline]
+    #[inline(always)]
     pub(super) fn submit(
         &self,
         origin: Origin<'_>,
@@ -197,7 +197,7 @@ impl Communicator {
     }
 
     /// Returns a collective's digest.
-    #[inline]
+    #[inline(always)]
     fn post(&self, posted: Posted<'_>, call: u64, label: &Label) -> Result<Option<u64>> {
         match posted {
             Posted::Collective(signature) => {

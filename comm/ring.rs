@@ -10,7 +10,7 @@ use super::{Buffers, Call, Engine, Exchange, Home, Runtime};
 use crate::device::{AllocatorKind, Place, Stream};
 use crate::error::{Result, ensure};
 use crate::kernels::Reduction;
-use crate::tensor::{DType, InOut, Tensor, TensorView, TensorViewMut};
+use crate::tensor::{DType, Flat, InOut, Tensor, TensorView, TensorViewMut};
 
 /// How a [`Ring`]'s calls are issued.
 #[derive(Clone, Copy, PartialEq)]
@@ -80,24 +80,24 @@ impl Ring<'_> {
     /// Gives every rank the elementwise reduction of all inputs.
     #[inline]
     pub fn all_reduce<'t>(&self, data: impl Into<InOut<'t>>, reduction: Reduction) -> Result<()> {
-        self.collective(CallKind::AllReduce, &mut data.into(), Some(reduction), None)
+        self.collective::<{ CallKind::AllReduce as usize }>(&mut Flat::new(data), Some(reduction), None)
     }
 
     /// Gives `root` the reduction. Other ranks' outputs are unspecified.
     pub fn reduce<'t>(&self, data: impl Into<InOut<'t>>, reduction: Reduction, root: usize) -> Result<()> {
-        self.collective(CallKind::Reduce, &mut data.into(), Some(reduction), Some(root))
+        self.collective::<{ CallKind::Reduce as usize }>(&mut Flat::new(data), Some(reduction), Some(root))
     }
 
     /// Gives every rank the input of `root`.
     #[inline]
     pub fn broadcast<'t>(&self, data: impl Into<InOut<'t>>, root: usize) -> Result<()> {
-        self.collective(CallKind::Broadcast, &mut data.into(), None, Some(root))
+        self.collective::<{ CallKind::Broadcast as usize }>(&mut Flat::new(data), None, Some(root))
     }
 
     /// Joins all inputs in ring order. In place, a rank's input is its own block of the tensor.
     #[inline]
     pub fn all_gather<'t>(&self, data: impl Into<InOut<'t>>) -> Result<()> {
-        self.collective(CallKind::AllGather, &mut data.into(), None, None)
+        self.collective::<{ CallKind::AllGather as usize }>(&mut Flat::new(data), None, None)
     }
 
     /// Cuts the reduction into equal blocks, and gives each rank its own.
@@ -108,7 +108,11 @@ impl Ring<'_> {
         output: impl Into<TensorViewMut<'t>>,
         reduction: Reduction,
     ) -> Result<()> {
-        self.collective(CallKind::ReduceScatter, &mut (input, output).into(), Some(reduction), None)
+        self.collective::<{ CallKind::ReduceScatter as usize }>(
+            &mut Flat::new((input, output)),
+            Some(reduction),
+            None,
+        )
     }
 
     /// Cuts the input of `root` into equal blocks, and gives each rank its own. Every rank passes
@@ -119,7 +123,7 @@ impl Ring<'_> {
         output: impl Into<TensorViewMut<'t>>,
         root: usize,
     ) -> Result<()> {
-        self.collective(CallKind::Scatter, &mut (input, output).into(), None, Some(root))
+        self.collective::<{ CallKind::Scatter as usize }>(&mut Flat::new((input, output)), None, Some(root))
     }
 
     /// Cuts each input into equal blocks. Block `j` of the output is rank `j`'s block for this rank.
@@ -129,7 +133,7 @@ impl Ring<'_> {
         input: impl Into<TensorView<'t>>,
         output: impl Into<TensorViewMut<'t>>,
     ) -> Result<()> {
-        self.collective(CallKind::AllToAll, &mut (input, output).into(), None, None)
+        self.collective::<{ CallKind::AllToAll as usize }>(&mut Flat::new((input, output)), None, None)
     }
 
     /// Sends to the member at position `peer`. It ends when the peer has received.
@@ -205,7 +209,7 @@ impl Ring<'_> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn submit(
         &self,
         posted: Posted<'_>,
@@ -230,21 +234,21 @@ impl Ring<'_> {
         Ok(staged)
     }
 
-    fn collective(
+    /// Compiled for each kind: a small call takes about as long as a few hundred instructions.
+    #[inline(never)]
+    fn collective<const KIND: usize>(
         &self,
-        kind: CallKind,
-        data: &mut InOut<'_>,
+        data: &mut Flat<'_>,
         reduction: Option<Reduction>,
         root: Option<usize>,
     ) -> Result<()> {
-        let (input, output) = (data.input(), data.output());
-        if input.place() != self.place() || output.place() != self.place() {
-            return self
-                .through_copies(data.reborrow(), &|staged| self.collective(kind, staged, reduction, root));
+        let (kind, (input, output)) = (const { CallKind::ALL[KIND].0 }, data.sides());
+        if input.place != self.place() || output.place != self.place() {
+            return self.through_copies(data, &|staged| self.collective::<KIND>(staged, reduction, root));
         }
         root.map_or(Ok(()), |root| self.check_member("the root", root))?;
         let buffers = self.buffers(kind, data)?;
-        let count = if kind == CallKind::AllGather { buffers.count } else { input.numel() };
+        let count = if kind == CallKind::AllGather { buffers.count } else { input.count };
         let signature = Signature { reduction, root, ..Signature::new(kind, buffers.dtype, count) };
         let posted = Posted::Collective(&signature);
         let applied =
@@ -254,32 +258,24 @@ impl Ring<'_> {
             CallKind::ReduceScatter => engine.reduce_scatter(call, &buffers, applied),
             CallKind::Broadcast => engine.broadcast(call, &buffers, root.unwrap_or(0)),
             CallKind::AllToAll if engine.all_to_all(call, &buffers)? => Ok(()),
-            CallKind::AllToAll => self.exchange().all_to_all(engine, call, data.reborrow()),
-            CallKind::Scatter => self.exchange().scatter(engine, call, data.reborrow(), root.unwrap_or(0)),
+            CallKind::AllToAll => self.exchange().all_to_all(engine, call, data.views()),
+            CallKind::Scatter => self.exchange().scatter(engine, call, data.views(), root.unwrap_or(0)),
             _ => engine.reduce(call, &buffers, applied, root),
         })?;
         self.complete()
     }
 
     /// Checks that the output suits the input.
-    #[inline]
-    fn buffers(&self, kind: CallKind, data: &InOut<'_>) -> Result<Buffers> {
-        let (input, output, size) = (data.input(), data.output(), self.size());
-        let mut buffers = Buffers {
-            input: input.address(),
-            output: output.address(),
-            dtype: input.dtype(),
-            count: input.numel(),
-        };
-        let gathers_in_place = kind == CallKind::AllGather && matches!(data, InOut::InPlace(_));
+    #[inline(always)]
+    fn buffers(&self, kind: CallKind, data: &Flat<'_>) -> Result<Buffers> {
+        let ((input, output), size) = (data.sides(), self.size());
+        let mut buffers =
+            Buffers { input: input.address, output: output.address, dtype: input.dtype, count: input.count };
+        let gathers_in_place = kind == CallKind::AllGather && data.is_in_place();
         let splits = gathers_in_place
             || matches!(kind, CallKind::ReduceScatter | CallKind::Scatter | CallKind::AllToAll);
         if splits {
-            ensure!(
-                buffers.count.is_multiple_of(size),
-                "{kind} cannot cut {} into {size} equal blocks",
-                input.spec()
-            );
+            ensure!(buffers.count.is_multiple_of(size), "{kind} cannot cut {input} into {size} equal blocks");
             buffers.count /= size;
         }
         if gathers_in_place {
@@ -288,23 +284,21 @@ impl Ring<'_> {
         let needed =
             buffers.count * if matches!(kind, CallKind::AllGather | CallKind::AllToAll) { size } else { 1 };
         ensure!(
-            output.dtype() == buffers.dtype && output.numel() == needed,
-            "{kind} of {} on {size} ranks needs an output of {needed} {}, not {}",
-            input.spec(),
-            buffers.dtype,
-            output.spec()
+            output.dtype == input.dtype && output.count == needed,
+            "{kind} of {input} on {size} ranks needs an output of {needed} {}, not {output}",
+            input.dtype
         );
         Ok(buffers)
     }
 
     #[cold]
-    fn through_copies(&self, data: InOut<'_>, call: &dyn Fn(&mut InOut<'_>) -> Result<()>) -> Result<()> {
-        let (input, output) = data.split();
+    fn through_copies(&self, data: &mut Flat<'_>, call: &dyn Fn(&mut Flat<'_>) -> Result<()>) -> Result<()> {
+        let (input, output) = data.views().split();
         let staged_input = input.map(|input| self.stage(&input)).transpose()?;
         let mut staged_output = self.stage(output.view())?;
         call(&mut match &staged_input {
-            Some(input) => (input, &mut staged_output).into(),
-            None => (&mut staged_output).into(),
+            Some(input) => Flat::new((input, &mut staged_output)),
+            None => Flat::new(&mut staged_output),
         })?;
         self.synchronize()?;
         self.stream().copy(staged_output.view(), output)?;

@@ -3,12 +3,14 @@
 mod copy;
 mod dtype;
 pub(crate) mod file;
+mod flat;
 mod owned;
 mod shape;
 mod view;
 
 pub use dtype::{DType, Element};
 pub(crate) use dtype::{sealed::Convert, with_element};
+pub(crate) use flat::Flat;
 pub use owned::Tensor;
 pub use shape::{Shape, TensorSpec};
 pub use view::{InOut, TensorView, TensorViewMut};

@@ -96,7 +96,7 @@ impl Monitor {
     }
 
     /// Waits for news in shared memory, whose writer rings `bell`. Rings it too, before pausing.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn wait_at(
         &self,
         bell: &Bell,
@@ -109,6 +109,11 @@ impl Monitor {
             }
             hint::spin_loop();
         }
+        self.pause_at(bell, subject, ready)
+    }
+
+    #[cold]
+    fn pause_at(&self, bell: &Bell, subject: Subject<'_>, mut ready: impl FnMut() -> bool) -> Result<()> {
         bell.ring();
         self.wait(subject, &mut |nap| Ok(if nap.is_zero() { ready() } else { bell.sleep(nap, &mut ready) }))
     }

@@ -86,7 +86,7 @@ impl RingControl {
     }
 
     /// Posts one signature of the ring's `call`-th call.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn post(&self, lane: Lane, call: u64, signature: &Signature, label: &Label) -> Result<()> {
         if !self.used[lane.index()].load(Relaxed) {
             self.open_lane(lane)?;

@@ -24,7 +24,7 @@ pub enum CallKind {
 
 impl CallKind {
     /// In the order of the variants.
-    const ALL: [(Self, &'static str); 10] = [
+    pub(crate) const ALL: [(Self, &'static str); 10] = [
         (Self::AllReduce, "all_reduce"),
         (Self::Reduce, "reduce"),
         (Self::ReduceScatter, "reduce_scatter"),

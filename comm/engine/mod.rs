@@ -175,7 +175,7 @@ impl Call<'_> {
         self.ring().and_then(|ring| ring.rank_at(position)).unwrap_or(position)
     }
 
-    #[inline]
+    #[inline(always)]
     fn wait_at(&self, bell: &Bell, ready: impl FnMut() -> bool) -> Result<()> {
         self.monitor.wait_at(bell, self.subject, ready)
     }

@@ -8,6 +8,12 @@ const READ_ALL_BYTES: usize = 16 << 10;
 /// An output this large leaves the caches before it is read.
 const STREAMED_BYTES: usize = 8 << 20;
 
+/// Whether a call on two ranks is small enough for its instructions to count.
+#[inline]
+pub(super) fn is_small_pair(bytes: usize, size: usize) -> bool {
+    size == 2 && bytes < READ_ALL_BYTES
+}
+
 /// Whether every rank should reduce all the data, instead of a share that it then hands round.
 #[inline]
 pub(super) fn reduces_everything(bytes: usize, size: usize) -> bool {

@@ -25,7 +25,7 @@ impl<'a> Meeting<'a> {
     }
 
     #[inline]
-    fn digest(self) -> u64 {
+    pub(super) fn digest(self) -> u64 {
         self.call.digest.unwrap_or(0)
     }
 
@@ -37,13 +37,17 @@ impl<'a> Meeting<'a> {
     /// Waits for every peer's slot. Waking sleepers only now keeps a fence off the critical path.
     #[inline(always)]
     pub(super) fn await_all(self, step: u64) -> Result<()> {
-        let (bell, digest) = (self.layout.bell(), self.digest());
         for peer in self.peers() {
-            let stamp = self.slot(peer, step).stamp;
-            self.call.wait_at(bell, || stamp.shows(step, digest))?;
+            self.await_slot(self.slot(peer, step), step)?;
         }
-        bell.ring();
+        self.layout.bell().ring();
         Ok(())
+    }
+
+    #[inline(always)]
+    pub(super) fn await_slot(self, Slot { stamp, .. }: Slot<'_>, step: u64) -> Result<()> {
+        let digest = self.digest();
+        self.call.wait_at(self.layout.bell(), move || stamp.shows(step, digest))
     }
 
     /// A step with nothing between its halves.

@@ -10,6 +10,7 @@ mod direct;
 mod layout;
 mod loans;
 mod meeting;
+mod pair;
 mod reducer;
 mod staged;
 
@@ -20,6 +21,7 @@ use direct::Direct;
 use layout::Layout;
 use loans::{Lent, Loans};
 use meeting::Meeting;
+use pair::Pair;
 use reducer::Reducer;
 use staged::Staged;
 
@@ -68,16 +70,25 @@ impl ShmEngine {
         Ok(Staged { steps: &mut self.steps, meeting: Meeting { layout: &self.layout, call } })
     }
 
+    #[inline(always)]
+    fn pair<'a>(&'a mut self, call: &'a Call<'a>, buffers: &Buffers) -> Option<Pair<'a>> {
+        let suits = self.committed && choice::is_small_pair(buffers.bytes(), self.layout.size);
+        suits.then(|| Pair { step: self.steps.take(1), meeting: Meeting { layout: &self.layout, call } })
+    }
+
+    /// Runs `body` on the route that suits a call. Out of line, so that pairs do not pay for it.
+    ///
     /// `blocks` is the length of the input and of the output, in units of [`Buffers::bytes`].
     /// Peers need the output only if they `push` into it.
-    #[inline(always)]
-    fn route<'a>(
-        &'a mut self,
-        call: &'a Call<'a>,
+    #[inline(never)]
+    fn route(
+        &mut self,
+        call: &Call<'_>,
         buffers: &Buffers,
         blocks: [usize; 2],
         push: bool,
-    ) -> Result<Route<'a>> {
+        body: impl FnOnce(Route<'_>) -> Result<()>,
+    ) -> Result<()> {
         let [input_bytes, output_bytes] = blocks.map(|blocks| blocks * buffers.bytes());
         self.staged(call)?;
         let (steps, meeting) = (&mut self.steps, Meeting { layout: &self.layout, call });
@@ -85,10 +96,10 @@ impl ShmEngine {
             let own = Lent { input: buffers.input, output: buffers.output };
             let bytes = [input_bytes, if push { output_bytes } else { 0 }];
             if let Some(lent) = self.loans.borrow(meeting, steps, own, bytes)? {
-                return Ok(Route::Direct(Direct { steps, meeting, lent }));
+                return body(Route::Direct(Direct { steps, meeting, lent }));
             }
         }
-        Ok(Route::Staged(Staged { steps, meeting }))
+        body(Route::Staged(Staged { steps, meeting }))
     }
 }
 
@@ -101,41 +112,58 @@ impl Engine for ShmEngine {
         root: Option<usize>,
     ) -> Result<()> {
         let reducer = Reducer::new(buffers.dtype, reduction, self.layout.size);
-        match self.route(call, buffers, [1, 1], true)? {
+        if root.is_none()
+            && let Some(pair) = self.pair(call, buffers)
+        {
+            return pair.reduce(buffers, reducer, false);
+        }
+        self.route(call, buffers, [1, 1], true, |route| match route {
             Route::Staged(staged) => staged.reduce(buffers, reducer, root),
             Route::Direct(direct) => direct.reduce(buffers, reducer, root),
-        }
+        })
     }
 
     fn reduce_scatter(&mut self, call: &Call<'_>, buffers: &Buffers, reduction: Reduction) -> Result<()> {
         let reducer = Reducer::new(buffers.dtype, reduction, self.layout.size);
-        match self.route(call, buffers, [self.layout.size, 1], false)? {
+        if let Some(pair) = self.pair(call, buffers) {
+            return pair.reduce(buffers, reducer, true);
+        }
+        self.route(call, buffers, [self.layout.size, 1], false, |route| match route {
             Route::Staged(staged) => staged.reduce_scatter(buffers, reducer),
             Route::Direct(direct) => direct.reduce_scatter(buffers, reducer),
-        }
+        })
     }
 
     fn all_gather(&mut self, call: &Call<'_>, buffers: &Buffers) -> Result<()> {
-        match self.route(call, buffers, [1, self.layout.size], false)? {
+        if let Some(pair) = self.pair(call, buffers) {
+            return pair.gather(buffers, false);
+        }
+        self.route(call, buffers, [1, self.layout.size], false, |route| match route {
             Route::Staged(staged) => staged.all_gather(buffers),
             Route::Direct(direct) => direct.gather(buffers, 0),
-        }
+        })
     }
 
     fn all_to_all(&mut self, call: &Call<'_>, buffers: &Buffers) -> Result<bool> {
         let Layout { rank, size, .. } = self.layout;
-        match self.route(call, buffers, [size, size], false)? {
-            Route::Staged(staged) => staged.all_to_all(buffers)?,
-            Route::Direct(direct) => direct.gather(buffers, rank)?,
+        if let Some(pair) = self.pair(call, buffers) {
+            return pair.gather(buffers, true).map(|()| true);
         }
-        Ok(true)
+        self.route(call, buffers, [size, size], false, |route| match route {
+            Route::Staged(staged) => staged.all_to_all(buffers),
+            Route::Direct(direct) => direct.gather(buffers, rank),
+        })
+        .map(|()| true)
     }
 
     fn broadcast(&mut self, call: &Call<'_>, buffers: &Buffers, root: usize) -> Result<()> {
-        match self.route(call, buffers, [1, 1], true)? {
+        if let Some(pair) = self.pair(call, buffers) {
+            return pair.broadcast(buffers, root);
+        }
+        self.route(call, buffers, [1, 1], true, |route| match route {
             Route::Staged(staged) => staged.broadcast(buffers, root),
             Route::Direct(direct) => direct.broadcast(buffers, root),
-        }
+        })
     }
 
     fn exchange(&mut self, call: &Call<'_>, transfers: &[Transfer]) -> Result<()> {

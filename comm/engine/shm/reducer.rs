@@ -28,6 +28,11 @@ impl Reducer {
         Self { dtype, reduction, ranks }
     }
 
+    #[inline]
+    pub(super) fn kernel(self) -> reduce::Reduce {
+        reduce::select(self.dtype, self.reduction)
+    }
+
     /// Reduces `bytes` from each rank's `source` to `target`, in rank order.
     ///
     /// # Safety
@@ -45,7 +50,7 @@ impl Reducer {
             if streams {
                 self.reduce_to_each(&source, std::iter::once(target), bytes, true);
             } else {
-                self.run(reduce::select(self.dtype, self.reduction), source, target, bytes);
+                self.run(self.kernel(), source, target, bytes);
             }
         }
     }
@@ -62,7 +67,7 @@ impl Reducer {
         streams: bool,
     ) {
         let Some(first) = targets.clone().next() else { return };
-        let (kernel, mut block) = (reduce::select(self.dtype, self.reduction), Block(MaybeUninit::uninit()));
+        let (kernel, mut block) = (self.kernel(), Block(MaybeUninit::uninit()));
         let mut offset = 0;
         while offset < bytes {
             // Blocks end on the first target's lines, so that whole lines are streamed.
@@ -87,20 +92,9 @@ impl Reducer {
         bytes: usize,
     ) {
         let count = bytes >> self.dtype.size().trailing_zeros();
+        let mut sources = arrayvec::ArrayVec::<*const u8, MAX_HOST_RANKS>::new();
+        sources.extend((0..self.ranks).map(|rank| source(rank).cast_const()));
         // SAFETY: the caller's.
-        unsafe {
-            match self.ranks {
-                2 => kernel(&[source(0), source(1)], to, count),
-                ranks => with_list(ranks, source, |sources| kernel(sources, to, count)),
-            }
-        }
+        unsafe { kernel(&sources, to, count) }
     }
-}
-
-/// Apart, so that calls on two ranks do not pay for its large frame.
-#[inline(never)]
-fn with_list(ranks: usize, source: impl Fn(usize) -> *mut u8, body: impl FnOnce(&[*const u8])) {
-    let mut sources = arrayvec::ArrayVec::<*const u8, MAX_HOST_RANKS>::new();
-    sources.extend((0..ranks).map(|rank| source(rank).cast_const()));
-    body(&sources);
 }

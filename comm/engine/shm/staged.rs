@@ -60,7 +60,7 @@ impl<'a> Blocks<'a> {
 impl Staged<'_> {
     /// Cuts `total` bytes every `stride`. For each piece, `fill` writes this rank's slot,
     /// `meanwhile` does what needs no peer, and `drain` runs once all ranks' slots are there.
-    #[inline(always)]
+    #[inline]
     fn each_piece(
         self,
         (total, stride): (usize, usize),
@@ -69,21 +69,20 @@ impl Staged<'_> {
         drain: impl Fn(Piece, u64),
     ) -> Result<()> {
         let meeting = self.meeting;
+        let post = |piece, step| {
+            fill(piece, step);
+            meeting.publish(step);
+        };
+        let collect = |piece, step| {
+            meanwhile(piece);
+            meeting.await_all(step).map(|()| drain(piece, step))
+        };
+        let piece = |index| Piece::nth(index, stride, total);
+        let pieces = total.div_ceil(stride.max(1)).max(1);
         self.steps.pipeline(
-            if total <= stride { 1 } else { total.div_ceil(stride) },
-            #[inline(always)]
-            |index, step| {
-                fill(Piece::nth(index, stride, total), step);
-                meeting.publish(step);
-            },
-            #[inline(always)]
-            |index, step| {
-                let piece = Piece::nth(index, stride, total);
-                meanwhile(piece);
-                meeting.await_all(step)?;
-                drain(piece, step);
-                Ok(())
-            },
+            pieces,
+            |index, step| post(piece(index), step),
+            |index, step| collect(piece(index), step),
         )
     }
 
