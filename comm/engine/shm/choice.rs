@@ -32,6 +32,12 @@ pub(super) fn streams_output(bytes: usize) -> bool {
     bytes >= STREAMED_BYTES
 }
 
+/// A staged broadcast moves half the data of the other calls, so the caches keep up for longer.
+#[inline]
+pub(super) fn streams_broadcast(bytes: usize) -> bool {
+    streams_output(bytes / 4)
+}
+
 /// Only the root stages, so the others need several pieces to work at the same time.
 #[inline]
 pub(super) fn broadcast_stride(bytes: usize) -> usize {

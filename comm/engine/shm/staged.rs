@@ -4,7 +4,7 @@
 //! [`Piece`] lies within its buffer and fits its slot; and [`Steps`] gives a slot one writer
 //! before its stamp and only readers after.
 
-use super::choice::{broadcast_stride, reduces_everything, streams_output};
+use super::choice::{broadcast_stride, reduces_everything, streams_broadcast, streams_output};
 use super::copy::deliver;
 use super::layout::{LINE, Layout, SLOT_BYTES};
 use super::meeting::{Meeting, Piece};
@@ -105,7 +105,7 @@ impl Staged<'_> {
         let drain = |piece: Piece, step| {
             let from = if is_root { piece.of(buffers.input) } else { staged(step) };
             // SAFETY: see the module.
-            unsafe { deliver(from, piece.of(buffers.output), piece.bytes, streams_output(total)) }
+            unsafe { deliver(from, piece.of(buffers.output), piece.bytes, streams_broadcast(total)) }
         };
         self.each_piece((total, broadcast_stride(total)), fill, |_| {}, drain)
     }

@@ -1,7 +1,9 @@
 //! The two passes over a run of logits, in SIMD.
 
 use crate::kernels::cpu::Level;
-use crate::kernels::cpu::simd::{Float, Holds, Isa, Lanes, Real, Scalar, exp, with_isa};
+use crate::kernels::cpu::simd::{
+    Float, Holds, Isa, Lanes, Real, Scalar, Twice, exp, prefetch_ahead, with_isa,
+};
 use crate::tensor::Convert;
 
 /// Vectors that share one update of the running maximum. So few are read twice from the nearest
@@ -35,8 +37,8 @@ pub(super) fn scan<T: Float>(level: Level, logits: &[T], scale: f64) -> Mass {
     logits.chunks(LOGITS_PER_SUM).fold(Mass::NONE, |mass, chunk| {
         // SAFETY: the level was checked above.
         with_isa!(level, I => unsafe {
-            let (body, tail) = chunk.split_at(chunk.len() - chunk.len() % <T::Lanes<I>>::WIDTH);
-            let mass = I::enable(#[inline(always)] || scan_lanes::<T, T::Lanes<I>>(mass, body, scale));
+            let (body, tail) = chunk.split_at(chunk.len() - chunk.len() % <Twice<T::Lanes<I>>>::WIDTH);
+            let mass = I::enable(#[inline(always)] || scan_lanes::<T, Twice<T::Lanes<I>>>(mass, body, scale));
             scan_lanes::<T, T::Lanes<Scalar>>(mass, tail, scale)
         })
     })
@@ -62,6 +64,7 @@ unsafe fn scan_lanes<T, V: Holds<T>>(mass: Mass, logits: &[T], scale: V::Real) -
         }
         let mut added = scale.filled(Real::ZERO);
         for vector in group.chunks_exact(V::WIDTH) {
+            prefetch_ahead(vector.as_ptr(), V::WIDTH);
             // SAFETY: as above.
             added = added + exp(unsafe { V::load(vector.as_ptr()) } * scale - max);
         }
@@ -89,8 +92,8 @@ pub(super) fn write<T: Float>(level: Level, map: Map, input: Option<&[T]>, outpu
     let from = input.map_or(to.cast_const(), <[T]>::as_ptr);
     // SAFETY: the level and the lengths were checked above.
     with_isa!(level, I => unsafe {
-        let body = count - count % <T::Lanes<I>>::WIDTH;
-        I::enable(#[inline(always)] move || write_lanes::<T, T::Lanes<I>>(map, from, to, body));
+        let body = count - count % <Twice<T::Lanes<I>>>::WIDTH;
+        I::enable(#[inline(always)] move || write_lanes::<T, Twice<T::Lanes<I>>>(map, from, to, body));
         write_lanes::<T, T::Lanes<Scalar>>(map, from.add(body), to.add(body), count - body);
     })
 }
@@ -114,6 +117,8 @@ unsafe fn write_lanes<T, V: Holds<T>>(map: Map, from: *const T, to: *mut T, coun
                 let [scale, shift, factor] = [scale, shift, factor].map(V::Real::from_f64);
                 let (scale, shift, factor) = (V::splat(scale), V::splat(shift), V::splat(factor));
                 for start in starts {
+                    prefetch_ahead(from.add(start), V::WIDTH);
+                    prefetch_ahead(to.add(start), V::WIDTH);
                     (exp(V::load(from.add(start)) * scale - shift) * factor).store(to.add(start));
                 }
             }

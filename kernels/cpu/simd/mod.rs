@@ -5,6 +5,7 @@
 
 mod arrays;
 mod exp;
+mod twice;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
@@ -14,6 +15,7 @@ use half::{bf16, f16};
 
 pub(crate) use self::arrays::{Portable, Scalar};
 pub(crate) use self::exp::exp;
+pub(crate) use self::twice::Twice;
 #[cfg(target_arch = "x86_64")]
 pub(crate) use self::x86::{Avx2, Avx512};
 use crate::tensor::Element;
@@ -52,6 +54,22 @@ macro_rules! with_isa {
     };
 }
 pub(crate) use with_isa;
+
+/// Asks for the cache lines of `count` elements a while after `at`, which need not exist.
+///
+/// A loop with much arithmetic for each load keeps too few loads in flight by itself.
+#[inline(always)]
+pub(crate) fn prefetch_ahead<T>(at: *const T, count: usize) {
+    const DISTANCE: usize = 2 << 10;
+    for offset in (0..count * size_of::<T>() / 64).map(|line| DISTANCE + 64 * line) {
+        let _line = at.cast::<i8>().wrapping_add(offset);
+        // SAFETY: every x86-64 processor has SSE, and a prefetch never faults.
+        #[cfg(target_arch = "x86_64")]
+        unsafe {
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_line);
+        }
+    }
+}
 
 /// The four operations, rounded as IEEE 754 says.
 pub(crate) trait Arithmetic:
