@@ -3,7 +3,6 @@
 use std::net::{IpAddr, TcpStream};
 use std::time::Duration;
 
-use crate::comm::control::Hosts;
 use crate::comm::store::{COUNT_VARIABLES, JOB_VARIABLE, Seat, rendezvous};
 use crate::error::list;
 pub use crate::kernels::cpu::reduce::reduce_slices;
@@ -99,10 +98,4 @@ pub fn operator_rows() -> String {
         )
     };
     Registry::builtin().iter().map(row).collect()
-}
-
-/// Makes the engines of a job on this host act as if each rank lay on the host that `of_rank` gives.
-pub fn pretend_hosts(mut options: RuntimeOptions, of_rank: &[u16]) -> RuntimeOptions {
-    options.pretended_hosts = Some(Hosts::new(of_rank.to_vec(), std::net::Ipv4Addr::LOCALHOST.into()));
-    options
 }

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::control::{Board, Hosts};
+use super::control::Board;
 use super::engine::nccl::NcclBackend;
 use super::engine::shm::ShmBackend;
 use super::engine::spanning::{self, SharedStore, SpanningBackend};
@@ -29,8 +29,6 @@ pub struct RuntimeOptions {
     flags: Option<Flags>,
     devices: Devices,
     engines: BTreeMap<String, Arc<dyn Backend>>,
-    /// Hosts for the engines to assume, so that threads can test a job that spans several.
-    pub(crate) pretended_hosts: Option<Hosts>,
 }
 
 /// Other vendors' devices, by name.
@@ -77,8 +75,8 @@ impl RuntimeOptions {
     }
 
     pub(crate) fn seated(seat: Seat) -> Self {
-        let (place, engine, flags, devices, engines, pretended_hosts) = Default::default();
-        Self { seat, place, engine, timeout: Self::DEFAULT_TIMEOUT, flags, devices, engines, pretended_hosts }
+        let (place, engine, flags, devices, engines) = Default::default();
+        Self { seat, place, engine, timeout: Self::DEFAULT_TIMEOUT, flags, devices, engines }
     }
 
     /// This rank's number in the job.
@@ -175,7 +173,7 @@ impl RuntimeOptions {
 
     fn backend(&self, board: &Board, store: SharedStore) -> Result<Arc<dyn Backend>> {
         const BUILT_IN: [&str; 3] = ["shm", "gloo", "nccl"];
-        let (engine, hosts) = (self.engine_name(), self.pretended_hosts.as_ref().unwrap_or(&board.hosts));
+        let (engine, hosts) = (self.engine_name(), &board.hosts);
         if let Some(registered) = self.engines.get(engine) {
             return Ok(Arc::clone(registered));
         }
@@ -184,7 +182,7 @@ impl RuntimeOptions {
             ("shm", Place::Cpu) if hosts.count() == 1 => shm(),
             ("shm", Place::Cpu) => {
                 let far = match self.engine {
-                    None => spanning::gloo(hosts),
+                    None => spanning::gloo(hosts.address),
                     Some(_) => {
                         Err(error!(Invalid, "the shm engine stays on one host; name no engine, or gloo"))
                     }
@@ -192,7 +190,7 @@ impl RuntimeOptions {
                 Arc::new(SpanningBackend::new(Some((shm(), hosts.clone())), far, store, board.rank))
             }
             ("gloo", Place::Cpu) => {
-                Arc::new(SpanningBackend::new(None, Ok(spanning::gloo(hosts)?), store, board.rank))
+                Arc::new(SpanningBackend::new(None, Ok(spanning::gloo(hosts.address)?), store, board.rank))
             }
             ("nccl", Place::Cuda(_)) => Arc::new(NcclBackend::open()?),
             _ => {

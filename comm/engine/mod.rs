@@ -5,7 +5,7 @@ mod gloo;
 pub(crate) mod nccl;
 pub(super) mod rank_order;
 pub(crate) mod shm;
-pub(super) mod spanning;
+pub(crate) mod spanning;
 mod team;
 
 use super::control::{Bell, CallKind, Lane, Monitor, RingControl, Signature, Subject};

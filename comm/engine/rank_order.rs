@@ -64,6 +64,10 @@ impl Engine for RankOrder {
         self.engine.exchange(call, transfers)
     }
 
+    fn all_to_all(&mut self, call: &Call<'_>, buffers: &Buffers) -> Result<bool> {
+        self.engine.all_to_all(call, buffers)
+    }
+
     fn barrier(&mut self, call: &Call<'_>) -> Result<()> {
         self.engine.barrier(call)
     }

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -20,9 +21,9 @@ pub(crate) type Network =
     dyn Fn(&Meeting<'_>, Vec<Vec<usize>>, Option<Box<dyn Engine>>) -> Result<Box<dyn Engine>> + Send + Sync;
 
 /// Gloo on this host's address, if the build has it.
-pub(crate) fn gloo(_hosts: &Hosts) -> Result<Box<Network>> {
+pub(crate) fn gloo(_address: IpAddr) -> Result<Box<Network>> {
     #[cfg(feature = "gloo")]
-    return Ok(super::gloo::network(_hosts.address));
+    return Ok(super::gloo::network(_address));
     #[cfg(not(feature = "gloo"))]
     Err(error!(
         Unavailable,

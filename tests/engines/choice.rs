@@ -10,6 +10,7 @@ fn a_ring_on_one_host_of_several_needs_no_network() {
         let mut value = [1 << runtime.rank()];
         runtime.create_ring(1, &[runtime.rank() % 2 + 2, runtime.rank() % 2]).unwrap();
         runtime.ring(1).unwrap().all_reduce(&mut value[..], Reduction::Sum).unwrap();
+        runtime.finish().unwrap();
         value[0]
     });
     assert_eq!(sums, [5, 10, 5, 10]);
@@ -17,8 +18,8 @@ fn a_ring_on_one_host_of_several_needs_no_network() {
 
 #[test]
 fn shm_is_refused_across_hosts() {
-    for cause in on_hosts(&[0, 0, 1], |options| options.engine("shm").start().unwrap().world().err()) {
-        assert_mentions(cause.unwrap(), &["spans 2 hosts", "the shm engine stays on one host"]);
+    for cause in on_hosts(&[0, 0, 1], |options| options.engine("shm").start()?.world().map(drop)) {
+        assert_mentions(cause.unwrap_err(), &["spans 2 hosts", "the shm engine stays on one host"]);
     }
 }
 
@@ -32,9 +33,9 @@ fn an_unknown_engine_is_told_the_known_ones() {
 #[test]
 #[cfg(not(feature = "gloo"))]
 fn a_build_without_gloo_says_how_to_get_it() {
-    let named = on_hosts(&[0], |options| options.engine("gloo").start().err());
-    let needed = on_hosts(&[0, 1], |options| options.start().unwrap().world().err());
+    let named = on_hosts(&[0], |options| options.engine("gloo").start().map(drop));
+    let needed = on_hosts(&[0, 1], |options| options.start()?.world().map(drop));
     for cause in named.into_iter().chain(needed) {
-        assert_mentions(cause.unwrap(), &["libgloo-dev", "--features gloo"]);
+        assert_mentions(cause.unwrap_err(), &["libgloo-dev", "--features gloo"]);
     }
 }

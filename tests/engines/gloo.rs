@@ -5,11 +5,15 @@ use crate::on_hosts;
 use crate::support::{NUMBERS, assert_same, noise, on_threads, tensor, values, with_flag};
 
 /// Even, uneven, interleaved, and with enough hosts to cut data into shares.
-const LAYOUTS: [&[u16]; 5] = [&[0, 0, 1, 1], &[0, 0, 0, 1], &[0, 1, 1, 0, 1], &[0, 1, 2, 0, 1, 2], &[0, 1]];
+const LAYOUTS: [&[usize]; 5] = [&[0, 0, 1, 1], &[0, 0, 0, 1], &[0, 1, 1, 0, 1], &[0, 1, 2, 0, 1, 2], &[0, 1]];
 /// As f64: none, one exchange, shares or stripes with a rest, and more than the staging memory.
 const COUNTS: [usize; 5] = [0, 1, 1000, 40_001, 600_001];
 
-fn compare(hosts: &[u16], adapt: fn(RuntimeOptions) -> RuntimeOptions, body: &(dyn Fn(&Comparison) + Sync)) {
+fn compare(
+    hosts: &[usize],
+    adapt: fn(RuntimeOptions) -> RuntimeOptions,
+    body: &(dyn Fn(&Comparison) + Sync),
+) {
     let job = internal::new_job().unwrap();
     on_hosts(hosts, |options| body(&Comparison::start(adapt(options), &job)));
 }

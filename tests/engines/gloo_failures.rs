@@ -3,24 +3,21 @@ use std::sync::Barrier;
 use std::thread;
 use std::time::Duration;
 
-use ringops::{Error, ErrorKind, Reduction, Result, Ring, Runtime, RuntimeOptions, internal};
+use ringops::{Error, ErrorKind, Reduction, Result, Ring, Runtime, RuntimeOptions};
 
 use crate::on_hosts;
 use crate::support::{TIMEOUT, assert_mentions, processes};
-
-/// Gloo between all ranks, and shm within two hosts.
-const LAYOUTS: [[u16; 4]; 2] = [[0, 1, 2, 3], [0, 0, 1, 1]];
 
 fn sum(ring: &Ring<'_>, count: usize) -> Result<()> {
     ring.all_reduce(&mut vec![1_f32; count][..], Reduction::Sum)
 }
 
-/// Every rank's call must fail.
+/// Every rank's call must fail, on Gloo alone and with shm within two hosts.
 #[track_caller]
 fn assert_all_fail(kind: ErrorKind, parts: &[&str], call: fn(&Runtime, &Ring<'_>) -> Result<()>) {
-    for hosts in LAYOUTS {
+    for hosts in [[0; 4], [0, 0, 1, 1]] {
         let outcomes = on_hosts(&hosts, |options| {
-            let runtime = options.start().unwrap();
+            let runtime = if hosts == [0; 4] { options.engine("gloo") } else { options }.start()?;
             call(&runtime, &runtime.world()?)
         });
         for cause in outcomes.into_iter().map(Result::unwrap_err) {
@@ -53,7 +50,7 @@ fn one_rank_that_disagrees_fails_the_call_on_all() {
 fn receives_in_another_order_do_not_meet_the_sends() {
     let outcomes = on_hosts(&[0, 1], |options| {
         let runtime = options.start().unwrap();
-        let (ring, mut floats, mut integers) = (runtime.world().unwrap(), [1_f32; 2], [2_i32; 2]);
+        let (ring, mut floats, mut integers) = (runtime.world()?, [1_f32; 2], [2_i32; 2]);
         match ring.rank() {
             0 => ring.exchange().send(&floats[..], 1)?.send(&integers[..], 1)?.run(),
             _ => ring.exchange().recv(&mut integers[..], 0)?.recv(&mut floats[..], 0)?.run(),
@@ -84,10 +81,10 @@ fn a_rank_that_gives_up_is_named_with_its_reason() {
 #[test]
 fn after_its_deadline_a_receive_leaves_the_buffer_alone() {
     let (started, failed, sent) = (Barrier::new(2), Barrier::new(2), Barrier::new(2));
-    on_hosts(&[0, 1], |options| {
+    on_hosts(&[0, 0], |options| {
         let timeout = if options.rank() == 0 { Duration::from_secs(5) } else { TIMEOUT };
         started.wait();
-        let runtime = options.timeout(timeout).start().unwrap();
+        let runtime = options.engine("gloo").timeout(timeout).start().unwrap();
         let (ring, mut data) = (runtime.world().unwrap(), [runtime.rank() as u8; 64]);
         let received = (ring.rank() == 0).then(|| ring.recv(&mut data[..], 1));
         failed.wait();
@@ -101,26 +98,24 @@ fn after_its_deadline_a_receive_leaves_the_buffer_alone() {
 
 #[test]
 fn a_rank_that_is_killed_in_a_call_is_named() {
-    for hosts in LAYOUTS {
-        let rank = |options: RuntimeOptions| {
-            let runtime = internal::pretend_hosts(options, &hosts).timeout(TIMEOUT).start().unwrap();
-            let ring = runtime.world().unwrap();
-            sum(&ring, 1).unwrap();
-            println!("running");
-            let cause = std::iter::repeat_with(|| sum(&ring, 1 << 20)).find_map(Result::err).unwrap();
-            assert_eq!(cause.kind(), ErrorKind::PeerLost);
-            assert_mentions(cause, &["rank 3 died"]);
-        };
-        let Some(mut ranks) = processes::spawn(4, false, rank) else { continue };
-        for rank in &mut ranks {
-            let mut lines = BufReader::new(rank.stdout.as_mut().unwrap()).lines();
-            assert!(lines.any(|line| line.unwrap() == "running"));
-        }
-        thread::sleep(Duration::from_millis(50));
-        ranks[3].kill().unwrap();
-        for (rank, child) in ranks.into_iter().enumerate() {
-            let output = child.wait_with_output().unwrap();
-            assert_eq!(output.status.success(), rank != 3, "{}", String::from_utf8_lossy(&output.stderr));
-        }
+    let rank = |options: RuntimeOptions| {
+        let runtime = options.engine("gloo").timeout(TIMEOUT).start().unwrap();
+        let ring = runtime.world().unwrap();
+        sum(&ring, 1).unwrap();
+        println!("running");
+        let cause = std::iter::repeat_with(|| sum(&ring, 1 << 20)).find_map(Result::err).unwrap();
+        assert_eq!(cause.kind(), ErrorKind::PeerLost);
+        assert_mentions(cause, &["rank 3 died"]);
+    };
+    let Some(mut ranks) = processes::spawn(4, false, rank) else { return };
+    for rank in &mut ranks {
+        let mut lines = BufReader::new(rank.stdout.as_mut().unwrap()).lines();
+        assert!(lines.any(|line| line.unwrap() == "running"));
+    }
+    thread::sleep(Duration::from_millis(50));
+    ranks[3].kill().unwrap();
+    for (rank, child) in ranks.into_iter().enumerate() {
+        let output = child.wait_with_output().unwrap();
+        assert_eq!(output.status.success(), rank != 3, "{}", String::from_utf8_lossy(&output.stderr));
     }
 }

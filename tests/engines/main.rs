@@ -11,11 +11,10 @@ mod gloo;
 mod gloo_failures;
 mod nccl;
 
-use ringops::{RuntimeOptions, internal};
+use ringops::RuntimeOptions;
+use support::hosts::Cluster;
 
-/// Runs `body` on a thread for each rank. The engines take `hosts` for the ranks' hosts.
-fn on_hosts<T: Send>(hosts: &[u16], body: impl Fn(RuntimeOptions) -> T + Sync) -> Vec<T> {
-    support::on_threads(hosts.len(), |options| {
-        body(internal::pretend_hosts(support::with_flag(options, true), hosts))
-    })
+/// Runs `body` on a thread for each rank. `hosts` has each rank's host.
+fn on_hosts<T: Send>(hosts: &[usize], body: impl Fn(RuntimeOptions) -> T + Sync) -> Vec<T> {
+    Cluster::pretend(hosts).run(|options| body(support::with_flag(options, true)))
 }

@@ -5,8 +5,6 @@ use std::net::IpAddr;
 use std::ptr;
 use std::sync::Arc;
 
-use crate::comm::engine::Transfer;
-
 /// -1 for a failure, 0 for "not yet" and 1 for "done".
 type Status = c_int;
 type Handle = *mut c_void;
@@ -14,6 +12,16 @@ pub(super) type Outcome<T> = Result<T, String>;
 
 /// The most that an address takes.
 pub(super) const ADDRESS_BYTES: usize = 192;
+
+/// A send or a receive. It meets only the peer's opposite one with the same `slot`.
+#[repr(C)]
+pub(super) struct Request {
+    pub(super) address: usize,
+    pub(super) bytes: usize,
+    pub(super) slot: u64,
+    pub(super) peer: c_int,
+    pub(super) sends: bool,
+}
 
 unsafe extern "C" {
     safe fn ringops_gloo_last_error() -> *const c_char;
@@ -23,15 +31,8 @@ unsafe extern "C" {
     fn ringops_gloo_free_context(context: Handle);
     fn ringops_gloo_listen(context: Handle, peer: c_int, address: *mut u8, length: &mut usize) -> Status;
     fn ringops_gloo_connect(context: Handle, peer: c_int, address: *const u8, length: usize) -> Status;
-    fn ringops_gloo_post(
-        context: Handle,
-        sends: bool,
-        peer: c_int,
-        slot: u64,
-        data: *mut u8,
-        bytes: usize,
-    ) -> Status;
-    fn ringops_gloo_wait(context: Handle) -> Status;
+    fn ringops_gloo_start(context: Handle, requests: *const Request, count: usize) -> Status;
+    fn ringops_gloo_wait(context: Handle, index: usize) -> Status;
     fn ringops_gloo_close(context: Handle);
 }
 
@@ -45,7 +46,7 @@ fn is_done(status: Status) -> Outcome<bool> {
     Err(message.split_once("] ").map_or(&*message, |(_, cause)| cause).to_owned())
 }
 
-/// A local address, and the threads that serve all contexts on it.
+/// A local address, and the thread that serves all contexts on it.
 pub(super) struct Device(Handle);
 
 // SAFETY: Gloo's device and the bridge's part of it lock what they share.
@@ -70,7 +71,7 @@ impl Drop for Device {
     }
 }
 
-/// One rank's connections to some members of a ring, and the transfers posted on them.
+/// One rank's connections to some members of a ring, and the exchange that runs on them.
 pub(super) struct Context {
     handle: Handle,
     _device: Arc<Device>,
@@ -78,7 +79,7 @@ pub(super) struct Context {
 
 // SAFETY: nothing in it belongs to a thread.
 unsafe impl Send for Context {}
-// SAFETY: `connect` and `close` lock each connection, and the other methods take `&mut self`.
+// SAFETY: `connect` and `close` lock what they use, and the other methods take `&mut self`.
 unsafe impl Sync for Context {}
 
 impl Context {
@@ -112,34 +113,26 @@ impl Context {
             .map(drop)
     }
 
-    /// Starts a transfer. It meets only the peer's opposite one with the same `slot`.
+    /// Starts an exchange.
     ///
     /// # Safety
-    /// The peer is connected. The data stays valid until the transfer is done or the context closed.
-    pub(super) unsafe fn post(&mut self, transfer: &Transfer, slot: u64) -> Outcome<()> {
-        let &Transfer { sends, peer, address, .. } = transfer;
-        // SAFETY: the caller's.
-        let status = unsafe {
-            ringops_gloo_post(self.handle, sends, peer as c_int, slot, address as *mut u8, transfer.bytes())
-        };
-        is_done(status).map(drop)
+    /// The last one is done, and the peers are connected. The data stays valid until this one is
+    /// done or the context is closed.
+    pub(super) unsafe fn start(&mut self, requests: &[Request]) -> Outcome<()> {
+        // SAFETY: the caller's; the requests are copied.
+        is_done(unsafe { ringops_gloo_start(self.handle, requests.as_ptr(), requests.len()) }).map(drop)
     }
 
-    /// Waits up to 10 ms for the oldest posted transfer, and forgets it if it is done.
-    ///
-    /// # Safety
-    /// There is one.
-    pub(super) unsafe fn wait(&mut self) -> Outcome<bool> {
-        // SAFETY: the caller's.
-        is_done(unsafe { ringops_gloo_wait(self.handle) })
+    /// Waits up to 10 ms for one request, and says whether it is done. Call it for each in order,
+    /// until it has said so once.
+    pub(super) fn wait(&mut self, index: usize) -> Outcome<bool> {
+        // SAFETY: the context lives, and the index is checked.
+        is_done(unsafe { ringops_gloo_wait(self.handle, index) })
     }
 
-    /// Resets the connections. Once it returns, Gloo touches no transfer's data.
-    ///
-    /// # Safety
-    /// No other thread is closing it.
-    pub(super) unsafe fn close(&self) {
-        // SAFETY: the caller's.
+    /// Resets the connections. Once it returns, Gloo touches no request's data.
+    pub(super) fn close(&self) {
+        // SAFETY: the context lives.
         unsafe { ringops_gloo_close(self.handle) }
     }
 }

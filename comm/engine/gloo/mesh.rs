@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 
 use super::addresses;
-use super::bridge::{Context, Device};
+use super::bridge::{Context, Device, Request};
 use crate::comm::control::{CallKind, Signature};
 use crate::comm::engine::spanning::Meeting;
 use crate::comm::engine::{Call, Transfer};
@@ -17,8 +17,8 @@ pub(super) struct Mesh {
     context: Context,
     /// For each member that is connected, the transfers so far from it and to it.
     counts: Vec<Option<[u64; 2]>>,
-    /// The peers of the transfers that are posted, in order.
-    posted: Vec<usize>,
+    /// The current exchange.
+    requests: Vec<Request>,
 }
 
 impl Mesh {
@@ -47,7 +47,7 @@ impl Mesh {
         connect_all(&context, call, &theirs)?;
 
         let counts = (0..size).map(|peer| is_peer(peer).then_some([0; 2])).collect();
-        let mut mesh = Self { context, counts, posted: Vec::new() };
+        let mut mesh = Self { context, counts, requests: Vec::new() };
         // Gloo fails to connect to a peer that has hung up, so none leaves before all are through.
         let greeting = |peer, sends| Transfer { sends, peer, address: 0, dtype: DType::U8, count: 0 };
         let greetings = theirs.iter().flat_map(|&(peer, _)| [greeting(peer, false), greeting(peer, true)]);
@@ -62,12 +62,12 @@ impl Mesh {
         transfers: &[Transfer],
         meanwhile: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        let outcome = self.post(call, transfers).and_then(|()| meanwhile()).and_then(|()| self.wait(call));
+        let outcome = self.start(call, transfers).and_then(|()| meanwhile()).and_then(|()| self.wait(call));
         outcome.inspect_err(|_| self.close())
     }
 
-    fn post(&mut self, call: &Call<'_>, transfers: &[Transfer]) -> Result<()> {
-        self.posted.clear();
+    fn start(&mut self, call: &Call<'_>, transfers: &[Transfer]) -> Result<()> {
+        self.requests.clear();
         // Receives go first, since a peer holds its data back until it has heard of ours.
         for sends in [false, true] {
             for transfer in transfers.iter().filter(|transfer| transfer.sends == sends) {
@@ -76,25 +76,25 @@ impl Mesh {
                 // Transfers meet only if they agree in size, in order, and in the call that they serve.
                 let slot = Signature::new(CallKind::Send, transfer.dtype, transfer.count).digest()
                     ^ call.digest.unwrap_or(0).rotate_left(1).wrapping_add(counts[usize::from(sends)]);
-                // SAFETY: the data outlives `exchange`, which waits for the transfer or closes.
-                unsafe { self.context.post(transfer, slot) }
-                    .map_err(|cause| lost(call, transfer.peer, &cause))?;
-                self.posted.push(transfer.peer);
+                let (address, bytes, peer) = (transfer.address as _, transfer.bytes(), transfer.peer as _);
+                self.requests.push(Request { address, bytes, slot, peer, sends });
             }
         }
-        Ok(())
+        if self.requests.is_empty() {
+            return Ok(());
+        }
+        // SAFETY: the data outlives `exchange`, which waits for all of it or closes the context.
+        unsafe { self.context.start(&self.requests) }.map_err(|cause| error!(Io, "Gloo failed: {cause}"))
     }
 
     fn wait(&mut self, call: &Call<'_>) -> Result<()> {
-        self.posted.iter().try_for_each(|&peer| {
-            // SAFETY: each posted transfer is waited for until it is done, and no longer.
-            call.wait(|| unsafe { self.context.wait() }.map_err(|cause| lost(call, peer, &cause)))
+        self.requests.iter().enumerate().try_for_each(|(index, request)| {
+            call.wait(|| self.context.wait(index).map_err(|cause| lost(call, request.peer as usize, &cause)))
         })
     }
 
-    pub(super) fn close(&mut self) {
-        // SAFETY: `&mut self` keeps other threads out.
-        unsafe { self.context.close() }
+    pub(super) fn close(&self) {
+        self.context.close();
     }
 }
 
@@ -117,8 +117,7 @@ fn connect_all(context: &Context, call: &Call<'_>, addresses: &[(usize, Vec<u8>)
         let connector = connector.map_err(|cause| Error::io("start a thread for Gloo", cause))?;
         if let Err(cause) = call.wait(|| Ok(connector.is_finished())) {
             let cause = if cause.kind() == ErrorKind::Timeout { cause.within(unconnected()) } else { cause };
-            // SAFETY: the other thread only connects.
-            unsafe { context.close() };
+            context.close();
             return Err(cause);
         }
         let outcome = connector.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
