@@ -223,7 +223,9 @@ impl Launcher {
     fn name_on_one_host(&self, variables: &Variables<'_>, job: String) -> Result<String> {
         let own = match self.kind {
             Kind::Paddle => variables.paddle_endpoint()?.map(|endpoint| endpoint.to_string()),
-            Kind::Mpich => variables.number("PMI_FD")?.map(pmi::launcher_name).transpose()?,
+            Kind::Mpich if job.is_empty() => {
+                variables.number("PMI_FD")?.map(pmi::launcher_name).transpose()?
+            }
             _ => None,
         };
         match own {

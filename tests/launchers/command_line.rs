@@ -2,7 +2,7 @@
 
 use std::process::{Child, Command};
 
-use crate::rig::{Job, RINGOPS, by_hand, finish, free_port, variables};
+use crate::rig::{Job, RINGOPS, Rank, by_hand, finish, free_port, spawn, variables};
 use crate::support::assert_mentions;
 
 fn assert_fail(processes: impl IntoIterator<Item = Child>, status: i32, expected: &str) {
@@ -41,6 +41,17 @@ fn nodes_that_start_different_counts_are_told() {
     let (job, port) = (Job::new(4), free_port());
     let nodes = [job.start("", &node(1, 0, port)), job.start("", &node(2, 1, port))];
     assert_fail(nodes, 1, "ranks disagree on the rank count: rank 0 has 2");
+}
+
+#[test]
+fn rank_0_takes_more_ranks_than_its_soft_limit_on_files() {
+    let (job, port) = (Job::new(1), free_port());
+    let mut limited = Command::new("sh");
+    limited.args(["-c", r#"ulimit -Sn 16; exec "$@""#, "sh", RINGOPS]).args(job.arguments());
+    let mut first = spawn(limited.envs(variables(&by_hand(0, 32, port))));
+    let others: Vec<_> = (1..32).map(|rank| Rank::start(&by_hand(rank, 32, port))).collect();
+    others.into_iter().for_each(|rank| assert_eq!(rank.met().hosts, [0; 32]));
+    first.kill().and_then(|()| first.wait()).unwrap();
 }
 
 #[test]

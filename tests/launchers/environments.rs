@@ -37,6 +37,7 @@ fn each_launcher_gives_a_seat_and_a_place_to_meet() {
         (OPEN_MPI, "MASTER_ADDR=[fd00::1] RINGOPS_TOKEN=x", "Open MPI; ranks meet at [fd00::1]:2"),
         (OPEN_MPI, "OMPI_COMM_WORLD_LOCAL_SIZE=4", "Open MPI; ranks meet on this host"),
         (MPICH, "RINGOPS_TOKEN=x", "MPICH; ranks meet through PMI, with a token"),
+        (MPICH, "MPI_LOCALNRANKS=4 PMI_FD=-1 RINGOPS_JOB=mine", "MPICH; ranks meet on this host"),
         (MPICH, "MASTER_ADDR=node0 MASTER_PORT=7", "MPICH; ranks meet at node0:7"),
         (
             "RANK=3 WORLD_SIZE=4 LOCAL_RANK=1",

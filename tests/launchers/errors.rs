@@ -6,7 +6,7 @@ use std::thread;
 
 use ringops::internal::Launched;
 
-use crate::rig::{BRIEF, Rank, assert_linked, by_hand, connect, free_port, variables};
+use crate::rig::{BRIEF, Rank, allow_many_files, assert_linked, by_hand, connect, free_port, variables};
 use crate::support::{TIMEOUT, assert_mentions, with_flag};
 
 fn assert_all_fail(ranks: impl IntoIterator<Item = Rank>, parts: &[&str]) {
@@ -115,6 +115,7 @@ fn a_rank_that_is_lost_during_start_up_is_named_on_both_sides() {
 
 #[test]
 fn a_host_takes_at_most_256_ranks() {
+    allow_many_files();
     let expected = ["a host has at most 256 ranks"];
     let launched = Launched::new(&variables("RANK=0 WORLD_SIZE=257 RINGOPS_JOB=large")).unwrap();
     assert_mentions(launched.options().timeout(TIMEOUT).start().err().unwrap(), &expected);

@@ -24,8 +24,9 @@ impl Network {
         let network = Self(format!("ringops-{}", new_job().unwrap()));
         ip(&format!("netns add {}", network.0));
         network.ip("link set lo up");
-        // With only 127.0.0.1, glibc tells Slurm that there is no IPv4.
-        network.ip("address add 127.0.0.2/8 dev lo");
+        // Slurm and Open MPI do not start with loopback alone.
+        network.ip("link add spare up type bridge");
+        network.ip("address add 10.9.9.9/24 dev spare");
         network
     }
 

@@ -11,11 +11,19 @@ use crate::namespaces::Network;
 use crate::rig::{Job, RINGOPS, spawn};
 
 /// Runs `launcher`, then `script` if there is one, and then the job's command.
-fn launch(job: &Job, launcher: &str, script: Option<&str>) -> Child {
+fn launch(job: &Job, launcher: &str, script: &str) -> Child {
     let mut command = Command::new("timeout");
     command.arg("120").args(launcher.split_whitespace()).current_dir(job.path(""));
-    command.args(script.into_iter().flat_map(|script| ["sh", "-ec", script, "sh"]));
+    if !script.is_empty() {
+        command.args(["sh", "-ec", script, "sh"]);
+    }
     spawn(command.env("SLURM_CONF", job.path("slurm.conf")).arg(RINGOPS).args(job.arguments()))
+}
+
+/// A script that checks that the ranks are on several nodes, and with Gloo makes each node a host.
+fn on_nodes(local_size: &str, node: &str) -> String {
+    let host = if cfg!(feature = "gloo") { format!("$(({node}))") } else { String::new() };
+    format!(r#"[ "${local_size}" != 4 ]; RINGOPS_HOST={host} exec "$@""#)
 }
 
 const TORCHRUN: &str = "torchrun --no-python --master-addr localhost --master-port 29500";
@@ -25,12 +33,13 @@ const TORCHRUN: &str = "torchrun --no-python --master-addr localhost --master-po
 fn launcher_torchrun() {
     let job = Job::new(4);
     Network::new().run(|| {
-        job.assert_done([launch(&job, &format!("{TORCHRUN} --nproc-per-node 4"), None)]);
+        job.assert_done([launch(&job, &format!("{TORCHRUN} --nproc-per-node 4"), "")]);
+        let script = on_nodes("LOCAL_WORLD_SIZE", "GROUP_RANK");
         let node = |rank| format!("{TORCHRUN} --nnodes 2 --node-rank {rank} --nproc-per-node 2");
-        job.assert_done([0, 1].map(|rank| launch(&job, &node(rank), None)));
+        job.assert_done([0, 1].map(|rank| launch(&job, &node(rank), &script)));
         let elastic = "torchrun --no-python --nnodes 2 --rdzv-backend c10d --rdzv-endpoint localhost:29400 \
                        --rdzv-id sum --local-addr localhost --nproc-per-node";
-        job.assert_done([3, 1].map(|count| launch(&job, &format!("{elastic} {count}"), None)));
+        job.assert_done([3, 1].map(|count| launch(&job, &format!("{elastic} {count}"), &script)));
     });
 }
 
@@ -48,8 +57,7 @@ fn launcher_torchrun_restarts_after_a_failure() {
     // With no local size, ranks go through the store, which still has the first attempt's address.
     for setup in ["", "unset LOCAL_WORLD_SIZE"] {
         let (job, launcher) = (Job::new(2), format!("{TORCHRUN} --nproc-per-node 2 --max-restarts 1"));
-        Network::new()
-            .run(|| job.assert_done([launch(&job, &launcher, Some(&format!("{setup}{attempts}")))]));
+        Network::new().run(|| job.assert_done([launch(&job, &launcher, &format!("{setup}{attempts}"))]));
         assert!(job.path("failed").exists());
     }
 }
@@ -60,11 +68,12 @@ fn launcher_paddle() {
     // The command that Paddle installs for `python -m paddle.distributed.launch`.
     let (job, paddle) = (Job::new(4), "fleetrun --nproc_per_node");
     Network::new().run(|| {
-        job.assert_done([launch(&job, &format!("{paddle} 4"), None)]);
+        job.assert_done([launch(&job, &format!("{paddle} 4"), "")]);
         let node = |rank| {
             format!("{paddle} 2 --nnodes 2 --rank {rank} --master 127.0.0.1:29500 --log_dir log{rank}")
         };
-        job.assert_done([0, 1].map(|rank| launch(&job, &node(rank), None)));
+        let script = on_nodes("PADDLE_LOCAL_SIZE", "PADDLE_TRAINER_ID - PADDLE_LOCAL_RANK");
+        job.assert_done([0, 1].map(|rank| launch(&job, &node(rank), &script)));
     });
 }
 
@@ -75,11 +84,15 @@ fn launcher_open_mpi() {
     // Stands in for ssh, and starts the other node's daemon here.
     std::fs::write(job.path("shell"), "#!/bin/sh\nshift; exec sh -c \"$*\"").unwrap();
     std::fs::set_permissions(job.path("shell"), PermissionsExt::from_mode(0o700)).unwrap();
-    let remote = format!("--mca plm_rsh_agent {} --mca oob_tcp_if_include lo", job.path("shell").display());
+    let remote = format!("--mca plm_rsh_agent {}", job.path("shell").display());
     Network::new().run(|| {
-        job.assert_done([launch(&job, mpirun, None)]);
+        job.assert_done([launch(&job, mpirun, "")]);
         let nodes = format!("{mpirun} {remote} --host localhost:2,127.0.0.3:2 -x MASTER_ADDR=localhost");
-        job.assert_done([launch(&job, &nodes, Some(r#"[ $OMPI_COMM_WORLD_LOCAL_SIZE = 2 ]; exec "$@""#))]);
+        job.assert_done([launch(
+            &job,
+            &nodes,
+            &on_nodes("OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_RANK / 2"),
+        )]);
     });
 }
 
@@ -88,9 +101,9 @@ fn launcher_open_mpi() {
 fn launcher_mpich() {
     let (job, mpiexec) = (Job::new(4), "mpiexec.mpich -launcher fork -n 4");
     Network::new().run(|| {
-        job.assert_done([launch(&job, mpiexec, None)]);
+        job.assert_done([launch(&job, mpiexec, "")]);
         let nodes = format!("{mpiexec} -hosts 127.0.0.2:3,127.0.0.3:1");
-        job.assert_done([launch(&job, &nodes, Some(r#"[ $MPI_LOCALNRANKS != 4 ]; exec "$@""#))]);
+        job.assert_done([launch(&job, &nodes, &on_nodes("MPI_LOCALNRANKS", "PMI_RANK - MPI_LOCALRANKID"))]);
     });
 }
 
@@ -114,7 +127,7 @@ fn launcher_srun() {
     let settings = format!(
         "ClusterName=test\nSlurmctldHost=localhost\nSlurmUser=root\nAuthType=auth/none\nCredType=cred/none\n\
          ProctrackType=proctrack/pgid\nMpiDefault=none\nSlurmdParameters=config_overrides\n\
-         StateSaveLocation={folder}state\nSlurmdSpoolDir={folder}%n\n\
+         SlurmctldDebug=fatal\nSlurmdDebug=fatal\nStateSaveLocation={folder}state\nSlurmdSpoolDir={folder}%n\n\
          SlurmctldPidFile={folder}controller.pid\nSlurmdPidFile={folder}%n.pid\n\
          NodeName=127.0.0.[2-3] NodeHostname=localhost NodeAddr=127.0.0.1 Port=[7002-7003] CPUs=4\n\
          PartitionName=all Nodes=ALL Default=YES\n"
@@ -131,7 +144,11 @@ fn launcher_srun() {
                     .unwrap(),
             )
         });
-        job.assert_done([launch(&job, "srun --nodes 1 --ntasks 4", None)]);
-        job.assert_done([launch(&job, "srun --nodes 2 --ntasks 4", None)]);
+        job.assert_done([launch(&job, "srun --nodes 1 --ntasks 4", "")]);
+        job.assert_done([launch(
+            &job,
+            "srun --nodes 2 --ntasks 4",
+            &on_nodes("SLURM_STEP_TASKS_PER_NODE", "SLURM_NODEID"),
+        )]);
     });
 }

@@ -6,9 +6,8 @@ use std::time::Instant;
 
 use ringops::Reduction;
 use ringops::internal::Launched;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::rig::{Rank, assert_linked, by_hand, free_port, tap, variables};
+use crate::rig::{Rank, allow_many_files, assert_linked, by_hand, free_port, tap, variables};
 use crate::support::{TIMEOUT, with_flag};
 
 #[test]
@@ -64,8 +63,7 @@ fn the_port_is_closed_once_the_ranks_have_met() {
 #[test]
 #[ignore = "slow on a busy machine, and needs 4,096 open files"]
 fn slow_1024_ranks_meet_with_little_traffic_each() {
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
+    allow_many_files();
     let (size, per_host, port) = (1024, 32, free_port());
     let settings = [
         ("the ringops protocol version", "1"),

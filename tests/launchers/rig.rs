@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use ringops::internal::{Launched, Met};
 use ringops::{DType, Result, load_tensors, save_tensors};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tempfile::TempDir;
 
 use crate::support::{TIMEOUT, assert_same, tensor};
@@ -25,6 +26,12 @@ pub fn free_port() -> u16 {
     let next =
         || (10_000 + (std::process::id() * 97 + TAKEN.fetch_add(1, Ordering::Relaxed)) % 10_000) as u16;
     std::iter::repeat_with(next).find(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok()).unwrap()
+}
+
+/// For tests that hold both ends of many connections.
+pub fn allow_many_files() {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
 }
 
 /// Connects as soon as something listens.

@@ -213,7 +213,7 @@ impl Gate {
             match self.listener.accept().and_then(|(stream, _)| Wire::new(stream)) {
                 Ok(wire) => self.greet(wire)?,
                 Err(cause) if matches!(Errno::from_io_error(&cause), Some(Errno::MFILE | Errno::NFILE)) => {
-                    self.waiting.pop_front().ok_or_else(|| Error::io("accept a rank", cause))?;
+                    self.evict().ok_or_else(|| Error::io("accept a rank", cause))?;
                 }
                 Err(_) => break,
             }
@@ -221,9 +221,14 @@ impl Gate {
         Ok(admitted)
     }
 
+    /// Takes out the oldest caller, sparing those that have proved themselves if it can.
+    fn evict(&mut self) -> Option<Caller> {
+        self.waiting.remove(self.waiting.iter().position(|caller| caller.challenge.is_some()).unwrap_or(0))
+    }
+
     fn greet(&mut self, wire: Wire) -> Result<()> {
         if self.waiting.len() >= self.due + SPARE_PLACES {
-            self.waiting.pop_front();
+            self.evict();
         }
         let nonce = Seat::new_job()?;
         wire.send(&Greeting { magic: MAGIC, job: self.key.job_tag(&nonce), nonce: nonce.clone() });
