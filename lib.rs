@@ -1,6 +1,9 @@
 //! Collective operators for static ML graphs, with PaddlePaddle's names and meanings, and the
 //! executor that runs them.
 
+// Some of the crate's own items serve only the command.
+#![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
+
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
