@@ -114,7 +114,12 @@ impl Monitor {
     /// Streams tie rings together, so one failure fails every ring that has a call in flight.
     pub(super) fn abandon_flights(&self, cause: &Error) {
         let mut state = lock(&self.devices.state);
-        for ring in state.flights.rings() {
+        let rings = state.flights.rings();
+        // Another thread has already dealt with this failure, and these calls came after it.
+        if rings.iter().all(|ring| ring.check().is_ok()) {
+            return;
+        }
+        for ring in rings {
             ring.fail(cause.clone());
             state.unreported.get_or_insert_with(|| cause.clone());
             if let Some(engine) = ring.engine.get().and_then(Weak::upgrade) {

@@ -5,8 +5,10 @@ use std::time::Duration;
 
 use ringops::{DType, ErrorKind, Executor, OpDesc, Place, Plan, Program, Reduction, Result, Runtime, Tensor};
 
-use crate::support::{on_bare_ranks, on_ranks};
+use crate::support::{on_bare_ranks, on_ranks, vendor};
 use crate::{assert_fails, on_each_device};
+
+const PLACES: [Place; 2] = [Place::Cpu, vendor::PLACE];
 
 /// Rings 1 and 2, in that order on rank 0 and in the other on rank 1.
 fn crossed(runtime: &Runtime) -> [u32; 2] {
@@ -14,6 +16,7 @@ fn crossed(runtime: &Runtime) -> [u32; 2] {
 }
 
 on_each_device! {
+    #[vendor]
     fn rings_in_opposite_orders(place) {
         on_bare_ranks(place, 2, |runtime| {
             let all_reduce = |ring_id| runtime.ring(ring_id)?.all_reduce(&mut [1_i32][..], Reduction::Sum);
@@ -86,8 +89,8 @@ fn run_crossed_plan(runtime: &Runtime, on_calc_stream: bool, second_input: &str)
 
 #[test]
 fn plans_that_wait_for_each_other_name_their_operators() {
-    for on_calc_stream in [true, false] {
-        on_bare_ranks(Place::Cpu, 2, |runtime| {
+    for (place, on_calc_stream) in PLACES.into_iter().flat_map(|place| [(place, true), (place, false)]) {
+        on_bare_ranks(place, 2, |runtime| {
             let waits =
                 |rank: usize| format!("rank {rank} waits for rank {} in op 0 (c_allreduce_sum)", 1 - rank);
             let parts = [&waits(0), &waits(1), "on ring 1", "on ring 2"];
@@ -98,9 +101,11 @@ fn plans_that_wait_for_each_other_name_their_operators() {
 
 #[test]
 fn crossed_rings_on_their_own_streams_are_no_cycle() {
-    on_bare_ranks(Place::Cpu, 2, |runtime| {
-        assert_eq!(run_crossed_plan(runtime, false, "x").unwrap().as_slice::<i32>().unwrap(), [3]);
-    });
+    for place in PLACES {
+        on_bare_ranks(place, 2, |runtime| {
+            assert_eq!(run_crossed_plan(runtime, false, "x").unwrap().as_slice::<i32>().unwrap(), [3]);
+        });
+    }
 }
 
 #[test]

@@ -4,19 +4,20 @@ use std::sync::Barrier;
 use std::thread;
 use std::time::Duration;
 
-use ringops::{ErrorKind, Reduction, Result, Ring, RuntimeOptions};
+use ringops::{ErrorKind, Place, Reduction, Result, Ring, RuntimeOptions};
 use rustix::process::Signal;
 
 use crate::puppets::{Puppets, await_cue, say, send_signal};
+use crate::support::vendor;
 use crate::{assert_fails, under_both_flags};
 
 const DEADLINE: Duration = Duration::from_secs(2);
 
 /// After one all-reduce, the last rank is busy until all others have failed in `call`.
-fn assert_last_rank_is_late(size: usize, call: fn(&Ring<'_>) -> Result<()>, parts: &[&str]) {
-    let all_have_failed = Barrier::new(size);
+fn assert_last_rank_is_late(place: Place, size: usize, call: fn(&Ring<'_>) -> Result<()>, parts: &[&str]) {
+    let (all_have_failed, fabric) = (Barrier::new(size), vendor::Fabric::default());
     let outcomes = under_both_flags(size, |options| {
-        let runtime = options.timeout(DEADLINE).start().unwrap();
+        let runtime = vendor::register(options, &fabric).place(place).timeout(DEADLINE).start().unwrap();
         let ring = runtime.world().unwrap();
         ring.all_reduce(&mut [0.5_f32; 3][..], Reduction::Min).unwrap();
         let outcome = (runtime.rank() + 1 < size).then(|| call(&ring));
@@ -30,16 +31,22 @@ fn assert_last_rank_is_late(size: usize, call: fn(&Ring<'_>) -> Result<()>, part
 fn a_slow_rank_is_named_with_its_last_call() {
     let parts = [
         "timed out after 2s",
-        "waits for rank 2 in barrier on ring 0",
+        "waits for rank 2 in broadcast of 1 uint8 with root 0 on ring 0",
         "rank 2 is busy or stopped; it last finished all_reduce(min) of 3 float32 on ring 0",
     ];
-    assert_last_rank_is_late(3, |ring| ring.barrier(), &parts);
+    thread::scope(|scope| {
+        for place in [Place::Cpu, vendor::PLACE] {
+            scope.spawn(move || {
+                assert_last_rank_is_late(place, 3, |ring| ring.broadcast(&mut [1_u8][..], 0), &parts)
+            });
+        }
+    });
 }
 
 #[test]
 fn a_chain_of_waits_is_followed_to_its_end() {
     let parts = ["rank 3 waits for rank 4 in recv of 1 uint8", "rank 4 is busy or stopped"];
-    assert_last_rank_is_late(5, |ring| ring.recv(&mut [0_u8][..], ring.rank() + 1), &parts);
+    assert_last_rank_is_late(Place::Cpu, 5, |ring| ring.recv(&mut [0_u8][..], ring.rank() + 1), &parts);
 }
 
 #[test]

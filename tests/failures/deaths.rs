@@ -223,7 +223,8 @@ fn a_stopped_rank_is_named_at_the_deadline() {
 #[test]
 #[ignore = "takes 8 GiB"]
 fn slow_a_killed_rank_is_named_before_its_memory_is_freed() {
-    play_in_turn([Story { ballast: 8 << 30, ..Story::new(Phase::SmallCollective, Fate::Killed, 1, true) }]);
+    let story = Story { ballast: 8 << 30, ..Story::new(Phase::SmallCollective, Fate::Killed, 1, true) };
+    assert!(story.play().unwrap() < Duration::from_secs(1));
 }
 
 fn on_gpu(phase: Phase, fate: Fate, victim: usize, unified: bool) -> Story {

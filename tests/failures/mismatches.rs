@@ -5,7 +5,7 @@ use ringops::{
     DType, ErrorKind, Executor, OpDesc, Place, Plan, Program, Reduction, Result, Ring, Runtime, Tensor,
 };
 
-use crate::support::{on_bare_ranks, on_ranks};
+use crate::support::{on_bare_ranks, on_ranks, vendor};
 use crate::{assert_fails, on_each_device, under_both_flags};
 
 const COLLECTIVES: [CallKind; 8] =
@@ -172,6 +172,13 @@ fn every_field_of_every_collective() {
 }
 
 #[test]
+fn every_field_of_every_collective_on_a_device() {
+    let sides = COLLECTIVES.map(|kind| Side::new(kind, COUNTS[0]));
+    let cases: Vec<_> = sides.into_iter().flat_map(|usual| Case::all(usual, &[AllGather, Barrier])).collect();
+    on_bare_ranks(vendor::PLACE, 3, |runtime| check_calls(runtime, &cases));
+}
+
+#[test]
 #[ignore = "needs a GPU"]
 fn gpu_every_field_of_a_call() {
     let mut cases = Case::all(Side::new(AllReduce, COUNTS[1]), &[AllGather]);
@@ -181,11 +188,13 @@ fn gpu_every_field_of_a_call() {
 
 #[test]
 fn every_field_in_a_plan() {
-    let sides = [Side::new(AllReduce, COUNTS[1]), Side::new(Broadcast, COUNTS[0])];
+    let sides = [Side::new(AllReduce, COUNTS[0]), Side::new(Broadcast, COUNTS[1])];
     let cases = sides.into_iter().flat_map(|usual| Case::all(usual, &[AllReduce, Broadcast, AllGather]));
     for (index, case) in cases.enumerate() {
-        for on_calc_stream in [true, false] {
-            on_bare_ranks(Place::Cpu, 3, |runtime| case.check_plan(runtime, index % 3, on_calc_stream));
+        for place in [Place::Cpu, vendor::PLACE] {
+            for on_calc_stream in [true, false] {
+                on_bare_ranks(place, 3, |runtime| case.check_plan(runtime, index % 3, on_calc_stream));
+            }
         }
     }
 }
@@ -198,6 +207,7 @@ fn gpu_dtypes_differ_in_a_plan() {
 }
 
 on_each_device! {
+    #[vendor]
     fn a_send_and_its_receive_differ(place) {
         on_bare_ranks(place, 2, |runtime| {
             for (ring_id, Case { usual, odd, field }) in (0..).zip(Case::all(Side::new(Send, 6), &[])) {
@@ -215,13 +225,20 @@ on_each_device! {
 
 #[test]
 fn tasks_that_differ_give_no_tensor_back() {
-    on_bare_ranks(Place::Cpu, 3, |runtime| {
-        let dtype = if runtime.rank() == 1 { DType::I32 } else { DType::F32 };
-        let outcome = runtime
-            .new_group(&[2, 0, 1])
-            .and_then(|group| group.all_reduce(Tensor::zeros(dtype, &[4])?, Reduction::Sum)?.wait());
-        assert_fails(outcome, ErrorKind::Mismatch, &["rank 1 is in all_reduce(sum) of 4 int32", "4 float32"]);
-    });
+    for place in [Place::Cpu, vendor::PLACE] {
+        on_bare_ranks(place, 3, |runtime| {
+            let dtype = if runtime.rank() == 1 { DType::I32 } else { DType::F32 };
+            let data = runtime.upload(&Tensor::zeros(dtype, &[4]).unwrap()).unwrap();
+            let outcome = runtime
+                .new_group(&[2, 0, 1])
+                .and_then(|group| group.all_reduce(data, Reduction::Sum)?.wait());
+            assert_fails(
+                outcome,
+                ErrorKind::Mismatch,
+                &["rank 1 is in all_reduce(sum) of 4 int32", "4 float32"],
+            );
+        });
+    }
 }
 
 #[test]

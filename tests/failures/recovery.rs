@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use ringops::{DType, Error, ErrorKind, Place, Reduction, Result, Runtime};
 
-use crate::support::{TIMEOUT, on_bare_ranks};
+use crate::support::{TIMEOUT, on_bare_ranks, vendor};
 use crate::{assert_fails, under_both_flags};
 
 /// Makes the ring unless it exists, and sums `count` copies of each member's rank plus one.
@@ -99,13 +99,14 @@ fn survivors_that_leave_pass_the_first_cause_on() {
 
 #[test]
 fn dropping_a_failed_runtime_waits_for_nobody() {
-    for order in [[1, 2], [2, 1]] {
-        let both = Barrier::new(2);
+    for (place, failing) in [Place::Cpu, vendor::PLACE].into_iter().flat_map(|place| [(place, 1), (place, 2)])
+    {
+        let (both, fabric) = (Barrier::new(2), vendor::Fabric::default());
         let times = under_both_flags(2, |options| {
-            let runtime = options.start().unwrap();
+            let runtime = vendor::register(options, &fabric).place(place).start().unwrap();
             let group = runtime.new_group(&[0, 1]).unwrap();
-            order.iter().for_each(|&ring_id| drop(sum_on(&runtime, ring_id, &[0, 1], 1).unwrap()));
-            sum_on(&runtime, 1, &[0, 1], 1 + runtime.rank()).unwrap_err();
+            [1, 2].into_iter().for_each(|ring_id| drop(sum_on(&runtime, ring_id, &[0, 1], 1).unwrap()));
+            sum_on(&runtime, failing, &[0, 1], 1 + runtime.rank()).unwrap_err();
             let start = Instant::now();
             if runtime.rank() == 0 {
                 // Nothing will ever be sent, and rank 1 stays until this one has gone.
