@@ -9,11 +9,15 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open, test_kill_process};
 use rustix::thread::{CpuSet, sched_getaffinity};
+use rustix::time::{ClockId, clock_gettime};
 
 use super::relay::PaceCell;
 use super::stall::StallRecord;
 use super::{Bell, Hosts, JobFile, Mapping, RankSet, Shareable, Uplink};
 use crate::error::{Error, ErrorKind, Result, error};
+
+/// How often the kernel is asked whether a rank that others wait for has ended.
+const ROUNDS_PER_SECOND: i64 = 20;
 
 /// Text that one rank writes and others read. What does not fit is cut.
 #[repr(C)]
@@ -122,6 +126,10 @@ pub(super) struct RankRecord {
     /// 0 until the rank has joined, and on other hosts.
     pid: AtomicU32,
     fate: AtomicU32,
+    /// Set by whoever finds that its process has ended.
+    ended: AtomicU32,
+    /// The round in which some rank last asked the kernel about that.
+    asked_in: AtomicU32,
     namespace: AtomicU64,
     /// How many job-wide meetings it has entered, and what it brought to the last two.
     pub(super) meetings: AtomicU64,
@@ -152,8 +160,6 @@ pub(crate) struct Board {
     pub(super) uplink: Option<Uplink>,
     mapping: Mapping,
     namespace: u64,
-    /// Each rank's beats when this one last asked whether it lives.
-    beats_seen: Box<[AtomicU64]>,
 }
 
 impl Board {
@@ -171,17 +177,7 @@ impl Board {
         let size = hosts.ranks();
         let mapping = file.map(JobFile::START, Self::bytes(size))?;
         mapping.commit(0, Self::bytes(size))?;
-        let beats_seen = (0..size).map(|_| AtomicU64::new(0)).collect();
-        let board = Self {
-            file,
-            rank,
-            size,
-            hosts,
-            uplink,
-            mapping,
-            namespace: Identity::own().namespace,
-            beats_seen,
-        };
+        let board = Self { file, rank, size, hosts, uplink, mapping, namespace: Identity::own().namespace };
         let allowed = sched_getaffinity(None).unwrap_or_default();
         for core in (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)) {
             board.head().cores[core / 64].fetch_or(1 << (core % 64), Relaxed);
@@ -289,24 +285,29 @@ impl Board {
     }
 
     pub(super) fn has_ended(&self, rank: usize) -> bool {
-        // Spares ranks that wait together from asking the kernel about each other all the time.
-        let beats = self.beats_of(rank);
-        if self.beats_seen[rank].swap(beats, Relaxed) != beats {
-            return false;
-        }
         let record = self.record(rank);
         let pid = Pid::from_raw(record.pid.load(Acquire) as i32);
-        let Some(pid) = pid.filter(|_| record.namespace.load(Relaxed) == self.namespace) else {
-            return false;
-        };
-        match pidfd_open(pid, PidfdFlags::empty()) {
-            // Readable from the moment it ends, even if its parent has not collected it.
-            Ok(process) => {
-                poll(&mut [PollFd::new(&process, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
-                    || is_dying(pid)
+        if let Some(pid) = pid.filter(|_| record.namespace.load(Relaxed) == self.namespace) {
+            // One rank asks for all in each round, or many ranks on few cores would do nothing else.
+            let now = clock_gettime(ClockId::Monotonic);
+            let round =
+                (now.tv_sec * ROUNDS_PER_SECOND + now.tv_nsec * ROUNDS_PER_SECOND / 1_000_000_000) as u32;
+            if record.asked_in.swap(round, Relaxed) != round && is_gone(pid) {
+                record.ended.store(1, Release);
             }
-            Err(_) => test_kill_process(pid) == Err(Errno::SRCH),
         }
+        record.ended.load(Acquire) != 0
+    }
+}
+
+fn is_gone(pid: Pid) -> bool {
+    match pidfd_open(pid, PidfdFlags::empty()) {
+        // Readable from the moment it ends, even if its parent has not collected it.
+        Ok(process) => {
+            poll(&mut [PollFd::new(&process, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+                || is_dying(pid)
+        }
+        Err(_) => test_kill_process(pid) == Err(Errno::SRCH),
     }
 }
 
