@@ -28,7 +28,7 @@ pub use device::{
 };
 pub use error::{Error, ErrorKind, Result};
 pub use flags::{Flag, Flags};
-pub use graph::{Executor, Plan, Program, Report, Verifier};
+pub use graph::{Executor, Plan, PlanOptions, Program, Report, Verifier};
 pub use half::{bf16, f16};
 pub use kernels::Reduction;
 pub use ops::{

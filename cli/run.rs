@@ -15,7 +15,7 @@ use super::{Usage, render};
 use crate::error::ensure;
 use crate::graph::trace::Trace;
 use crate::tensor::file::stage_tensors;
-use crate::{Executor, Place, Plan, Program, Result, Runtime, Tensor};
+use crate::{Executor, Place, Plan, PlanOptions, Program, Result, Runtime, Tensor};
 
 /// A run that has taken this long reports its progress, and then every tenth of that.
 const LONG_RUN: Duration = Duration::from_secs(1);
@@ -41,6 +41,9 @@ pub(super) struct Run {
     /// Skip the check of all ranks' programs that --nproc makes first
     #[arg(long)]
     no_verify: bool,
+    /// Run every operator as written: no buckets, fused losses, moved streams or shared buffers
+    #[arg(long)]
+    no_optimize: bool,
 }
 
 type Tensors = BTreeMap<String, Tensor>;
@@ -116,13 +119,18 @@ impl Run {
             self.output.is_none() || !fetch.is_empty() || depends_on_rank(&self.programs.program),
             "the program names no results for --output; name some with --fetch"
         );
+        let prepare = |program: &Program, fetch: &[String]| {
+            let options = PlanOptions::default().optimize(!self.no_optimize);
+            let mut executor = Executor::new(Plan::with_options(runtime, program, fetch, options)?);
+            executor.record_to(trace.cloned());
+            Ok(executor)
+        };
         if let Some(startup) = startup {
-            run_startup(runtime, &startup, &program, &fetch, &mut inputs, trace)
+            run_startup(&prepare, &startup, &program, &fetch, &mut inputs)
                 .map_err(|cause| cause.within("startup program"))?;
         }
 
-        let mut executor = Executor::new(Plan::new(runtime, &program, &fetch)?);
-        executor.record_to(trace.cloned());
+        let mut executor = prepare(&program, &fetch)?;
         let needed: Vec<_> = executor.plan().inputs().map(str::to_owned).collect();
         let mut inputs: Tensors = needed.into_iter().filter_map(|name| inputs.remove_entry(&name)).collect();
         let mut next_report = Instant::now() + LONG_RUN;
@@ -150,13 +158,12 @@ impl Run {
 }
 
 /// Adds what the startup program computes for the main one to `inputs`, whose own tensors win.
-fn run_startup(
-    runtime: &Runtime,
+fn run_startup<'rt>(
+    prepare: &dyn Fn(&Program, &[String]) -> Result<Executor<'rt>>,
     startup: &Program,
     main: &Program,
     fetch: &[String],
     inputs: &mut Tensors,
-    trace: Option<&Arc<Trace>>,
 ) -> Result<()> {
     let read =
         main.ops.iter().flat_map(|op| op.inputs.values().flatten()).chain(fetch).collect::<HashSet<_>>();
@@ -165,13 +172,13 @@ fn run_startup(
         .filter(|name| read.contains(name) && !inputs.contains_key(*name))
         .collect::<BTreeSet<_>>()
         .into_iter()
+        .cloned()
         .collect();
-    let mut executor = Executor::new(Plan::new(runtime, startup, &handed_on)?);
-    executor.record_to(trace.cloned());
+    let mut executor = prepare(startup, &handed_on)?;
     let given: Vec<_> = executor.plan().inputs().filter_map(|name| inputs.get_key_value(name)).collect();
     given.into_iter().try_for_each(|(name, tensor)| executor.feed(name, tensor))?;
     executor.run()?;
     handed_on
         .into_iter()
-        .try_for_each(|name| executor.take(name).map(|tensor| drop(inputs.insert(name.clone(), tensor))))
+        .try_for_each(|name| executor.take(&name).map(|tensor| drop(inputs.insert(name, tensor))))
 }

@@ -8,6 +8,7 @@ mod group;
 mod home;
 mod legacy;
 mod manager;
+mod notes;
 mod options;
 mod parallel;
 mod resolver;

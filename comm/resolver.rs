@@ -145,6 +145,11 @@ impl Runtime {
             || self.context_manager().find(&Key::Ring(ring_id)).is_some()
     }
 
+    /// The ring that a call would get now, if any.
+    pub(crate) fn find_ring(&self, ring_id: u32) -> Option<Home> {
+        self.find(ring_id).1
+    }
+
     #[inline]
     fn find(&self, ring_id: u32) -> (&'static str, Option<Home>) {
         match self.groups.borrow().get(&ring_id) {

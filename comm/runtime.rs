@@ -145,6 +145,10 @@ impl Runtime {
         }
     }
 
+    pub(crate) fn uses_shared_memory(&self) -> bool {
+        self.backend.is_shared_memory()
+    }
+
     pub(crate) fn calc_stream(&self) -> Stream {
         self.calc_streams.borrow()[0].clone()
     }

@@ -49,6 +49,12 @@ impl HostQueue {
         Ok(ticket)
     }
 
+    /// Makes room for `jobs`, so that queueing them allocates nothing however far the thread lags.
+    pub(crate) fn reserve(&self, jobs: usize) {
+        let queued = &mut lock(&self.shared.backlog).jobs;
+        queued.reserve(jobs.saturating_sub(queued.len()));
+    }
+
     pub(crate) fn last_ticket(&self) -> u64 {
         self.submitted.load(Ordering::Acquire)
     }

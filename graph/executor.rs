@@ -3,14 +3,14 @@
 use std::sync::{Arc, Mutex, RwLock};
 
 use super::Plan;
-use super::lower::{Lowered, Slot};
+use super::lower::{Lowered, Slot, Step};
 use super::step::{Cell, Layout};
 use super::trace::Trace;
 use crate::comm::Home;
 use crate::comm::control::Marker;
-use crate::device::{AllocatorKind, HostJob, Stream, lock};
+use crate::device::{HostJob, Stream, lock};
 use crate::error::{Error, Result, ensure, error, suggestion};
-use crate::ops::{Args, OpContext};
+use crate::ops::{Args, OpContext, RingUse};
 use crate::tensor::{Tensor, TensorSpec, TensorView};
 
 /// Runs a [`Plan`], any number of times. Persistable variables carry over from run to run.
@@ -100,13 +100,13 @@ impl<'rt> Executor<'rt> {
     /// An executor whose variables are all unset.
     pub fn new(plan: Plan<'rt>) -> Self {
         let (calc, lowered) = (plan.runtime.calc_stream(), &plan.lowered);
-        let empty = |_| Cell(RwLock::new(Tensor::empty(calc.allocator(AllocatorKind::Device))));
-        let cells: Arc<[Cell]> = lowered.variables.iter().map(empty).collect();
-        let runner = |(index, ring_id): (usize, &Option<u32>)| match *ring_id {
-            None => Runner::Calc(Layout::default()),
-            Some(ring_id) => {
-                let state =
-                    Mutex::new(CommState { scratch: Args::new_scratch(&calc), ..CommState::default() });
+        let buffer = |variable| Cell(RwLock::new(plan.new_buffer(variable)));
+        let cells: Arc<[Cell]> = (0..lowered.variables.len()).map(buffer).collect();
+        let runner = |(index, step): (usize, &Step)| match step.ring {
+            Some(RingUse::Comm(ring_id)) => {
+                let mut state = CommState { scratch: Args::new_scratch(&calc), ..CommState::default() };
+                state.layout.outgrown = calc.device().map(|_| Vec::new());
+                let state = Mutex::new(state);
                 let step = CommStep {
                     lowered: Arc::clone(lowered),
                     index,
@@ -116,8 +116,9 @@ impl<'rt> Executor<'rt> {
                 };
                 Runner::Comm(Arc::new(step), None)
             }
+            _ => Runner::Calc(Layout::default()),
         };
-        let steps = plan.comm_streams.iter().enumerate().map(runner).collect();
+        let steps = lowered.steps.iter().enumerate().map(runner).collect();
         let (contents, scratch) = (vec![Contents::Nothing; cells.len()], Args::new_scratch(&calc));
         Self { plan, calc, cells, contents, steps, scratch, trace: None }
     }
@@ -157,9 +158,7 @@ impl<'rt> Executor<'rt> {
 
     fn input(&self, name: &str, given: &TensorSpec) -> Result<usize> {
         let lowered = &self.plan.lowered;
-        let variable =
-            lowered.numbers.get(name).copied().filter(|&variable| lowered.variables[variable].is_input);
-        let variable = variable.ok_or_else(|| {
+        let &variable = self.plan.inputs.get(name).ok_or_else(|| {
             error!(Invalid, "the program has no input `{name}`{}", suggestion(name, self.plan.inputs()))
         })?;
         lowered.variables[variable].accept(given).map(|()| variable)
@@ -175,23 +174,12 @@ impl<'rt> Executor<'rt> {
     pub fn take(&mut self, name: &str) -> Result<Tensor> {
         let variable = self.result(name)?;
         self.contents[variable] = Contents::Nothing;
-        Ok(std::mem::replace(
-            &mut *self.cells[variable].write(),
-            Tensor::empty(self.calc.allocator(AllocatorKind::Device)),
-        ))
+        Ok(std::mem::replace(&mut *self.cells[variable].write(), self.plan.new_buffer(variable)))
     }
 
     fn result(&self, name: &str) -> Result<usize> {
-        let lowered = &self.plan.lowered;
-        let kept = |variable: &usize| {
-            self.plan.fetch.contains(variable) || lowered.variables[*variable].declared.persistable
-        };
-        let variable = lowered
-            .numbers
-            .get(name)
-            .copied()
-            .filter(kept)
-            .ok_or_else(|| error!(Invalid, "the plan does not fetch `{name}`"))?;
+        let &variable =
+            self.plan.results.get(name).ok_or_else(|| error!(Invalid, "the plan does not fetch `{name}`"))?;
         ensure!(
             self.contents[variable] != Contents::Nothing,
             "variable `{name}` has no value: it has not been fed or computed"
@@ -253,6 +241,9 @@ impl<'rt> Executor<'rt> {
                 }
                 Runner::Comm(job, marker) => {
                     let home = resolve(job.ring_id).map_err(|cause| cause.within(&step.site))?;
+                    if let (None, Some(queue)) = (&marker, home.comm_stream().host_queue()) {
+                        queue.reserve(lowered.steps.len());
+                    }
                     *marker = Some(if self.calc.device().is_some() {
                         home.wait_compute()?;
                         job.issue(&mut lock(&job.state), &home, trace)?;

@@ -1,5 +1,6 @@
 //! Turns a program's names into numbers and built operators, for the plan and the verifier.
 
+use std::any::Any;
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::sync::Arc;
@@ -7,10 +8,12 @@ use std::sync::Arc;
 use super::Program;
 use super::program::Variable;
 use crate::error::{Result, error, list};
+use crate::kernels::Reduction;
 use crate::ops::{Attr, Op, OpDesc, Registry, RingUse};
+use crate::tensor::TensorSpec;
 
 /// Where a step stands in its program, for messages.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Site {
     pub(crate) index: usize,
     pub(crate) name: String,
@@ -30,6 +33,7 @@ impl fmt::Display for Site {
 }
 
 /// One run of an operator.
+#[derive(Clone)]
 pub(super) struct Step {
     pub(super) site: Arc<Site>,
     /// Absent for an operator that we cannot run and that does not communicate.
@@ -38,9 +42,30 @@ pub(super) struct Step {
     /// The variable in each slot.
     pub(super) inputs: Vec<Option<usize>>,
     pub(super) outputs: Vec<Option<usize>>,
+    /// The variable that the program names as its first output, whatever buffer that ends up in.
+    pub(super) named_output: Option<usize>,
+    /// Set if it stands for several all-reduces, with an input and an output for each.
+    pub(super) bucket: Option<Reduction>,
+}
+
+impl Step {
+    /// Its operator, if that is a `T`.
+    pub(super) fn operator<T: Any>(&self) -> Option<&T> {
+        (&*self.op.as_ref()?.operator as &dyn Any).downcast_ref()
+    }
+
+    /// The input and output slots that hold one variable, if the operator can overwrite that.
+    pub(super) fn in_place(&self) -> Option<(usize, usize)> {
+        self.op.as_ref()?.def.in_place.filter(|&(input, output)| {
+            let variable = self.outputs[output];
+            let readers = self.inputs.iter().filter(|&&input| input == variable).count();
+            variable.is_some() && self.inputs[input] == variable && readers == 1
+        })
+    }
 }
 
 /// A variable, with how the steps use it.
+#[derive(Default)]
 pub(super) struct Slot {
     pub(super) name: String,
     pub(super) declared: Variable,
@@ -53,6 +78,7 @@ pub(super) struct Slot {
 pub(super) struct Lowered {
     pub(super) steps: Vec<Step>,
     pub(super) variables: Vec<Slot>,
+    /// The last variable of each name.
     pub(super) numbers: HashMap<String, usize>,
 }
 
@@ -107,19 +133,30 @@ impl Lowered {
         outputs: Vec<Option<&str>>,
     ) {
         let inputs = inputs.into_iter().map(|name| Some(self.read(program, name?))).collect();
-        let mut write = |name| {
-            let number = self.number(program, name);
-            self.variables[number].is_written = true;
-            number
-        };
-        let outputs = outputs.into_iter().map(|name| name.map(&mut write)).collect();
-        self.steps.push(Step {
-            site,
-            ring: op.as_ref().and_then(|op| op.operator.ring()),
-            op,
-            inputs,
-            outputs,
-        });
+        let outputs = outputs.into_iter().map(|name| Some(self.number(program, name?))).collect();
+        let ring = op.as_ref().and_then(|op| op.operator.ring());
+        let mut step = Step { site, ring, op, inputs, outputs, named_output: None, bucket: None };
+        let overwrites = step.in_place().map(|(_, output)| output);
+        for (slot, output) in step.outputs.iter_mut().enumerate() {
+            let Some(variable) = output else { continue };
+            let Slot { name, declared, .. } = &self.variables[*variable];
+            // A result that cannot overwrite the operand of its name becomes a variable of its own.
+            if step.op.is_some()
+                && !declared.persistable
+                && overwrites != Some(slot)
+                && step.inputs.contains(&Some(*variable))
+            {
+                *variable = self.add(name.clone(), declared.clone());
+            }
+            self.variables[*variable].is_written = true;
+        }
+        step.named_output = step.outputs.first().copied().flatten();
+        self.steps.push(step);
+    }
+
+    /// What the program declares for a step's first output.
+    pub(super) fn declared_output(&self, step: &Step) -> Option<TensorSpec> {
+        self.variables[step.named_output?].declared.spec
     }
 
     /// Notes a read of a variable after the steps so far, and returns its number.
@@ -134,9 +171,12 @@ impl Lowered {
         if let Some(&number) = self.numbers.get(name) {
             return number;
         }
-        let declared = program.variables.get(name).cloned().unwrap_or_default();
-        self.numbers.insert(name.to_owned(), self.variables.len());
-        self.variables.push(Slot { name: name.to_owned(), declared, is_input: false, is_written: false });
+        self.add(name.to_owned(), program.variables.get(name).cloned().unwrap_or_default())
+    }
+
+    fn add(&mut self, name: String, declared: Variable) -> usize {
+        self.numbers.insert(name.clone(), self.variables.len());
+        self.variables.push(Slot { name, declared, ..Slot::default() });
         self.variables.len() - 1
     }
 }

@@ -5,14 +5,16 @@
 mod executor;
 pub(crate) mod format;
 mod lower;
+mod passes;
 mod plan;
 mod program;
 mod schedule;
+mod shapes;
 mod step;
 pub(crate) mod trace;
 mod verify;
 
 pub use executor::Executor;
-pub use plan::Plan;
+pub use plan::{Plan, PlanOptions};
 pub use program::Program;
 pub use verify::{Report, Verifier};

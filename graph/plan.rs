@@ -1,68 +1,134 @@
 //! A program, made ready to run on one rank.
 
-use std::any::Any;
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::fmt;
 use std::sync::Arc;
 
 use super::lower::{Lowered, Step, Unsupported};
+use super::passes::buckets::Proposals;
+use super::passes::{Survey, buffers, losses, streams};
 use super::{Program, schedule};
 use crate::comm::control::{Label, Purpose};
 use crate::comm::{CallKind, Issue, Ring, Runtime};
-use crate::device::Place;
+use crate::device::{AllocatorKind, Place};
 use crate::error::{Result, ensure, suggestion};
 use crate::kernels;
 use crate::ops::{CommInit, Inference, MAX_SLOTS, Registry, RingUse, Traffic};
-use crate::tensor::{DType, Shape, TensorSpec};
+use crate::tensor::{DType, Shape, Tensor, TensorSpec};
 
 /// What ranks tell each other while they build a plan.
 const USES_RING_ZERO: u32 = 1;
 const MAKES_RING_ZERO: u32 = 2;
 const SENDS_IN_BACKGROUND: u32 = 4;
 
-/// A program's operators, built and ordered for one rank.
+/// How a [`Plan`] is built. Ranks may differ in them.
+#[derive(Clone, Copy)]
+pub struct PlanOptions<'a> {
+    registry: &'a Registry,
+    optimize: bool,
+    spare_cores: Option<bool>,
+}
+
+impl Default for PlanOptions<'_> {
+    fn default() -> Self {
+        Self { registry: Registry::builtin(), optimize: true, spare_cores: None }
+    }
+}
+
+impl<'a> PlanOptions<'a> {
+    /// The operators to use instead of the built-in ones.
+    #[must_use]
+    pub fn registry(self, registry: &'a Registry) -> Self {
+        Self { registry, ..self }
+    }
+
+    /// If false, every operator runs as written, on the stream that it names, and every variable
+    /// has a buffer of its own.
+    #[must_use]
+    pub fn optimize(self, optimize: bool) -> Self {
+        Self { optimize, ..self }
+    }
+
+    /// Whether a comm stream's thread finds a core that no rank computes on, which overlap on shared
+    /// memory needs. By default it does if the process may use two cores for each rank.
+    #[must_use]
+    pub fn spare_cores(self, spare_cores: bool) -> Self {
+        Self { spare_cores: Some(spare_cores), ..self }
+    }
+}
+
+/// A program's operators, built and ordered for one rank. It prints as a list of its steps.
 pub struct Plan<'rt> {
     pub(super) runtime: &'rt Runtime,
     pub(super) lowered: Arc<Lowered>,
     /// See [`schedule::waits`].
     pub(super) waits: Vec<Vec<usize>>,
-    /// For each step, the ring on whose comm stream it runs.
-    pub(super) comm_streams: Vec<Option<u32>>,
-    pub(super) fetch: BTreeSet<usize>,
+    /// The variables that are fed, and those that can be fetched, by name.
+    pub(super) inputs: HashMap<String, usize>,
+    pub(super) results: HashMap<String, usize>,
 }
 
 impl<'rt> Plan<'rt> {
     /// Plans `program`, to compute the variables in `fetch`, and makes the rings that it declares.
     ///
-    /// All of the job's ranks build their plans together. Unless one of them has a ring 0 or makes
-    /// rings with `c_comm_init`, ring 0 is made of all ranks.
+    /// All of the job's ranks build their plans together, and run them together. Unless one of them
+    /// has a ring 0 or makes rings with `c_comm_init`, ring 0 is made of all ranks.
     pub fn new(runtime: &'rt Runtime, program: &Program, fetch: &[impl AsRef<str>]) -> Result<Self> {
-        Self::with_registry(runtime, program, fetch, Registry::builtin())
+        Self::with_options(runtime, program, fetch, PlanOptions::default())
     }
 
-    /// As [`Plan::new`], with the caller's own operators.
-    pub fn with_registry(
+    /// As [`Plan::new`], with the caller's own operators or without optimisation.
+    pub fn with_options(
         runtime: &'rt Runtime,
         program: &Program,
         fetch: &[impl AsRef<str>],
-        registry: &Registry,
+        options: PlanOptions<'_>,
     ) -> Result<Self> {
-        let mut lowered = Lowered::new(program, registry, Unsupported::Refuse)?;
+        Self::build(runtime, program, &fetch.iter().map(AsRef::as_ref).collect::<Vec<_>>(), options)
+    }
+
+    fn build(
+        runtime: &'rt Runtime,
+        program: &Program,
+        fetch: &[&str],
+        options: PlanOptions<'_>,
+    ) -> Result<Self> {
+        let mut lowered = Lowered::new(program, options.registry, Unsupported::Refuse)?;
         program.check_fetch(fetch)?;
-        let mut fetched = BTreeSet::new();
-        for name in fetch.iter().map(AsRef::as_ref) {
-            fetched.insert(lowered.read(program, name));
-        }
-        let comm_streams = comm_streams(&lowered, &schedule::waits(&lowered), runtime.place());
-        for (step, stream) in lowered.steps.iter_mut().zip(&comm_streams) {
-            if let (Some(RingUse::Comm(ring_id)), None) = (step.ring, stream) {
-                step.ring = Some(RingUse::Calc(ring_id));
-            }
-        }
-        let waits = schedule::waits(&lowered);
-        let plan = Self { runtime, lowered: Arc::new(lowered), waits, comm_streams, fetch: fetched };
+        let fetched: BTreeSet<_> = fetch.iter().map(|name| lowered.read(program, name)).collect();
+        let mut results = std::mem::take(&mut lowered.numbers);
+        results.retain(|_, variable| {
+            fetched.contains(variable) || lowered.variables[*variable].declared.persistable
+        });
+        let inputs = lowered.variables.iter().enumerate().filter(|(_, variable)| variable.is_input);
+        let inputs = inputs.map(|(number, variable)| (variable.name.clone(), number)).collect();
+
         kernels::cuda::preload(&runtime.calc_stream())?;
-        plan.make_rings(program)?;
+        make_rings(runtime, program, &lowered.steps)?;
+        if options.optimize {
+            losses::fuse(&mut lowered, program, &fetched)?;
+            let mut survey = Survey::new(&lowered, runtime);
+            let mut proposals = Proposals::new(&lowered, &survey, runtime);
+            proposals.agree(runtime)?;
+            proposals.apply(&mut lowered, &mut survey, runtime);
+            let cores = || std::thread::available_parallelism().map_or(1, usize::from);
+            let spare_cores = options.spare_cores.unwrap_or_else(|| cores() >= 2 * runtime.size());
+            streams::choose(&mut lowered, &survey, runtime, spare_cores);
+            let hosts = buffers::share(&mut lowered, survey, &fetched);
+            results.values_mut().for_each(|variable| *variable = hosts[*variable]);
+            lowered.steps.retain(|step| step.op.is_some());
+        } else {
+            Proposals::default().agree(runtime)?;
+        }
+        let plan =
+            Self { runtime, waits: schedule::waits(&lowered), lowered: Arc::new(lowered), inputs, results };
+        tracing::debug!("rank {} planned:\n{plan}", runtime.rank());
         Ok(plan)
+    }
+
+    /// A variable's tensor, still empty. It grows from its allocator when a run first needs that.
+    pub(super) fn new_buffer(&self, _variable: usize) -> Tensor {
+        Tensor::empty(self.runtime.calc_stream().allocator(AllocatorKind::Device))
     }
 
     /// The variables that must be fed: those read before they are written, or only fetched.
@@ -76,86 +142,74 @@ impl<'rt> Plan<'rt> {
 
     /// Whether a run overwrites this input, so that it must be fed again before the next.
     pub(crate) fn consumes(&self, name: &str) -> bool {
-        let variable = self.lowered.numbers.get(name).map(|&number| &self.lowered.variables[number]);
+        let variable = self.inputs.get(name).map(|&number| &self.lowered.variables[number]);
         variable.is_some_and(|variable| variable.is_written && !variable.declared.persistable)
     }
+}
 
-    fn make_rings(&self, program: &Program) -> Result<()> {
-        let (runtime, steps) = (self.runtime, &self.lowered.steps);
-        let declared = program.rings_of(runtime.rank(), runtime.size())?;
-        let starts_up =
-            runtime.ran_startup.get() || steps.iter().any(|step| step.operator::<CommInit>().is_some());
-        let facts = [
-            (USES_RING_ZERO, steps.iter().any(|step| step.ring.is_some_and(|ring| ring.id() == 0))),
-            (MAKES_RING_ZERO, starts_up || runtime.has_ring(0) || program.rings.contains_key(&0)),
-            (
-                SENDS_IN_BACKGROUND,
-                steps
-                    .iter()
-                    .zip(&self.comm_streams)
-                    .any(|(step, ring)| ring.is_some() && step.peer().is_some()),
-            ),
-        ];
-        let votes = runtime
-            .monitor
-            .meet(Purpose::Plan, facts.iter().filter(|(_, holds)| *holds).map(|(bit, _)| bit).sum())?;
-        if votes & (USES_RING_ZERO | MAKES_RING_ZERO) == USES_RING_ZERO {
-            runtime.world()?;
-        }
-        declared.into_iter().try_for_each(|(ring_id, members)| runtime.create_ring(ring_id, members))?;
-        if votes & SENDS_IN_BACKGROUND != 0 && runtime.place() != Place::Cpu {
-            self.greet_peers()
-        } else {
-            Ok(())
-        }
-    }
-
-    /// NCCL connects two ranks at their first transfer, and blocks the host until both are there.
-    /// Neighbours that both start with a comm-stream send would never get there.
-    fn greet_peers(&self) -> Result<()> {
-        let mut peers = BTreeMap::<u32, (Label, BTreeSet<usize>)>::new();
+impl fmt::Display for Plan<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut buffers = HashSet::<usize>::new();
         for step in &self.lowered.steps {
-            if let (Some(op), Some(ring), Some(peer)) = (&step.op, step.ring, step.peer()) {
-                peers.entry(ring.id()).or_insert((op.label, BTreeSet::new())).1.insert(peer);
+            buffers.extend(step.inputs.iter().chain(&step.outputs).flatten());
+            match step.ring {
+                Some(RingUse::Comm(ring_id)) => {
+                    writeln!(f, "{}, on the comm stream of ring {ring_id}", step.site)?
+                }
+                _ => writeln!(f, "{}", step.site)?,
             }
         }
-        for (ring_id, (label, peers)) in
-            peers.into_iter().filter(|(ring_id, _)| self.runtime.has_ring(*ring_id))
-        {
-            let ring = Ring::new(self.runtime.resolve(ring_id, &label)?, Issue::Blocking, label);
-            let mut replies = vec![[0_u8]; peers.len()];
-            let mut exchange = ring.exchange();
-            for (&peer, reply) in peers.iter().filter(|&&peer| peer < ring.size()).zip(&mut replies) {
-                exchange.send(&[0_u8][..], peer)?.recv(&mut reply[..], peer)?;
-            }
-            exchange.run()?;
-        }
+        write!(f, "buffers: {}", buffers.len())
+    }
+}
+
+fn make_rings(runtime: &Runtime, program: &Program, steps: &[Step]) -> Result<()> {
+    let declared = program.rings_of(runtime.rank(), runtime.size())?;
+    let starts_up =
+        runtime.ran_startup.get() || steps.iter().any(|step| step.operator::<CommInit>().is_some());
+    let sends_in_background =
+        |step: &Step| matches!(step.ring, Some(RingUse::Comm(_))) && step.peer().is_some();
+    let facts = [
+        (USES_RING_ZERO, steps.iter().any(|step| step.ring.is_some_and(|ring| ring.id() == 0))),
+        (MAKES_RING_ZERO, starts_up || runtime.has_ring(0) || program.rings.contains_key(&0)),
+        (SENDS_IN_BACKGROUND, steps.iter().any(sends_in_background)),
+    ];
+    let votes = runtime
+        .monitor
+        .meet(Purpose::Plan, facts.iter().filter(|(_, holds)| *holds).map(|(bit, _)| bit).sum())?;
+    if votes & (USES_RING_ZERO | MAKES_RING_ZERO) == USES_RING_ZERO {
+        runtime.world()?;
+    }
+    declared.into_iter().try_for_each(|(ring_id, members)| runtime.create_ring(ring_id, members))?;
+    if votes & SENDS_IN_BACKGROUND != 0 && runtime.place() != Place::Cpu {
+        greet_peers(runtime, steps)
+    } else {
         Ok(())
     }
 }
 
-/// On the CPU, a collective that the very next step waits for runs inline: nothing could overlap it.
-fn comm_streams(lowered: &Lowered, waits: &[Vec<usize>], place: Place) -> Vec<Option<u32>> {
-    let mut streams = vec![None; lowered.steps.len()];
-    let mut next_inline = None;
-    for (index, step) in lowered.steps.iter().enumerate().rev() {
-        let Some(RingUse::Comm(ring_id)) = step.ring else {
-            next_inline = None;
-            continue;
-        };
-        let awaited_at_once = waits[index + 1].contains(&index) || next_inline == Some(ring_id);
-        let inline = place == Place::Cpu && awaited_at_once && step.peer().is_none();
-        (streams[index], next_inline) = if inline { (None, Some(ring_id)) } else { (Some(ring_id), None) };
+/// NCCL connects two ranks at their first transfer, and blocks the host until both are there.
+/// Neighbours that both start with a comm-stream send would never get there.
+fn greet_peers(runtime: &Runtime, steps: &[Step]) -> Result<()> {
+    let mut peers = BTreeMap::<u32, (Label, BTreeSet<usize>)>::new();
+    for step in steps {
+        if let (Some(op), Some(ring), Some(peer)) = (&step.op, step.ring, step.peer()) {
+            peers.entry(ring.id()).or_insert((op.label, BTreeSet::new())).1.insert(peer);
+        }
     }
-    streams
+    for (ring_id, (label, peers)) in peers.into_iter().filter(|(ring_id, _)| runtime.has_ring(*ring_id)) {
+        let ring = Ring::new(runtime.resolve(ring_id, &label)?, Issue::Blocking, label);
+        let mut replies = vec![[0_u8]; peers.len()];
+        let mut exchange = ring.exchange();
+        for (&peer, reply) in peers.iter().filter(|&&peer| peer < ring.size()).zip(&mut replies) {
+            exchange.send(&[0_u8][..], peer)?.recv(&mut reply[..], peer)?;
+        }
+        exchange.run()?;
+    }
+    Ok(())
 }
 
 impl Step {
-    /// Its operator, if that is a `T`.
-    pub(super) fn operator<T: Any>(&self) -> Option<&T> {
-        (&*self.op.as_ref()?.operator as &dyn Any).downcast_ref()
-    }
-
     /// The position that it sends to or receives from, which does not depend on its tensors.
     fn peer(&self) -> Option<usize> {
         let op = self.op.as_ref()?;
@@ -169,6 +223,9 @@ impl Step {
 impl Program {
     /// Checks that the program has these variables.
     pub(crate) fn check_fetch(&self, names: &[impl AsRef<str>]) -> Result<()> {
+        if names.is_empty() {
+            return Ok(());
+        }
         let used = self.ops.iter().flat_map(|op| op.inputs.values().chain(op.outputs.values()).flatten());
         let known: HashSet<_> = used.chain(self.variables.keys()).map(String::as_str).collect();
         for name in names.iter().map(AsRef::as_ref) {

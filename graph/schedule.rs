@@ -4,7 +4,7 @@
 //! the variables, and from the rule that a ring's calls run in order, so a program needs no
 //! `c_sync_*` or `c_wait_*` to be right.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 
 use super::lower::Lowered;
 use crate::ops::RingUse;
@@ -62,4 +62,21 @@ pub(super) fn waits(lowered: &Lowered) -> Vec<Vec<usize>> {
     }
     waits.push(join(last.into_values().collect()));
     waits
+}
+
+/// For each step, the first later one that starts only once it is done; or the end of the run.
+pub(super) fn done_before(lowered: &Lowered) -> Vec<usize> {
+    let mut done: Vec<_> = (1..=lowered.steps.len()).collect();
+    let mut in_flight = HashMap::<Option<RingUse>, VecDeque<usize>>::new();
+    for (index, waits) in waits(lowered).into_iter().enumerate() {
+        for awaited in waits {
+            let stream = in_flight.entry(lowered.steps[awaited].ring).or_default();
+            let count = stream.partition_point(|&step| step <= awaited);
+            stream.drain(..count).for_each(|step| done[step] = index);
+        }
+        if let Some(ring @ Some(RingUse::Comm(_))) = lowered.steps.get(index).map(|step| step.ring) {
+            in_flight.entry(ring).or_default().push_back(index);
+        }
+    }
+    done
 }

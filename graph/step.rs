@@ -7,6 +7,7 @@ use arrayvec::ArrayVec;
 use super::lower::{Lowered, Step};
 use crate::device::AllocatorKind;
 use crate::error::{Result, error};
+use crate::kernels::Reduction;
 use crate::ops::{Args, Inference, MAX_SLOTS, Op, OpContext, Output};
 use crate::tensor::{Tensor, TensorSpec};
 
@@ -28,10 +29,13 @@ impl Cell {
 /// What a step keeps between runs: the inputs that it last saw, and what followed from them.
 #[derive(Default)]
 pub(super) struct Layout {
-    inputs: Option<Vec<Option<TensorSpec>>>,
+    is_inferred: bool,
+    /// Absent for an empty slot, and for the input that the operator gets as an output instead.
+    sources: Vec<Option<(usize, TensorSpec)>>,
     targets: Vec<Option<Target>>,
-    /// The input slot whose tensor the operator gets as an output instead.
-    overwritten: Option<usize>,
+    /// On a device's comm stream, buffers that outputs have outgrown. Earlier steps there may still
+    /// use them, so they are kept until the next run.
+    pub(super) outgrown: Option<Vec<Tensor>>,
 }
 
 /// Where one output goes.
@@ -39,106 +43,176 @@ struct Target {
     variable: usize,
     /// Absent if only running can size it.
     spec: Option<TensorSpec>,
+    in_place: bool,
     /// Stands in for a variable that the step also reads, and is swapped with it afterwards.
-    spare: Option<Tensor>,
+    spare: Option<Box<Tensor>>,
+}
+
+/// As `==`, without the unused dimensions.
+#[inline]
+fn same(a: &TensorSpec, b: &TensorSpec) -> bool {
+    a.dtype == b.dtype && a.shape.dims().iter().eq(b.shape.dims())
+}
+
+/// Gives an output its dtype and shape.
+fn fit(
+    tensor: &mut Tensor,
+    spec: &TensorSpec,
+    outgrown: &mut Option<Vec<Tensor>>,
+    cx: &OpContext<'_>,
+) -> Result<()> {
+    if let Some(outgrown) = outgrown {
+        outgrown.extend(tensor.take_if_too_small(spec));
+    }
+    if tensor.resize(spec)? { cx.stream().after_allocation() } else { Ok(()) }
 }
 
 impl Layout {
     /// `geometry` gives this rank's position in the step's ring and the ring's size.
+    #[inline]
     pub(super) fn run(
         &mut self,
         (lowered, step, cells): (&Lowered, &Step, &[Cell]),
         cx: &OpContext<'_>,
         scratch: &mut [Tensor],
-        geometry: impl FnOnce() -> Result<Option<(usize, usize)>>,
+        geometry: impl Fn() -> Result<Option<(usize, usize)>>,
     ) -> Result<()> {
         let Some(op) = &step.op else { return Ok(()) };
-        let mut inputs = ArrayVec::<_, MAX_SLOTS>::new();
-        inputs.extend(step.inputs.iter().map(|input| input.map(|variable| cells[variable].read())));
-        let specs = || inputs.iter().map(|input| input.as_ref().map(|tensor| tensor.spec()));
-        if !self.inputs.as_ref().is_some_and(|seen| seen.iter().map(Option::as_ref).eq(specs())) {
-            self.infer(lowered, step, op, specs().map(Option::<&_>::copied).collect(), geometry()?, cx)?;
+        self.outgrown.iter_mut().for_each(Vec::clear);
+        if let (Some(reduction), Some(ring)) = (step.bucket, step.ring) {
+            return self.run_bucket(step, (ring.id(), reduction), cells, cx, &mut scratch[0]);
         }
-        if let Some(slot) = self.overwritten {
-            inputs[slot] = None;
-        }
-
-        let mut outputs = ArrayVec::<_, MAX_SLOTS>::new();
-        outputs.extend(self.targets.iter().map(|target| {
-            target
-                .as_ref()
-                .filter(|target| target.spare.is_none())
-                .map(|target| cells[target.variable].write())
-        }));
-        let mut args = Args::new(&op.def, cx.stream(), scratch);
-        args.inputs.extend(inputs.iter().map(|input| input.as_ref().map(|tensor| tensor.view())));
-        for (target, guard) in self.targets.iter_mut().zip(&mut outputs) {
-            let Some(Target { spec, spare, .. }) = target else {
-                args.outputs.push(None);
-                continue;
-            };
-            let mut tensor = spare.as_mut().or(guard.as_deref_mut());
-            if let (Some(tensor), Some(spec)) = (&mut tensor, &spec)
-                && tensor.spec() != spec
-                && tensor.resize(spec)?
-            {
-                cx.stream().after_allocation()?;
-            }
-            args.outputs.push(tensor.map(Output::Tensor));
-        }
-        op.execute(cx, &mut args)?;
-        drop(args);
-        drop(inputs);
-
-        for Target { variable, spare, .. } in self.targets.iter_mut().flatten() {
-            if let Some(spare) = spare {
-                std::mem::swap(spare, &mut *cells[*variable].write());
-            }
+        while !(self.is_inferred && self.run_if_unchanged(op, cells, cx, scratch)?) {
+            self.infer((lowered, step, cells), op, geometry()?, cx)?;
         }
         Ok(())
+    }
+
+    /// Returns false, without running, if an input's dtype or shape is new.
+    fn run_if_unchanged(
+        &mut self,
+        op: &Op,
+        cells: &[Cell],
+        cx: &OpContext<'_>,
+        scratch: &mut [Tensor],
+    ) -> Result<bool> {
+        let mut has_spare = false;
+        {
+            let mut inputs = ArrayVec::<_, MAX_SLOTS>::new();
+            for (variable, seen) in self.sources.iter().flatten() {
+                let tensor = cells[*variable].read();
+                if !same(tensor.spec(), seen) {
+                    return Ok(false);
+                }
+                inputs.push(tensor);
+            }
+            let mut outputs = ArrayVec::<_, MAX_SLOTS>::new();
+            for target in self.targets.iter().flatten().filter(|target| target.spare.is_none()) {
+                outputs.push(cells[target.variable].write());
+            }
+            let (mut inputs, mut outputs) = (inputs.iter(), outputs.iter_mut());
+            let mut args = Args::new(&op.def, cx.stream(), scratch);
+            for source in &self.sources {
+                match source.as_ref().and_then(|_| inputs.next()) {
+                    Some(tensor) => args.inputs.push(Some(tensor.view())),
+                    None => args.inputs.push(None),
+                }
+            }
+            for target in &mut self.targets {
+                let Some(Target { spec, in_place, spare, .. }) = target else {
+                    args.outputs.push(None);
+                    continue;
+                };
+                has_spare |= spare.is_some();
+                let mut tensor = spare.as_deref_mut().or_else(|| outputs.next().map(|guard| &mut **guard));
+                if let (Some(tensor), Some(spec)) = (&mut tensor, &spec)
+                    && !same(tensor.spec(), spec)
+                {
+                    if *in_place {
+                        return Ok(false);
+                    }
+                    fit(tensor, spec, &mut self.outgrown, cx)?;
+                }
+                args.outputs.push(tensor.map(Output::Tensor));
+            }
+            op.execute(cx, &mut args)?;
+        }
+        for Target { variable, spare, .. } in self.targets.iter_mut().flatten().take_while(|_| has_spare) {
+            if let Some(spare) = spare {
+                std::mem::swap(&mut **spare, &mut *cells[*variable].write());
+            }
+        }
+        Ok(true)
     }
 
     #[cold]
     fn infer(
         &mut self,
-        lowered: &Lowered,
-        step: &Step,
+        (lowered, step, cells): (&Lowered, &Step, &[Cell]),
         op: &Op,
-        inputs: Vec<Option<TensorSpec>>,
         geometry: Option<(usize, usize)>,
         cx: &OpContext<'_>,
     ) -> Result<()> {
-        self.inputs = None;
+        self.is_inferred = false;
+        let inputs: ArrayVec<_, MAX_SLOTS> =
+            step.inputs.iter().map(|input| input.map(|variable| *cells[variable].read().spec())).collect();
         let mut inference = Inference::new(&op.def, &inputs, geometry, lowered.declared_output(step));
         op.infer(&mut inference)?;
-        let readers = |variable| step.inputs.iter().filter(|&&input| input == Some(variable)).count();
-        let in_place = op.def.in_place.filter(|&(input, output)| {
-            let same = step.outputs[output]
-                .is_some_and(|variable| step.inputs[input] == Some(variable) && readers(variable) == 1);
-            same && inputs[input] == inference.outputs[output]
-        });
-        self.overwritten = in_place.map(|(input, _)| input);
+        let in_place = step.in_place().filter(|&(input, output)| inputs[input] == inference.outputs[output]);
+        self.sources.clear();
+        self.sources.extend(step.inputs.iter().zip(&inputs).map(|(variable, spec)| variable.zip(*spec)));
+        if let Some((input, _)) = in_place {
+            self.sources[input] = None;
+        }
         self.targets.resize_with(step.outputs.len(), || None);
         for (slot, variable) in
             step.outputs.iter().enumerate().filter_map(|(slot, variable)| Some((slot, (*variable)?)))
         {
             let spec = inference.outputs[slot]
                 .ok_or_else(|| error!(Invalid, "output {} gets no value", op.def.outputs[slot].name))?;
-            let needs_spare = readers(variable) > 0 && in_place.is_none_or(|(_, output)| output != slot);
+            let in_place = in_place.is_some_and(|(_, output)| output == slot);
             let kept = self.targets[slot].take().and_then(|target| target.spare);
-            let spare = needs_spare
-                .then(|| kept.unwrap_or_else(|| Tensor::empty(cx.stream().allocator(AllocatorKind::Device))));
+            let spare = (!in_place && step.inputs.contains(&Some(variable))).then(|| {
+                kept.unwrap_or_else(|| Box::new(Tensor::empty(cx.stream().allocator(AllocatorKind::Device))))
+            });
             self.targets[slot] =
-                Some(Target { variable, spec: spec.shape.is_known().then_some(spec), spare });
+                Some(Target { variable, spec: spec.shape.is_known().then_some(spec), in_place, spare });
         }
-        self.inputs = Some(inputs);
+        self.is_inferred = true;
         Ok(())
     }
-}
 
-impl Lowered {
-    /// What the program declares for a step's first output.
-    pub(super) fn declared_output(&self, step: &Step) -> Option<TensorSpec> {
-        self.variables[(*step.outputs.first()?)?].declared.spec
+    /// Packs the inputs into `staging`, reduces that, and unpacks it.
+    fn run_bucket(
+        &mut self,
+        step: &Step,
+        (ring_id, reduction): (u32, Reduction),
+        cells: &[Cell],
+        cx: &OpContext<'_>,
+        staging: &mut Tensor,
+    ) -> Result<()> {
+        self.sources.clear();
+        self.sources
+            .extend(step.inputs.iter().map(|input| input.map(|input| (input, *cells[input].read().spec()))));
+        let members = || self.sources.iter().flatten();
+        let Some((_, first)) = members().next() else { return Ok(()) };
+        let total = members().filter_map(|(_, spec)| spec.shape.numel()).sum();
+        fit(staging, &TensorSpec::sized(first.dtype, &[total])?, &mut self.outgrown, cx)?;
+
+        let mut rest = staging.view_mut();
+        for (input, _) in members() {
+            let input = cells[*input].read();
+            cx.stream().copy(input.view(), rest.take_front(input.view().numel())?)?;
+        }
+        cx.ring(ring_id)?.all_reduce(&mut *staging, reduction)?;
+        let mut rest = staging.view_mut();
+        for ((_, spec), &output) in members().zip(step.outputs.iter().flatten()) {
+            let mut output = cells[output].write();
+            if !same(output.spec(), spec) {
+                fit(&mut output, spec, &mut self.outgrown, cx)?;
+            }
+            cx.stream().copy(rest.take_front(output.view().numel())?.into_view(), output.view_mut())?;
+        }
+        Ok(())
     }
 }

@@ -165,12 +165,16 @@ impl OpDef {
         self
     }
 
+    pub(crate) fn runs_anywhere(&self) -> bool {
+        self.kernels == Kernels::Anywhere
+    }
+
     #[inline]
     pub(super) fn runs_on(&self, place: Place) -> bool {
         match place {
             Place::Cpu => true,
             Place::Cuda(_) => self.kernels != Kernels::Cpu,
-            Place::Custom(..) => self.kernels == Kernels::Anywhere,
+            Place::Custom(..) => self.runs_anywhere(),
         }
     }
 }

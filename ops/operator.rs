@@ -33,7 +33,7 @@ pub trait Operator: Any + Send + Sync {
 }
 
 /// How an operator uses the ring with this id.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum RingUse {
     /// It communicates on the calc stream, or waits for the ring's comm stream.

@@ -73,6 +73,12 @@ impl Tensor {
         Ok(grows)
     }
 
+    /// Hands over its buffer, if [`Tensor::resize`] would free that to make room for `spec`.
+    pub(crate) fn take_if_too_small(&mut self, spec: &TensorSpec) -> Option<Self> {
+        let empty = Self::empty(self.allocator.clone());
+        (1..spec.bytes()).contains(&self.memory.bytes()).then(|| std::mem::replace(self, empty))
+    }
+
     /// Its dtype and shape.
     #[inline]
     pub fn spec(&self) -> &TensorSpec {

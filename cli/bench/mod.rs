@@ -38,6 +38,10 @@ enum Subject {
     CSoftmaxWithCrossEntropy,
     /// The time per operator in a chain of 1000 tiny `scale`s
     Executor,
+    /// A plan of 200 all-reduces of 1 KiB, optimised and not
+    Buckets,
+    /// A plan of matrix products and large all-reduces, optimised and on either stream
+    Overlap,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -117,7 +121,10 @@ impl Bench {
         self.job.be_rank(
             |_| Ok(()),
             |runtime, reporter| {
-                pin(runtime);
+                // A comm stream's thread would inherit its rank's one core.
+                if self.subject != Subject::Overlap {
+                    pin(runtime);
+                }
                 let mut report = |row| {
                     if runtime.rank() == 0 {
                         reporter.say(Message::Line(self.line(runtime, row)));
@@ -125,6 +132,8 @@ impl Bench {
                 };
                 match self.subject {
                     Subject::Executor => report(executor::measure(runtime)?),
+                    Subject::Buckets => executor::buckets(runtime)?.into_iter().for_each(report),
+                    Subject::Overlap => executor::overlap(runtime)?.into_iter().for_each(report),
                     Subject::ClassCenterSample => {
                         report(self.sampler.measure(runtime, self.num_classes.unwrap_or(1_000_000))?)
                     }

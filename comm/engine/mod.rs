@@ -22,6 +22,12 @@ pub trait Backend: Send + Sync {
 
     /// Joins the ring with that id as member `rank`. `call` gives the device's calc stream.
     fn connect(&self, call: &Call<'_>, id: &[u8], rank: usize, size: usize) -> Result<Box<dyn Engine>>;
+
+    /// Whether all its rings stay in one host's memory, where a call costs under a microsecond.
+    #[doc(hidden)]
+    fn is_shared_memory(&self) -> bool {
+        false
+    }
 }
 
 /// One rank's end of a ring.

@@ -3,15 +3,14 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use arrayvec::ArrayVec;
-
 use super::Report;
 use super::rings::{Memberships, Rings};
 use crate::error::Result;
 use crate::graph::lower::{Lowered, Site, Step, Unsupported, names_a_ring};
+use crate::graph::shapes::{Shapes, Value};
 use crate::graph::{Program, schedule};
-use crate::ops::{CommInit, GenerateId, Inference, MAX_SLOTS, Op, Registry, RingUse, Traffic};
-use crate::tensor::{DType, Shape, TensorSpec};
+use crate::ops::{CommInit, GenerateId, Registry, RingUse, Traffic};
+use crate::tensor::TensorSpec;
 
 #[derive(Default, PartialEq)]
 pub(super) struct Script {
@@ -31,23 +30,6 @@ pub(super) struct Queue {
 pub(super) enum Instruction {
     Issue { queue: u32, up_to: u32 },
     Await { queue: u32, up_to: u32 },
-}
-
-/// What is known of a variable.
-#[derive(Clone, Copy)]
-struct Value {
-    spec: TensorSpec,
-    /// False if `spec` only stands in for one that nothing states.
-    trusted: bool,
-}
-
-impl Value {
-    fn declared(spec: Option<TensorSpec>) -> Self {
-        Self {
-            spec: spec.unwrap_or(TensorSpec::new(DType::F32, Shape::flat(Shape::UNKNOWN))),
-            trusted: spec.is_some(),
-        }
-    }
 }
 
 /// The variables that a program can start from: the given inputs, then the startup program's.
@@ -81,7 +63,6 @@ impl Prepared {
         };
         for step in lowered.steps.iter().filter(|step| step.op.is_none()) {
             let desc = &program.ops[step.site.index];
-            report.trust(&desc.name);
             if names_a_ring(desc) {
                 report.cannot_decide(rank, &step.site, "it has a ring, but its calls are not known");
             } else if let Some(inner) = desc.nested.iter().find(|name| communicates(name)) {
@@ -128,8 +109,8 @@ impl Prepared {
             values.push(given.copied().unwrap_or(Value::declared(variable.declared.spec)));
         }
         let mut writer = Writer {
-            prepared: self,
-            values,
+            program,
+            shapes: Shapes { lowered, values },
             memberships,
             rings,
             report,
@@ -143,18 +124,18 @@ impl Prepared {
             writer.step(step).map_err(|cause| cause.within(&step.site))?;
         }
         writer.await_steps(&self.waits[lowered.steps.len()]);
-        for (variable, value) in
-            lowered.variables.iter().zip(writer.values).filter(|(variable, _)| hand_on && variable.is_written)
-        {
-            start.0.entry(variable.name.clone()).or_insert(value);
+        for (name, &variable) in lowered.numbers.iter().filter(|_| hand_on) {
+            if lowered.variables[variable].is_written {
+                start.0.entry(name.clone()).or_insert(writer.shapes.values[variable]);
+            }
         }
         Ok(writer.script)
     }
 }
 
 struct Writer<'a> {
-    prepared: &'a Prepared,
-    values: Vec<Value>,
+    program: &'a Program,
+    shapes: Shapes<'a>,
     memberships: &'a mut Memberships,
     rings: &'a mut Rings,
     report: &'a mut Report,
@@ -174,14 +155,13 @@ impl<'a> Writer<'a> {
     }
 
     fn step(&mut self, step: &'a Step) -> Result<()> {
-        let mut traffic =
-            step.op.as_ref().map(|op| self.infer(step, op)).transpose()?.flatten().unwrap_or_else(|| {
-                for &variable in step.outputs.iter().flatten() {
-                    self.values[variable] =
-                        Value::declared(self.prepared.lowered.variables[variable].declared.spec);
-                }
-                Vec::new()
-            });
+        let geometry = step.ring.map(|ring| self.memberships.geometry(ring.id(), self.rings)).transpose()?;
+        // Paddle may use a local operator in a way that we do not implement.
+        let lenient = step.ring.is_none() && self.program.ops[step.site.index].from_paddle;
+        let mut traffic = self.shapes.infer(step, geometry, lenient)?.unwrap_or_else(|| {
+            self.report.trust(&step.site.name);
+            Vec::new()
+        });
         let mut ring = step.ring;
         if let (Some(members), Some(&Some(variable))) = (step.operator::<GenerateId>(), step.outputs.first())
         {
@@ -214,34 +194,6 @@ impl<'a> Writer<'a> {
             host.push(Instruction::Await { queue, up_to });
         }
         (queue, up_to)
-    }
-
-    /// Sets the step's outputs and returns its traffic, or nothing if it must be taken as opaque.
-    fn infer(&mut self, step: &Step, op: &Op) -> Result<Option<Vec<Traffic>>> {
-        let geometry = step.ring.map(|ring| self.memberships.geometry(ring.id(), self.rings)).transpose()?;
-        let inputs: ArrayVec<_, MAX_SLOTS> =
-            step.inputs.iter().map(|input| input.map(|variable| self.values[variable].spec)).collect();
-        let trusted = step.inputs.iter().flatten().all(|&variable| self.values[variable].trusted);
-        let mut cx = Inference::new(&op.def, &inputs, geometry, self.prepared.lowered.declared_output(step));
-        match op.infer(&mut cx) {
-            Err(_) if step.ring.is_none() && self.prepared.program.ops[step.site.index].from_paddle => {
-                self.report.trust(&step.site.name);
-                return Ok(None);
-            }
-            Err(cause) if trusted => return Err(cause),
-            _ => {}
-        }
-        for (variable, spec) in
-            step.outputs.iter().zip(&cx.outputs).filter_map(|(variable, spec)| Some(((*variable)?, spec)))
-        {
-            self.values[variable] =
-                Value { trusted: trusted && !cx.guessed && spec.is_some(), ..Value::declared(*spec) };
-        }
-        let mut traffic = op.operator.traffic(&cx)?;
-        for call in traffic.iter_mut().filter(|_| !trusted) {
-            (call.dtype, call.count) = (None, None);
-        }
-        Ok(Some(traffic))
     }
 }
 

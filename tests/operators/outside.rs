@@ -61,7 +61,7 @@ on_each_device! {
 
             let mut program = Program::new();
             program.input("x", *x.spec()).push(desc.input("X", "x").output("Out", "y"));
-            let mut executor = Executor::new(Plan::with_registry(runtime, &program, &["y"], &registry).unwrap());
+            let mut executor = Executor::new(Plan::with_options(runtime, &program, &["y"], ringops::PlanOptions::default().registry(&registry)).unwrap());
             executor.feed("x", &x).unwrap();
             executor.run().unwrap();
             assert_same(&executor.fetch("y").unwrap(), &expected);

@@ -6,8 +6,8 @@ use ringops::ErrorKind::{self, Deadlock, Invalid, Mismatch};
 use ringops::{Report, Result, Verifier};
 
 use crate::job::Job;
-use crate::sketch::{sketch, spec};
 use crate::support::assert_mentions;
+use crate::support::sketch::{sketch, spec};
 
 const DECLARED: &str = "input x float32 [4]; input wide float32 [6]; input whole int32 [4]
     input rows float32 [-1,4]; input label int64 [4];";

@@ -111,7 +111,7 @@ impl Generated {
     fn add_event(&mut self) {
         let (ring_id, members) = self.dice.pick(&self.rings);
         let dtype = self.dice.pick(&[DType::F32, DType::F32, DType::F64, DType::I32]);
-        let numel = ROWS * self.dice.pick(&[1, 1, 1, 1, 2, 2, 3, 3000]);
+        let numel = ROWS * self.dice.pick(&[1, 1, 1, 1, 2, 2, 3, 1 << 12]);
         let streams: Vec<_> = members.iter().map(|_| self.dice.below(2) == 0).collect();
         let on = |position: usize| format!("ring_id={ring_id} use_calc_stream={}", streams[position]);
         let (size, root) = (members.len(), self.dice.below(members.len()));
@@ -220,7 +220,7 @@ impl Generated {
         }
         let (name, stream) = (format!("v{}", draft.first.len()), self.dice.below(1 << 30));
         let value = Value::new(dtype, (0..numel).map(|index| 1.0 + 99.0 * noise(stream, index)));
-        let declared = if self.dice.below(12) == 0 { -1 } else { numel as i64 };
+        let declared = if self.dice.below(8) == 0 { -1 } else { numel as i64 };
         draft.declarations += &format!("input {name} {dtype} [{declared}]\n");
         draft.first.insert(name.clone(), value.clone());
         draft.current.insert(name.clone(), value.clone());

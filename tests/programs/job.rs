@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use ringops::{Executor, Plan, Report, Result, Runtime, Tensor, Verifier};
+use ringops::{Executor, Place, Plan, PlanOptions, Report, Result, Runtime, Tensor, Verifier};
 
-use crate::sketch::sketch;
-use crate::support::{on_threads, with_flag};
+use crate::support::sketch::sketch;
+use crate::support::{on_threads, vendor, with_flag};
 
 pub type Tensors = BTreeMap<String, Tensor>;
 
@@ -43,9 +43,14 @@ impl Job {
 
     /// Each rank's results from the second of two runs, whose buffers are no longer fresh.
     pub fn run(&self, unified: bool) -> Vec<Result<Tensors>> {
+        self.run_with(Place::Cpu, unified, PlanOptions::default())
+    }
+
+    pub fn run_with(&self, place: Place, unified: bool, plan: PlanOptions<'_>) -> Vec<Result<Tensors>> {
+        let fabric = vendor::Fabric::default();
         on_threads(self.0.len(), |options| {
-            let runtime = with_flag(options, unified).start()?;
-            self.0[runtime.rank()].run(&runtime).inspect_err(|cause| runtime.abort(cause))
+            let runtime = with_flag(vendor::register(options, &fabric), unified).place(place).start()?;
+            self.0[runtime.rank()].run(&runtime, plan).inspect_err(|cause| runtime.abort(cause))
         })
     }
 
@@ -55,8 +60,9 @@ impl Job {
 }
 
 impl Rank {
-    fn run(&self, runtime: &Runtime) -> Result<Tensors> {
-        let mut executor = Executor::new(Plan::new(runtime, &sketch(&self.program), &self.fetch)?);
+    fn run(&self, runtime: &Runtime, options: PlanOptions<'_>) -> Result<Tensors> {
+        let mut executor =
+            Executor::new(Plan::with_options(runtime, &sketch(&self.program), &self.fetch, options)?);
         let needed: Vec<_> = executor.plan().inputs().map(str::to_owned).collect();
         for _ in 0..2 {
             needed.iter().try_for_each(|name| executor.feed(name, &self.inputs[name]))?;

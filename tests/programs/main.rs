@@ -8,7 +8,7 @@ mod command;
 mod findings;
 mod generator;
 mod job;
+mod optimizer;
 mod pipelines;
 mod properties;
-mod sketch;
 mod streams;

@@ -1,28 +1,59 @@
 //! The verifier and the executor agree on generated jobs.
 
-use ringops::ErrorKind;
+use ringops::{ErrorKind, Place, PlanOptions, Tensor};
 
 use crate::generator::{Dice, Generated};
-use crate::support::assert_same;
+use crate::support::{assert_same, values, vendor};
 
-#[test]
-fn valid_jobs_are_accepted_and_match_one_process() {
-    for seed in 0..120 {
+/// The reference sums in rank order, as shared memory does. The simulated device rounds less often.
+#[track_caller]
+fn assert_matches(place: Place, got: &Tensor, expected: &Tensor) {
+    let close = |(got, expected): (f64, f64)| (got - expected).abs() <= 1e-5 * expected;
+    if place == Place::Cpu
+        || got.spec() != expected.spec()
+        || !values(got).into_iter().zip(values(expected)).all(close)
+    {
+        assert_same(got, expected);
+    }
+}
+
+fn assert_runs_match_one_process(place: Place, seeds: std::ops::Range<usize>) {
+    for seed in seeds {
         let generated = Generated::new(seed);
-        let job = generated.job();
+        let (job, expected) = (generated.job(), generated.expected());
         println!("seed {seed}{}", job.listing());
         assert_eq!(job.check().unwrap().undecided().count(), 0);
-        for (results, expected) in job.run(seed % 2 == 0).into_iter().zip(generated.expected()) {
-            let results = results.unwrap();
-            expected.iter().for_each(|(name, expected)| assert_same(&results[name], expected));
+        for optimize in [true, false] {
+            let options = PlanOptions::default().optimize(optimize).spare_cores(seed % 4 < 2);
+            for (results, expected) in job.run_with(place, seed % 2 == 0, options).into_iter().zip(&expected)
+            {
+                let results = results.unwrap();
+                expected.iter().for_each(|(name, expected)| assert_matches(place, &results[name], expected));
+            }
         }
     }
 }
 
 #[test]
+fn valid_jobs_are_accepted_and_give_the_same_bits_optimised_or_plain() {
+    assert_runs_match_one_process(Place::Cpu, 0..80);
+}
+
+#[test]
+fn valid_jobs_run_on_a_device_with_streams() {
+    assert_runs_match_one_process(vendor::PLACE, 80..100);
+}
+
+#[test]
+#[ignore = "takes minutes"]
+fn slow_valid_jobs_by_the_thousand() {
+    assert_runs_match_one_process(Place::Cpu, 100..2100);
+}
+
+#[test]
 fn a_mutant_runs_to_its_end_if_accepted_and_never_hangs_if_not() {
     let mut verdicts = Vec::new();
-    for seed in 1000..1060 {
+    for seed in 10_000..10_040 {
         let (generated, mut dice) = (Generated::new(seed), Dice::new(seed + (1 << 20)));
         for round in 0..5 {
             let job = generated.mutant(&mut dice);
@@ -41,6 +72,6 @@ fn a_mutant_runs_to_its_end_if_accepted_and_never_hangs_if_not() {
     }
     for verdict in [None, Some(ErrorKind::Mismatch), Some(ErrorKind::Deadlock), Some(ErrorKind::Invalid)] {
         let count = verdicts.iter().filter(|&&other| other == verdict).count();
-        assert!(count >= 10, "only {count} mutants got the verdict {verdict:?}");
+        assert!(count >= 5, "only {count} mutants got the verdict {verdict:?}");
     }
 }

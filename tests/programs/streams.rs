@@ -1,10 +1,10 @@
 //! The waits between the calc stream and a ring's comm stream.
 
-use ringops::{Executor, Place, Plan, Tensor};
+use ringops::{Executor, Plan, PlanOptions, Tensor};
 
 use crate::on_each_device;
-use crate::sketch::sketch;
-use crate::support::{assert_same, on_ranks};
+use crate::support::sketch::sketch;
+use crate::support::{assert_same, is_gpu, on_ranks};
 
 fn square(side: usize, element: impl Fn(usize, usize) -> usize) -> Tensor {
     let values: Vec<_> = (0..side * side).map(|index| element(index / side, index % side) as f32).collect();
@@ -34,13 +34,15 @@ on_each_device! {
     // On a GPU the host is tens of milliseconds ahead of both streams. Without the first wait, a rank
     // would send the last round's `late`; without the second, the faster rank would scale the last
     // round's `sum`.
+    #[vendor]
     fn the_plan_inserts_the_waits_that_a_program_omits(place) {
-        let (side, rotations) = if place == Place::Cpu { (32, [3, 7]) } else { (2048, [60, 180]) };
+        let (side, rotations) = if is_gpu(place) { (2048, [60, 180]) } else { (32, [3, 7]) };
         on_ranks(place, 2, |runtime| {
             let rank = runtime.rank();
-            for states_waits in [true, false] {
+            for (states_waits, optimize) in [(true, true), (false, true), (false, false)] {
                 let program = sketch(&delayed_sum(rotations[rank], states_waits));
-                let mut executor = Executor::new(Plan::new(runtime, &program, &["twice"]).unwrap());
+                let plan = Plan::with_options(runtime, &program, &["twice"], PlanOptions::default().optimize(optimize));
+                let mut executor = Executor::new(plan.unwrap());
                 executor.feed("rotate", &square(side, |row, column| usize::from(column == (row + 1) % side))).unwrap();
                 for round in 0..3 {
                     let x = |rank: usize, row: usize, column: usize| (3 * row + 7 * column + 13 * rank + 29 * round) % 251;

@@ -5,6 +5,7 @@
 pub mod footprint;
 pub mod hosts;
 pub mod processes;
+pub mod sketch;
 pub mod vendor;
 
 use std::thread;

@@ -37,6 +37,10 @@ impl Backend for ShmBackend {
         Ok(self.0.reserve(Layout::bytes(size))?.to_le_bytes().to_vec())
     }
 
+    fn is_shared_memory(&self) -> bool {
+        true
+    }
+
     fn connect(&self, _: &Call<'_>, id: &[u8], rank: usize, size: usize) -> Result<Box<dyn Engine>> {
         let offset = id.try_into().map_err(|_| error!(Invalid, "the ring's id is not the shm engine's"))?;
         let layout = Layout::open(&self.0, u64::from_le_bytes(offset), rank, size)?;

@@ -12,8 +12,8 @@ use ringops::{Tensor, load_tensors, save_tensors};
 use tempfile::TempDir;
 
 use crate::job::Tensors;
-use crate::sketch::sketch;
 use crate::support::assert_mentions;
+use crate::support::sketch::sketch;
 
 /// A working directory, in which `fixtures` leads to the project's.
 struct Folder {

@@ -105,3 +105,16 @@ fn a_trace_is_written_on_failure_too() {
     folder.fail(1, "run {rank}.toml --nproc 2 --trace t.json", &["count"]);
     assert_eq!(events(&folder, "t.json", "X").len(), 0);
 }
+
+#[test]
+fn no_optimize_runs_every_operator_as_written() {
+    let folder = Folder::new();
+    folder.write_program(
+        "p.toml",
+        "x = fill_constant shape=[2] value=3; y = c_allreduce_sum x; z = c_allreduce_sum x",
+    );
+    for (option, spans) in [("", 4), ("--no-optimize", 6)] {
+        let printed = folder.succeed(&format!("run p.toml --nproc 2 --fetch z --trace t.json {option}"));
+        assert_eq!((printed.matches("[6.0, 6.0]").count(), events(&folder, "t.json", "X").len()), (2, spans));
+    }
+}
