@@ -131,6 +131,8 @@ pub(super) struct RankRecord {
     /// The round in which some rank last asked the kernel about that.
     asked_in: AtomicU32,
     namespace: AtomicU64,
+    /// For a host's first rank: when this host last had a sign of its relay.
+    pub(super) relay_heard: AtomicU64,
     /// How many job-wide meetings it has entered, and what it brought to the last two.
     pub(super) meetings: AtomicU64,
     pub(super) ballots: [AtomicU64; 2],
@@ -272,7 +274,9 @@ impl Board {
             (Fate::Cut, _) => format!("the host of {lost} does not answer"),
             (Fate::Garbled, _) => format!("the host of {lost} sent a message that makes no sense"),
             (_, Some(failure)) => return failure,
-            (Fate::Closed, _) => format!("the link to the host of {lost} closed, as rank {leader} {gone}"),
+            (Fate::Closed, _) => {
+                format!("the link to the host of {lost} closed, so rank {leader} probably {gone}")
+            }
             _ => format!("rank {leader}, which linked this host to the others, {gone}"),
         };
         error!(PeerLost, "rank {rank} was lost while {wanted_by}: {why}")

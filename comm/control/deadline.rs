@@ -71,8 +71,12 @@ impl Monitor {
             };
             format!("\n  rank {rank} {state}")
         });
+        let relays = board.stopped_relays(involved).iter().take(RANKS_SHOWN);
+        let relays = relays.map(|rank| {
+            format!("\n  rank {rank}, which links its host to the others, is stopped or cut off")
+        });
         let whom = if late.is_empty() { String::new() } else { format!(" for {late}") };
-        let (timeout, rank, lines) = (self.timeout, board.rank, lines.collect::<String>());
+        let (timeout, rank, lines) = (self.timeout, board.rank, relays.chain(lines).collect::<String>());
         error!(Timeout, "timed out after {timeout:?}: rank {rank} waits{whom} {what}{lines}")
     }
 

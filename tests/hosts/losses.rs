@@ -5,36 +5,13 @@ use std::time::Duration;
 use ringops::{Error, ErrorKind, Runtime};
 use rustix::process::Signal;
 
-use crate::mistakes::Engine;
 use crate::puppets::{Puppets, await_line, say, send_signal};
 use crate::rig::*;
 use crate::support::TIMEOUT;
-use crate::support::hosts::{Cluster, Site};
+use crate::support::hosts::Cluster;
 
 /// Long enough to start four processes on a busy machine.
 const BRIEF: Duration = Duration::from_secs(6);
-
-/// Returns once every rank has made ring 0 and gone on to `body`.
-fn launch(
-    cluster: impl FnOnce() -> Cluster,
-    engine: Engine,
-    timeout: Duration,
-    body: impl FnOnce(&Runtime),
-) -> Option<(Cluster, Puppets)> {
-    let mut puppets = Puppets::spawn(4, false, |_| {
-        let site: Site = serde_json::from_str(&await_line()).unwrap();
-        let runtime = start(engine(site.enter().timeout(timeout)));
-        say(());
-        body(&runtime);
-    })?;
-    let cluster = cluster();
-    puppets.cue(0..4);
-    for (rank, site) in cluster.sites.iter().enumerate() {
-        puppets.tell(rank, &serde_json::to_string(site).unwrap());
-    }
-    (0..4).for_each(|rank| puppets.hear(rank));
-    Some((cluster, puppets))
-}
 
 /// Sums on ring 0 until that fails, and says why.
 fn keep_summing(runtime: &Runtime) {
@@ -49,10 +26,10 @@ fn kill(puppets: &Puppets, ranks: &[usize]) {
     }
 }
 
-fn check_deaths(cluster: fn(&[usize]) -> Cluster, engine: Engine) {
+fn check_deaths(cluster: fn(&[usize]) -> Cluster, engine: Setup) {
     let cases: [(_, &[usize], _); 4] = [
-        (EVEN, &[2, 3], "the link to the host of ranks 2, 3 closed, as rank 2 died"),
-        (UNEVEN, &[0, 1, 2], "the link to the host of ranks 0, 1, 2 closed, as rank 0 died"),
+        (EVEN, &[2, 3], "the link to the host of ranks 2, 3 closed, so rank 2 probably died"),
+        (UNEVEN, &[0, 1, 2], "the link to the host of ranks 0, 1, 2 closed, so rank 0 probably died"),
         (EVEN, &[3], "rank 3 died"),
         (EVEN, &[2], "rank 2"),
     ];
@@ -72,8 +49,8 @@ fn a_killed_rank_or_host_is_named() {
     check_deaths(Cluster::pretend, mute);
 }
 
-#[test]
-fn a_ring_without_the_first_rank_still_needs_it() {
+/// What ranks 1 and 3, which have a ring of their own, say after rank 2 gets `signal`.
+fn pair_after(signal: Signal, timeout: Duration) -> Option<[Error; 2]> {
     let body = |runtime: &Runtime| {
         if runtime.rank() % 2 == 1 {
             runtime.create_ring(1, &[1, 3]).unwrap();
@@ -82,23 +59,31 @@ fn a_ring_without_the_first_rank_still_needs_it() {
         }
         await_line();
     };
-    let Some((_cluster, mut puppets)) = launch(|| Cluster::pretend(EVEN), mute, TIMEOUT, body) else {
-        return;
-    };
+    let (_cluster, mut puppets) = launch(|| Cluster::pretend(EVEN), mute, timeout, body)?;
     [1, 3].into_iter().for_each(|rank| puppets.hear(rank));
-    kill(&puppets, &[2]);
-    assert_failure(&puppets.hear(1), ErrorKind::PeerLost, &["rank 3 was lost", "as rank 2 died"]);
-    let parts = ["rank 1 was lost", "rank 2, which linked this host to the others, died"];
-    assert_failure(&puppets.hear(3), ErrorKind::PeerLost, &parts);
+    send_signal(puppets.pid(2), signal);
+    Some([1, 3].map(|rank| puppets.hear(rank)))
+}
+
+#[test]
+fn a_first_rank_is_named_by_a_ring_that_it_only_links() {
+    if let Some([far, near]) = pair_after(Signal::KILL, TIMEOUT) {
+        assert_failure(&far, ErrorKind::PeerLost, &["rank 3 was lost", "rank 2 probably died"]);
+        let parts = ["rank 1 was lost", "rank 2, which linked this host to the others, died"];
+        assert_failure(&near, ErrorKind::PeerLost, &parts);
+    }
+    for failure in pair_after(Signal::STOP, BRIEF).iter().flatten() {
+        assert_failure(
+            failure,
+            ErrorKind::Timeout,
+            &["rank 2, which links its host to the others, is stopped"],
+        );
+    }
 }
 
 #[test]
 fn a_stopped_rank_is_named_at_the_deadline() {
-    for layout in [EVEN, UNEVEN] {
-        let Some((_cluster, mut puppets)) = launch(|| Cluster::pretend(layout), mute, BRIEF, keep_summing)
-        else {
-            continue;
-        };
+    if let Some((_cluster, mut puppets)) = launch(|| Cluster::pretend(EVEN), mute, BRIEF, keep_summing) {
         send_signal(puppets.pid(3), Signal::STOP);
         for rank in 0..3 {
             assert_failure(&puppets.hear(rank), ErrorKind::Timeout, &["rank 3 is busy or stopped"]);

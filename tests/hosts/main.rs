@@ -11,8 +11,10 @@ mod support;
 mod puppets;
 
 mod cable;
+mod costs;
 mod losses;
 mod mistakes;
+mod nccl;
 #[cfg(feature = "gloo")]
 mod operators;
 mod rig;

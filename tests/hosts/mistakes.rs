@@ -3,18 +3,16 @@
 use std::sync::Barrier;
 use std::time::Duration;
 
-use ringops::{Error, ErrorKind, OpDesc, Registry, Result, Runtime, RuntimeOptions, Tensor};
+use ringops::{Error, ErrorKind, OpDesc, Registry, Result, Runtime, Tensor};
 
 use crate::rig::*;
 use crate::support::hosts::Cluster;
 use crate::support::{values, vendor, with_flag};
 
-pub type Engine = fn(RuntimeOptions) -> RuntimeOptions;
-
 /// Asserts that `body` fails alike on all ranks, under both values of the flag.
 fn all_fail(
     cluster: &Cluster,
-    engine: Engine,
+    engine: Setup,
     body: fn(&Runtime) -> Result<()>,
     kind: ErrorKind,
     parts: &[&str],
@@ -30,7 +28,7 @@ fn all_fail(
 }
 
 /// For four ranks, of which the last is not on the first's host.
-fn check_mismatches(cluster: &Cluster, engine: Engine) {
+fn check_mismatches(cluster: &Cluster, engine: Setup) {
     let count = |runtime: &Runtime| {
         (0..3).try_for_each(|count| sum(runtime, 0, count))?;
         sum(runtime, 0, if runtime.rank() == 3 { 9 } else { 8 })
@@ -52,7 +50,7 @@ fn check_mismatches(cluster: &Cluster, engine: Engine) {
     all_fail(cluster, engine, dtype, ErrorKind::Mismatch, &parts);
 }
 
-fn check_cycles(cluster: &Cluster, engine: Engine) {
+fn check_cycles(cluster: &Cluster, engine: Setup) {
     let receives = |runtime: &Runtime| runtime.world()?.recv(&mut [0_u8; 1][..], (runtime.rank() + 1) % 4);
     let parts = ["rank 0 waits for rank 1 in recv", "rank 3 waits for rank 0 in recv"];
     all_fail(cluster, engine, receives, ErrorKind::Deadlock, &parts);

@@ -1,16 +1,22 @@
 //! Ranks on pretended hosts, whose calls are compared but move no data.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use ringops::{
     Backend, Buffers, Call, Engine, Error, ErrorKind, Reduction, Result, Runtime, RuntimeOptions, Transfer,
 };
 
+use crate::puppets::{Puppets, await_line, say};
 use crate::support::assert_mentions;
+use crate::support::hosts::{Cluster, Site};
 
 pub const EVEN: &[usize] = &[0, 0, 1, 1];
 pub const UNEVEN: &[usize] = &[0, 0, 0, 1];
 pub const INTERLEAVED: &[usize] = &[0, 1, 2, 1, 0, 2];
+
+/// Chooses the engine or the place.
+pub type Setup = fn(RuntimeOptions) -> RuntimeOptions;
 
 struct Mute;
 
@@ -57,6 +63,28 @@ pub fn start(options: RuntimeOptions) -> Runtime {
     let runtime = options.start().unwrap();
     runtime.world().unwrap();
     runtime
+}
+
+/// Returns once four ranks have made ring 0 and gone on to `body`.
+pub fn launch(
+    cluster: impl FnOnce() -> Cluster,
+    engine: Setup,
+    timeout: Duration,
+    body: impl FnOnce(&Runtime),
+) -> Option<(Cluster, Puppets)> {
+    let mut puppets = Puppets::spawn(4, true, |_| {
+        let site: Site = serde_json::from_str(&await_line()).unwrap();
+        let runtime = start(engine(site.enter().timeout(timeout)));
+        say(());
+        body(&runtime);
+    })?;
+    let cluster = cluster();
+    puppets.cue(0..4);
+    for (rank, site) in cluster.sites.iter().enumerate() {
+        puppets.tell(rank, &serde_json::to_string(site).unwrap());
+    }
+    (0..4).for_each(|rank| puppets.hear(rank));
+    Some((cluster, puppets))
 }
 
 pub fn sum(runtime: &Runtime, ring_id: u32, count: usize) -> Result<()> {

@@ -4,7 +4,8 @@ use std::sync::Barrier;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use ringops::Runtime;
+use ringops::{ErrorKind, Runtime};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::rig::*;
 use crate::support::hosts::Cluster;
@@ -61,6 +62,11 @@ fn rings_are_made_used_and_made_again_in_any_layout() {
                 (0..5).for_each(|count| sum(&runtime, 1, count).unwrap());
                 runtime.destroy_ring(1);
             }
+            // A member that closes a ring straight after its first call has still made that call.
+            for _ in 0..30 {
+                runtime.create_ring(1, &Vec::from_iter(0..size)).and_then(|()| sum(&runtime, 1, 1)).unwrap();
+                runtime.destroy_ring(1);
+            }
             // More transfers than a lane holds, each with a signature of its own.
             let (world, sent) = (runtime.world().unwrap(), [0_u8; 700]);
             for round in 0..7 {
@@ -75,6 +81,19 @@ fn rings_are_made_used_and_made_again_in_any_layout() {
             runtime.finish().unwrap();
         });
     }
+}
+
+#[test]
+#[ignore = "starts 1,024 threads"]
+fn slow_the_largest_job_makes_a_ring_and_names_a_mismatch() {
+    let open_files = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: open_files.maximum, ..open_files }).unwrap();
+    Cluster::pretend(&Vec::from_iter((0..1024).map(|rank| rank / 64))).run(|options| {
+        let runtime = start(mute(options.timeout(5 * TIMEOUT)));
+        sum(&runtime, 0, 8).unwrap();
+        let failure = sum(&runtime, 0, 8 + runtime.rank() / 1023).unwrap_err();
+        assert_failure(&failure, ErrorKind::Mismatch, &["rank 1023 is in all_reduce(sum) of 9"]);
+    });
 }
 
 #[test]

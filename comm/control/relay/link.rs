@@ -10,7 +10,7 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg, sockopt};
 
-use super::Update;
+use super::{SILENCE, Update};
 use crate::comm::control::board::Fate;
 use crate::error::{Error, Result};
 
@@ -18,9 +18,8 @@ use crate::error::{Error, Result};
 const MAX_BYTES: usize = 128 << 20;
 /// A cut link is noticed after this, or half of the job's timeout if that is less.
 const LONGEST_CUT: Duration = Duration::from_secs(20);
-/// A host that has said nothing for this long gets only [`TRICKLE`] bytes for each heartbeat. Its
-/// relay may be stopped, and the kernel takes a full window that stays full for a cut link.
-const SILENCE: Duration = Duration::from_secs(2);
+/// The bytes that a silent host gets for each heartbeat. Its relay may be stopped, and the kernel
+/// takes a window that stays full for a cut link.
 const TRICKLE: usize = 16;
 const FRAMES_PER_WRITE: usize = 256;
 /// So that one busy link does not hold the others up.

@@ -40,6 +40,8 @@ use crate::error::{Error, Result};
 const LOOK: Duration = Duration::from_millis(20);
 const BUSY_FOR: Duration = Duration::from_millis(200);
 const HEARTBEAT: Duration = Duration::from_millis(500);
+/// A relay that has said nothing for this long is probably stopped.
+const SILENCE: Duration = Duration::from_secs(2);
 /// How long the other hosts get to take the last frames.
 const FAREWELL: Duration = Duration::from_secs(2);
 
@@ -159,6 +161,7 @@ impl State {
         let (mut changed, mut beaten) = (Instant::now(), Instant::now());
         loop {
             board.pace().set(if changed.elapsed() < BUSY_FOR { Pace::Soon } else { Pace::Idle });
+            board.hear_relay_of(board.rank);
             let ends = dropped.load(Acquire) && (!self.is_needed() || changed.elapsed() > self.timeout);
             let beats = beaten.elapsed() >= heartbeat;
             if beats {
@@ -193,6 +196,7 @@ impl State {
     fn collect(&mut self) -> Result<bool> {
         let news = self.ranks.iter_mut().filter_map(|local| local.told.news(&self.board, local.rank));
         let records: Vec<_> = news.map(Update::Rank).collect();
+        self.rings.observe();
         let noticed = self.take_notices();
         let changed = self.rings.collect(&mut self.links);
         records.iter().for_each(|update| self.links.broadcast(update));
@@ -228,6 +232,7 @@ impl State {
         for host in ready {
             let Some(Some(link)) = self.links.0.get_mut(host) else { continue };
             let (updates, mut ended) = link.receive();
+            self.board.hosts.ranks_on(host).take(1).for_each(|leader| self.board.hear_relay_of(leader));
             for update in updates {
                 if !self.apply(host, update)? {
                     ended = Some(Fate::Garbled);

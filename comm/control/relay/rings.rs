@@ -32,10 +32,13 @@ pub(super) enum RingUpdate {
     Failure(Error),
 }
 
-/// A member on this host, and what the other hosts have been told of it.
+/// A member on this host.
+#[derive(Default)]
 struct LocalMember {
     position: usize,
-    state: MemberState,
+    observed: MemberState,
+    told: MemberState,
+    /// Each with the counters that the other hosts have been told.
     lanes: Vec<(Lane, Counters)>,
 }
 
@@ -67,8 +70,7 @@ impl Rings {
     /// A rank of this host takes a position.
     pub(super) fn join(&mut self, shape: RingShape, name: String, claim: Claim) -> Result<()> {
         let claims = self.claims.entry(shape.offset).or_default();
-        let member =
-            LocalMember { position: claim.position.into(), state: Default::default(), lanes: Vec::new() };
+        let member = LocalMember { position: claim.position.into(), ..Default::default() };
         if let Some(mirror) = self.mirrors.get_mut(&shape.offset) {
             mirror.members.push(member);
         } else {
@@ -93,6 +95,18 @@ impl Rings {
         let members = self.mirrors.get_mut(&ring).into_iter().flat_map(|mirror| &mut mirror.members);
         for member in members.filter(|member| member.position == position) {
             member.lanes.push((lane, Counters::default()));
+        }
+    }
+
+    /// Reads the members' states, before the notices that name their lanes are read. They are sent
+    /// after those lanes, so a member never seems to have closed the ring before its last call.
+    pub(super) fn observe(&mut self) {
+        for Mirror { memory, members, .. } in self.mirrors.values_mut() {
+            for member in members {
+                let shared = memory.member(member.position);
+                let [closed, last_lane] = [&shared.closed, &shared.last_lane].map(|word| word.load(Acquire));
+                member.observed = MemberState { last_lane, closed };
+            }
         }
     }
 
@@ -137,20 +151,14 @@ impl Mirror {
 
     fn is_over(&self) -> bool {
         let is_complete = self.members.len() + self.remote_members == self.memory.shape.size;
-        is_complete
-            && (self.remote_members == 0 || self.members.iter().all(|member| member.state.closed != 0))
+        is_complete && (self.remote_members == 0 || self.members.iter().all(|member| member.told.closed != 0))
     }
 
     fn collect(&mut self, board: &Board, send: &mut dyn FnMut(&[usize], RingUpdate)) {
         let memory = &self.memory;
-        // These are read before the lanes and sent after them, so they never overtake an entry.
         let failure = memory.failure().get().filter(|_| !self.failure_sent);
         for member in &mut self.members {
-            let (position, shared) = (member.position, memory.member(member.position));
-            let state = MemberState {
-                closed: shared.closed.load(Acquire),
-                last_lane: shared.last_lane.load(Acquire),
-            };
+            let (position, state) = (member.position, member.observed);
             for (lane, sent) in &mut member.lanes {
                 let lane = *lane;
                 let Some(copy) = memory.log(position, lane).copy_since(sent, memory.depth(lane)) else {
@@ -162,7 +170,7 @@ impl Mirror {
                     None => send(&self.hosts, update),
                 }
             }
-            if std::mem::replace(&mut member.state, state) != state {
+            if std::mem::replace(&mut member.told, state) != state {
                 send(&self.hosts, RingUpdate::Member { position, state });
             }
         }

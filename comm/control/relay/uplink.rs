@@ -9,10 +9,12 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{SendFlags, send};
+use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
+use super::SILENCE;
 use crate::comm::control::board::Fate;
-use crate::comm::control::{Board, Lane, RingShape};
+use crate::comm::control::{Board, Lane, RankSet, RingShape};
 use crate::error::{Error, Result, error};
 
 /// How soon the relay looks at its host's memory unasked.
@@ -141,4 +143,25 @@ impl Board {
             remote.for_each(|rank| self.record(rank).seal(Fate::OutOfReach));
         }
     }
+
+    /// Notes that the relay in `leader` is running.
+    pub(super) fn hear_relay_of(&self, leader: usize) {
+        self.record(leader).relay_heard.store(clock_millis(), Relaxed);
+    }
+
+    /// The first ranks whose stopped relays hide some of `ranks` from this one.
+    pub(in crate::comm::control) fn stopped_relays(&self, ranks: RankSet) -> RankSet {
+        let is_stopped = |&leader: &usize| {
+            let (record, limit) = (self.record(leader), SILENCE.as_millis() as u64);
+            record.fate() == Fate::Present && record.relay_heard.load(Relaxed) + limit < clock_millis()
+        };
+        let own = Some(self.hosts.leader_of(self.rank)).filter(is_stopped);
+        let remote = ranks.iter().filter(|&rank| !self.is_local(rank));
+        remote.map(|rank| own.unwrap_or_else(|| self.hosts.leader_of(rank))).filter(is_stopped).collect()
+    }
+}
+
+/// The same in all processes of a host.
+fn clock_millis() -> u64 {
+    Duration::try_from(clock_gettime(ClockId::Monotonic)).map_or(0, |time| time.as_millis() as u64)
 }
