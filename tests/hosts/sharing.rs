@@ -88,12 +88,21 @@ fn rings_are_made_used_and_made_again_in_any_layout() {
 fn slow_the_largest_job_makes_a_ring_and_names_a_mismatch() {
     let open_files = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: open_files.maximum, ..open_files }).unwrap();
-    Cluster::pretend(&Vec::from_iter((0..1024).map(|rank| rank / 64))).run(|options| {
-        let runtime = start(mute(options.timeout(5 * TIMEOUT)));
-        sum(&runtime, 0, 8).unwrap();
-        let failure = sum(&runtime, 0, 8 + runtime.rank() / 1023).unwrap_err();
-        assert_failure(&failure, ErrorKind::Mismatch, &["rank 1023 is in all_reduce(sum) of 9"]);
+    let (members, over) = (Vec::from_iter((15..1024).step_by(16)), Barrier::new(1024));
+    let failures = Cluster::pretend(&Vec::from_iter((0..1024).map(|rank| rank / 32))).run(|options| {
+        let runtime = mute(options).start().unwrap();
+        let disagree = || {
+            runtime.create_ring(1, &members)?;
+            sum(&runtime, 1, 8)?;
+            sum(&runtime, 1, 8 + runtime.rank() / 1023)
+        };
+        let failure = members.contains(&runtime.rank()).then(disagree);
+        over.wait();
+        failure
     });
+    for failure in failures.into_iter().flatten() {
+        assert_failure(&failure.unwrap_err(), ErrorKind::Mismatch, &["rank 1023 is in all_reduce(sum) of 9"]);
+    }
 }
 
 #[test]
