@@ -290,7 +290,9 @@ impl Board {
 
     pub(super) fn has_ended(&self, rank: usize) -> bool {
         let record = self.record(rank);
-        let pid = Pid::from_raw(record.pid.load(Acquire) as i32);
+        // Ranks that are threads of this process end only with it.
+        let is_other = |pid: &Pid| pid.as_raw_pid() as u32 != self.record(self.rank).pid.load(Relaxed);
+        let pid = Pid::from_raw(record.pid.load(Acquire) as i32).filter(is_other);
         if let Some(pid) = pid.filter(|_| record.namespace.load(Relaxed) == self.namespace) {
             // One rank asks for all in each round, or many ranks on few cores would do nothing else.
             let now = clock_gettime(ClockId::Monotonic);

@@ -179,7 +179,7 @@ fn ask_to_join(
         } else if start.elapsed() > timeout {
             return Err(late("has not started on this host, or has gone on without this rank"));
         }
-        std::thread::sleep(RETRY);
+        std::thread::sleep((start.elapsed() / 8).clamp(RETRY, 25 * RETRY));
     }
     if !is_own_user(&socket) {
         return Err(error!(Invalid, "another user's process holds the name of job `{job}`"));
