@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::lower::{Lowered, Step, Unsupported};
 use super::passes::buckets::Proposals;
-use super::passes::{Survey, buffers, losses, streams};
+use super::passes::{Survey, arena, buffers, losses, streams};
 use super::{Program, schedule};
 use crate::comm::control::{Label, Purpose};
 use crate::comm::{CallKind, Issue, Ring, Runtime};
@@ -66,6 +66,8 @@ pub struct Plan<'rt> {
     /// The variables that are fed, and those that can be fetched, by name.
     pub(super) inputs: HashMap<String, usize>,
     pub(super) results: HashMap<String, usize>,
+    /// The variables whose buffers lie in the shared arena.
+    lent: HashSet<usize>,
 }
 
 impl<'rt> Plan<'rt> {
@@ -105,6 +107,7 @@ impl<'rt> Plan<'rt> {
 
         kernels::cuda::preload(&runtime.calc_stream())?;
         make_rings(runtime, program, &lowered.steps)?;
+        let mut lent = HashSet::new();
         if options.optimize {
             losses::fuse(&mut lowered, program, &fetched)?;
             let mut survey = Survey::new(&lowered, runtime);
@@ -114,21 +117,34 @@ impl<'rt> Plan<'rt> {
             let cores = || std::thread::available_parallelism().map_or(1, usize::from);
             let spare_cores = options.spare_cores.unwrap_or_else(|| cores() >= 2 * runtime.size());
             streams::choose(&mut lowered, &survey, runtime, spare_cores);
+            let lenders = arena::lenders(&lowered, &survey, runtime);
             let hosts = buffers::share(&mut lowered, survey, &fetched);
+            for step in lenders.into_iter().map(|index| &lowered.steps[index]) {
+                lent.extend(step.inputs.iter().chain(&step.outputs).flatten().copied());
+            }
             results.values_mut().for_each(|variable| *variable = hosts[*variable]);
             lowered.steps.retain(|step| step.op.is_some());
         } else {
             Proposals::default().agree(runtime)?;
         }
-        let plan =
-            Self { runtime, waits: schedule::waits(&lowered), lowered: Arc::new(lowered), inputs, results };
+        let plan = Self {
+            runtime,
+            waits: schedule::waits(&lowered),
+            lowered: Arc::new(lowered),
+            inputs,
+            results,
+            lent,
+        };
         tracing::debug!("rank {} planned:\n{plan}", runtime.rank());
         Ok(plan)
     }
 
     /// A variable's tensor, still empty. It grows from its allocator when a run first needs that.
-    pub(super) fn new_buffer(&self, _variable: usize) -> Tensor {
-        Tensor::empty(self.runtime.calc_stream().allocator(AllocatorKind::Device))
+    pub(super) fn new_buffer(&self, variable: usize) -> Tensor {
+        Tensor::empty(match self.lent.contains(&variable) {
+            true => self.runtime.shared_allocator(),
+            false => self.runtime.calc_stream().allocator(AllocatorKind::Device),
+        })
     }
 
     /// The variables that must be fed: those read before they are written, or only fetched.
@@ -158,6 +174,9 @@ impl fmt::Display for Plan<'_> {
                 }
                 _ => writeln!(f, "{}", step.site)?,
             }
+        }
+        if !self.lent.is_empty() {
+            writeln!(f, "in the shared arena: {}", self.lent.len())?;
         }
         write!(f, "buffers: {}", buffers.len())
     }

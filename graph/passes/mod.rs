@@ -1,5 +1,6 @@
 //! The rewrites that make a plan faster or smaller. Each keeps a program free of new waits.
 
+pub(super) mod arena;
 pub(super) mod buckets;
 pub(super) mod buffers;
 pub(super) mod losses;
@@ -69,6 +70,11 @@ impl Step {
         matches!(self.ring, Some(RingUse::Calc(_) | RingUse::Comm(_)))
             || self.operator::<GenerateId>().is_some()
             || self.operator::<CommInit>().is_some()
+    }
+
+    /// Whether its ring exists, and has other members.
+    fn has_peers(&self, runtime: &Runtime) -> bool {
+        self.ring.and_then(|ring| runtime.find_ring(ring.id())).is_some_and(|home| home.geometry().1 > 1)
     }
 
     /// Whether it is a collective of ours that does nothing else, and no `Cond` can skip.

@@ -18,9 +18,8 @@ const HANDOVER_BYTES: usize = 1 << 20;
 /// `spare_cores` says whether a comm stream's thread finds a core that no rank computes on.
 pub(in crate::graph) fn choose(lowered: &mut Lowered, survey: &Survey, runtime: &Runtime, spare_cores: bool) {
     let stated: Vec<_> = lowered.steps.iter().map(|step| step.ring).collect();
-    let has_peers = |ring: RingUse| runtime.find_ring(ring.id()).is_some_and(|home| home.geometry().1 > 1);
     for (step, facts) in lowered.steps.iter_mut().zip(&survey.steps) {
-        if let Some(ring) = step.ring.filter(|&ring| step.is_plain_collective(facts) && has_peers(ring)) {
+        if let Some(ring) = step.ring.filter(|_| step.is_plain_collective(facts) && step.has_peers(runtime)) {
             step.ring = Some(RingUse::Comm(ring.id()));
         }
     }

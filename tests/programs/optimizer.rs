@@ -171,6 +171,25 @@ fn run(executor: &mut Executor<'_>, inputs: &[(&str, Tensor)], fetch: &[&str]) -
     fetch.iter().map(|name| executor.fetch(name).unwrap()).collect()
 }
 
+#[test]
+fn large_communicated_tensors_lie_in_the_arena_and_keep_their_bits() {
+    on_ranks(Place::Cpu, 2, |runtime| {
+        let program = "x = relu big; x = c_allreduce_sum x; y = c_allgather x; z = c_allreduce_max a";
+        let mut executors = [true, false].map(|optimize| {
+            let plan = plan(runtime, program, &["y"], PlanOptions::default().optimize(optimize));
+            assert_eq!(plan.to_string().contains("in the shared arena: 2\n"), optimize, "{plan}");
+            Executor::new(plan)
+        });
+        for round in 0..3 {
+            let input =
+                |count| tensor(DType::F32, &[count], |index| noise(2 * round + runtime.rank(), index));
+            let inputs = [("big", input(300_000)), ("a", input(4))];
+            let [optimised, plain] = executors.each_mut().map(|executor| run(executor, &inputs, &["y"]));
+            assert_same(&optimised[0], &plain[0]);
+        }
+    });
+}
+
 on_each_device! {
     #[vendor]
     fn an_optimised_plan_follows_new_shapes(place) {
