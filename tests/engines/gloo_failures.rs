@@ -6,7 +6,11 @@ use std::time::Duration;
 use ringops::{Error, ErrorKind, Reduction, Result, Ring, Runtime, RuntimeOptions};
 
 use crate::on_hosts;
+use crate::support::hosts::Cluster;
 use crate::support::{TIMEOUT, assert_mentions, processes};
+
+/// Long enough to start a job on a busy machine.
+const BRIEF: Duration = Duration::from_secs(5);
 
 fn sum(ring: &Ring<'_>, count: usize) -> Result<()> {
     ring.all_reduce(&mut vec![1_f32; count][..], Reduction::Sum)
@@ -82,7 +86,7 @@ fn a_rank_that_gives_up_is_named_with_its_reason() {
 fn after_its_deadline_a_receive_leaves_the_buffer_alone() {
     let (started, failed, sent) = (Barrier::new(2), Barrier::new(2), Barrier::new(2));
     on_hosts(&[0, 0], |options| {
-        let timeout = if options.rank() == 0 { Duration::from_secs(5) } else { TIMEOUT };
+        let timeout = if options.rank() == 0 { BRIEF } else { TIMEOUT };
         started.wait();
         let runtime = options.engine("gloo").timeout(timeout).start().unwrap();
         let (ring, mut data) = (runtime.world().unwrap(), [runtime.rank() as u8; 64]);
@@ -117,5 +121,23 @@ fn a_rank_that_is_killed_in_a_call_is_named() {
     for (rank, child) in ranks.into_iter().enumerate() {
         let output = child.wait_with_output().unwrap();
         assert_eq!(output.status.success(), rank != 3, "{}", String::from_utf8_lossy(&output.stderr));
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn root_a_firewall_between_the_hosts_is_named_at_the_deadline() {
+    let (cluster, step) = (Cluster::build(&[0, 1]), Barrier::new(2));
+    let outcomes = cluster.run(|options| {
+        let runtime = options.timeout(BRIEF).start();
+        if step.wait().is_leader() {
+            cluster.close_ports();
+        }
+        step.wait();
+        runtime?.world().map(drop)
+    });
+    for cause in outcomes.into_iter().map(Result::unwrap_err) {
+        assert_eq!(cause.kind(), ErrorKind::Timeout);
+        assert_mentions(cause, &["Gloo cannot connect rank", "waits to connect ring 0"]);
     }
 }

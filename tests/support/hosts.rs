@@ -91,10 +91,19 @@ impl Cluster {
 
     /// Has both hosts drop all that comes from the other, without a word.
     pub fn cut(&self) {
+        self.drop_packets("iifname wire");
+    }
+
+    /// The same, but only for new connections, as a firewall does.
+    pub fn close_ports(&self) {
+        self.drop_packets("iifname wire tcp flags == syn");
+    }
+
+    fn drop_packets(&self, matching: &str) {
         for host in 0..self.namespaces.len() {
             self.command(host, "nft add table inet cut");
             self.command(host, "nft add chain inet cut input { type filter hook input priority 0 ; }");
-            self.command(host, "nft add rule inet cut input iifname wire drop");
+            self.command(host, &format!("nft add rule inet cut input {matching} drop"));
         }
     }
 
