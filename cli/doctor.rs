@@ -34,10 +34,13 @@ pub(super) fn examine() -> String {
         ("cuBLAS", cublas::describe()),
         ("launcher", job),
     ];
-    let flag = |flag: Flag| {
-        Flags::from_env().map(|flags| format!("{} = {} ({})", flag.name(), flags.get(flag), flag.help()))
-    };
-    findings.extend(Flag::all().map(|each| ("flag", flag(each))));
+    match Flags::from_env() {
+        Ok(flags) => findings
+            .extend(Flag::all().map(|flag| {
+                ("flag", Ok(format!("{} = {} ({})", flag.name(), flags.get(flag), flag.help())))
+            })),
+        Err(cause) => findings.push(("flag", Err(cause))),
+    }
     findings
         .into_iter()
         .map(|(topic, finding)| format!("{topic:9} {}\n", finding.unwrap_or_else(|cause| cause.to_string())))

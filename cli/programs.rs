@@ -8,7 +8,8 @@ use std::sync::Arc;
 
 use clap::Args;
 
-use crate::error::ensure;
+use crate::error::{ensure, suggestion};
+use crate::graph::format::inputs::split_name;
 use crate::{Program, Registry, Report, Result, Tensor, Verifier};
 
 const PLACEHOLDER: &[u8] = b"{rank}";
@@ -55,9 +56,29 @@ impl Programs {
         Ok((load(&self.program)?, self.startup.as_ref().map(load).transpose()?))
     }
 
-    pub(super) fn load_inputs(&self, program: &Program, rank: usize) -> Result<BTreeMap<String, Tensor>> {
+    /// The paths of the programs, and those of the inputs.
+    pub(super) fn files(&self) -> [Vec<&Path>; 2] {
+        let inputs = self.inputs.iter().map(|path| split_name(path).map_or(&**path, |(_, file)| file));
+        [self.startup.iter().chain([&self.program]).map(PathBuf::as_path).collect(), inputs.collect()]
+    }
+
+    pub(super) fn load_inputs(
+        &self,
+        program: &Program,
+        startup: Option<&Program>,
+        rank: usize,
+    ) -> Result<BTreeMap<String, Tensor>> {
         let mut tensors = BTreeMap::new();
         for path in self.inputs.iter().map(|path| for_rank(path, rank)) {
+            // A file may hold more than is needed, and a pipeline's stages need different inputs.
+            if let Some((name, _)) = split_name(&path).filter(|_| !depends_on_rank(&self.program)) {
+                let known = || startup.into_iter().chain([program]).flat_map(Program::variable_names);
+                ensure!(
+                    known().any(|known| known == name),
+                    "--input names `{name}`, which the program does not have{}",
+                    suggestion(name, known())
+                );
+            }
             for (name, tensor) in program.load_inputs(&path)? {
                 ensure!(
                     !tensors.contains_key(&name),
@@ -91,7 +112,7 @@ impl Programs {
             startup = self.startup.as_ref().map(|path| load(path, rank, startup)).transpose()?;
             if aim == Aim::Check && (rank == 0 || self.inputs.iter().any(|path| depends_on_rank(path))) {
                 specs = self
-                    .load_inputs(&program, rank)?
+                    .load_inputs(&program, startup.as_deref(), rank)?
                     .into_iter()
                     .map(|(name, tensor)| (name, *tensor.spec()))
                     .collect();

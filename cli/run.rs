@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -14,7 +14,7 @@ use super::report::{Message, Reporter};
 use super::{Usage, render};
 use crate::error::ensure;
 use crate::graph::trace::Trace;
-use crate::tensor::file::stage_tensors;
+use crate::tensor::file::{stage_tensors, write_target};
 use crate::{Executor, Place, Plan, PlanOptions, Program, Result, Runtime, Tensor};
 
 /// A run that has taken this long reports its progress, and then every tenth of that.
@@ -53,12 +53,12 @@ impl Run {
         let Some(share) = self.job.ranks_to_launch()? else {
             self.check_output(self.job.options()?.size())?;
             return self.job.be_rank(
-                |rank| self.start_trace(rank),
+                |rank| self.prepare_files(rank),
                 |runtime, reporter| self.run_traced(runtime, reporter),
             );
         };
         self.check_output(share.size)?;
-        share.ranks.clone().try_for_each(|rank| self.start_trace(rank))?;
+        share.ranks.clone().try_for_each(|rank| self.prepare_files(rank))?;
         if !self.no_verify {
             self.programs.verify(share.size, Aim::Run)?;
         }
@@ -75,8 +75,23 @@ impl Run {
         }
     }
 
-    /// Every rank does this before it joins, since another host may not see rank 0's file.
-    fn start_trace(&self, rank: usize) -> Result<()> {
+    /// Checks the files to write before any work is done, and starts the trace. Every rank does
+    /// this before it joins, since another host may not see rank 0's file.
+    fn prepare_files(&self, rank: usize) -> Result<()> {
+        let [programs, inputs] = self.programs.files();
+        let others = programs.iter().chain(&inputs).copied().chain(self.output.as_deref()).collect();
+        // An output may replace an input, as a checkpoint does.
+        for (option, path, kept) in [("--output", &self.output, programs), ("--trace", &self.trace, others)] {
+            let Some(path) = path.as_ref().map(|path| for_rank(path, rank)) else { continue };
+            let target = write_target(&path).map_err(|cause| cause.within(path.display()))?;
+            let is_target =
+                |other: &Path| write_target(&for_rank(other, rank)).is_ok_and(|other| other == target);
+            ensure!(
+                !kept.into_iter().any(is_target),
+                "{option} would overwrite {}, which this command also uses",
+                path.display()
+            );
+        }
         self.trace.as_ref().map_or(Ok(()), |path| Trace::create_file(&for_rank(path, rank)))
     }
 
@@ -109,7 +124,7 @@ impl Run {
         reporter: &mut Reporter,
     ) -> Result<Vec<(String, Tensor)>> {
         let (program, startup) = self.programs.load(runtime.rank())?;
-        let mut inputs = self.programs.load_inputs(&program, runtime.rank())?;
+        let mut inputs = self.programs.load_inputs(&program, startup.as_ref(), runtime.rank())?;
         let mut fetch =
             if self.fetch.is_empty() { program.default_fetch().to_vec() } else { self.fetch.clone() };
         let mut seen = HashSet::new();

@@ -136,8 +136,7 @@ impl Runtime {
     /// Memory on the runtime's place for tensors that are communicated again and again.
     ///
     /// On the CPU, tensors from 32 KiB on lie in an arena that the host's ranks share. A collective
-    /// in which all ranks use such tensors works on them directly, without staging. If it fails, a
-    /// slow peer may still write to its output, so drop that tensor.
+    /// in which all ranks use such tensors works on them directly, without staging.
     pub fn shared_allocator(&self) -> Allocator {
         match self.place() {
             Place::Cpu => Allocator::drawing_on(self.monitor.arena.clone()),

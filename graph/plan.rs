@@ -240,13 +240,18 @@ impl Step {
 }
 
 impl Program {
+    /// With repeats.
+    pub(crate) fn variable_names(&self) -> impl Iterator<Item = &str> {
+        let used = self.ops.iter().flat_map(|op| op.inputs.values().chain(op.outputs.values()).flatten());
+        used.chain(self.variables.keys()).map(String::as_str)
+    }
+
     /// Checks that the program has these variables.
     pub(crate) fn check_fetch(&self, names: &[impl AsRef<str>]) -> Result<()> {
         if names.is_empty() {
             return Ok(());
         }
-        let used = self.ops.iter().flat_map(|op| op.inputs.values().chain(op.outputs.values()).flatten());
-        let known: HashSet<_> = used.chain(self.variables.keys()).map(String::as_str).collect();
+        let known: HashSet<_> = self.variable_names().collect();
         for name in names.iter().map(AsRef::as_ref) {
             ensure!(
                 known.contains(name),

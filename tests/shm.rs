@@ -2,7 +2,11 @@
 
 mod support;
 
-use ringops::{DType, Place, Reduction, Runtime, Tensor};
+use std::io::{BufRead, BufReader};
+use std::time::Duration;
+
+use ringops::{DType, Place, Reduction, Runtime, RuntimeOptions, Tensor};
+use rustix::process::{Pid, Signal, kill_process};
 use support::*;
 
 #[derive(Clone, Copy)]
@@ -124,4 +128,40 @@ fn ranks_that_lend_buffers_of_different_sizes_are_told_so() {
         let cause = runtime.world().unwrap().all_reduce(elements(&mut data), Reduction::Sum).unwrap_err();
         assert_mentions(cause, &["count", "20000", "20001"]);
     });
+}
+
+/// Gathers until that fails, and then spoils its input, as any caller may.
+fn gather_until_failure(options: RuntimeOptions) {
+    const BLOCK: usize = 4 << 20;
+    let runtime = options.timeout(Duration::from_secs(3)).start().unwrap();
+    let round = Round { runtime: &runtime, memory: Memory::Arena, number: 0 };
+    let (mut input, mut output, ring) =
+        (round.buffer(BLOCK), round.buffer(2 * BLOCK), runtime.world().unwrap());
+    let (input, output) = (elements(&mut input), elements(&mut output));
+    let mut calls = 0;
+    while ring.all_gather((&*input, &mut *output)).is_ok() {
+        assert_eq!(
+            [output[BLOCK - 1], output[2 * BLOCK - 1]],
+            [0, 1].map(|rank| round.value(rank, BLOCK - 1))
+        );
+        calls += 1;
+        if calls == 3 {
+            println!("lending");
+        }
+    }
+    input.fill(-1.0);
+}
+
+#[test]
+fn a_rank_that_resumes_after_its_peer_gave_up_gets_no_wrong_result() {
+    let Some(mut ranks) = processes::spawn(2, false, gather_until_failure) else { return };
+    let (mut slow, mut quick) = (ranks.pop().unwrap(), ranks.pop().unwrap());
+    assert!(BufReader::new(slow.stdout.as_mut().unwrap()).lines().any(|line| line.unwrap() == "lending"));
+    // Nearly all of a rank's time goes into copying.
+    std::thread::sleep(Duration::from_millis(20));
+    kill_process(Pid::from_child(&slow), Signal::STOP).unwrap();
+    let gave_up = quick.wait().unwrap();
+    kill_process(Pid::from_child(&slow), Signal::CONT).unwrap();
+    let resumed = slow.wait_with_output().unwrap();
+    assert!(gave_up.success() && resumed.status.success(), "{}", String::from_utf8_lossy(&resumed.stderr));
 }

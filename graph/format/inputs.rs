@@ -49,7 +49,9 @@ impl Program {
     }
 }
 
-fn split_name(argument: &Path) -> Option<(&str, &Path)> {
+/// The parts of a `NAME=FILE.npy`.
+pub(crate) fn split_name(argument: &Path) -> Option<(&str, &Path)> {
+    (extension(argument) == "npy").then_some(())?;
     let mut parts = argument.as_os_str().as_bytes().splitn(2, |&byte| byte == b'=');
     let name = str::from_utf8(parts.next()?).ok().filter(|name| !name.is_empty())?;
     Some((name, Path::new(OsStr::from_bytes(parts.next()?))))

@@ -1,6 +1,6 @@
 //! The files that hold programs and their inputs.
 
-mod inputs;
+pub(crate) mod inputs;
 mod limits;
 mod pir;
 mod program_desc;

@@ -58,12 +58,9 @@ fn stage(path: &Path, tensors: Vec<(&str, TensorView<'_>)>) -> Result<AtomicWrit
         !matches!(extension(path).as_str(), "npz" | "npy" | "pdiparams"),
         "tensors are written as safetensors only; name the file .safetensors"
     );
-    // Committing renames over the target, which would fail on a directory and replace a device.
-    ensure!(!path.as_os_str().as_encoded_bytes().ends_with(b"/"), "it names a directory, not a file");
-    path.metadata().map_or(Ok(()), |target| source::expect_regular(&target))?;
-    let parts = safetensors::lay_out(tensors)?;
+    let (target, parts) = (write_target(path)?, safetensors::lay_out(tensors)?);
     let write = || {
-        let mut file = AtomicWriteFile::open(path)?;
+        let mut file = AtomicWriteFile::open(&target)?;
         let mut writer = BufWriter::new(&mut file);
         parts.iter().try_for_each(|part| writer.write_all(part))?;
         writer.flush()?;
@@ -71,6 +68,17 @@ fn stage(path: &Path, tensors: Vec<(&str, TensorView<'_>)>) -> Result<AtomicWrit
         std::io::Result::Ok(file)
     };
     write().map_err(|cause| Error::io("write it", cause))
+}
+
+/// The regular file, new or not, that writing to `path` should reach: a link's target, not the link.
+pub(crate) fn write_target(path: &Path) -> Result<PathBuf> {
+    ensure!(!path.as_os_str().as_encoded_bytes().ends_with(b"/"), "it names a directory, not a file");
+    let Ok(existing) = path.metadata() else {
+        ensure!(!path.is_symlink(), "it is a link to a file that does not exist");
+        return std::path::absolute(path).map_err(|cause| Error::io("write it", cause));
+    };
+    source::expect_regular(&existing)?;
+    path.canonicalize().map_err(|cause| Error::io("write it", cause))
 }
 
 /// A complete file that has no name yet, and vanishes with this value or its process.

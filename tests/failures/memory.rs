@@ -65,6 +65,23 @@ fn a_256_mib_all_reduce() {
 }
 
 #[test]
+#[ignore = "takes 4 GiB"]
+fn slow_a_1_gib_all_reduce_takes_little_beside_its_tensors() {
+    processes::run(2, false, |options: RuntimeOptions| {
+        let runtime = options.timeout(TIMEOUT).start().unwrap();
+        let input: Vec<i32> = (0..256 << 20).map(|index| index << runtime.rank()).collect();
+        let mut output = vec![0; input.len()];
+        runtime.world().unwrap().all_reduce((&input[..], &mut output[..]), Reduction::Sum).unwrap();
+        assert!(output.into_iter().eq((0..256 << 20).map(|index| 3 * index)));
+        let status = fs::read_to_string("/proc/self/status").unwrap();
+        let peak = status.split_whitespace().skip_while(|&word| word != "VmHWM:").nth(1).unwrap();
+        let beside = peak.parse::<i64>().unwrap() - (2 << 20);
+        println!("rank {}: {beside} KiB beside the tensors", runtime.rank());
+        assert!(beside <= 16 << 10);
+    });
+}
+
+#[test]
 #[ignore = "needs root"]
 fn root_a_small_or_full_dev_shm_does_not_matter() {
     for fill in ["true", "fallocate -l 64M /dev/shm/filler"] {

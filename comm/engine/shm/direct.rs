@@ -6,7 +6,7 @@
 use super::choice::streams_output;
 use super::copy::{deliver, finish_deliveries, start_delivery};
 use super::layout::{LINE, Layout};
-use super::loans::Lent;
+use super::loans::{self, Lent};
 use super::meeting::{Meeting, Piece};
 use super::reducer::Reducer;
 use crate::comm::control::Steps;
@@ -35,7 +35,7 @@ impl Direct<'_> {
     }
 
     fn end_loans(self) -> Result<()> {
-        self.meeting.synchronize(self.steps.take(1))
+        loans::end(self.meeting, self.steps)
     }
 
     pub(super) fn reduce(self, buffers: &Buffers, reducer: Reducer, root: Option<usize>) -> Result<()> {

@@ -1,6 +1,6 @@
 //! Where a ring's slots lie in its shared region.
 //!
-//! After the bell and a word for the loans come each rank's slots for collectives, then a channel for each ordered pair of
+//! After the bell and two words for the loans come each rank's slots for collectives, then a channel for each ordered pair of
 //! ranks: a receipt and its slots. A part takes memory from its first use.
 
 use std::sync::Arc;
@@ -73,6 +73,11 @@ impl Layout {
     /// The step at which a rank first had buffers to lend, or 0.
     pub(super) fn first_offer(&self) -> &AtomicU64 {
         self.region.at(FIRST_OFFER_OFFSET)
+    }
+
+    /// Not 0 once a rank has taken its buffers back before the end of a call.
+    pub(super) fn recalled(&self) -> &AtomicU64 {
+        self.region.at(FIRST_OFFER_OFFSET + size_of::<u64>())
     }
 
     #[inline]

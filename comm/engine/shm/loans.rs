@@ -1,6 +1,7 @@
 //! Ranks lend each other buffers that lie in their arenas, for the length of one call.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::fence;
 
 use super::layout::Layout;
 use super::meeting::Meeting;
@@ -26,7 +27,7 @@ pub(super) struct Loans {
 
 impl Loans {
     /// Every rank's buffers, if all can lend theirs. The input has `bytes[0]`, the output
-    /// `bytes[1]`, and a size of 0 keeps a buffer private. The borrower ends the loan with a step.
+    /// `bytes[1]`, and a size of 0 keeps a buffer private. A call then finishes with [`end`].
     ///
     /// Finding out takes a step, which a ring is spared until after a rank has first had such buffers.
     pub(super) fn borrow(
@@ -90,4 +91,24 @@ impl Loans {
         }
         Ok(self.chunks[index].1.range(location.offset, bytes) as u64)
     }
+}
+
+/// Returns once no rank uses another's buffers any more, if all stayed lent for that long.
+pub(super) fn end(meeting: Meeting<'_>, steps: &mut Steps) -> Result<()> {
+    // With the fence in `recall`: if we worked on buffers that had been taken back, we see that.
+    fence(SeqCst);
+    if meeting.layout.recalled().load(Relaxed) != 0 {
+        // The lender is failing the ring, and this wait ends with its error.
+        return meeting.call.wait(|| Ok(false));
+    }
+    meeting.synchronize(steps.take(1))
+}
+
+/// Takes this rank's buffers back after a failure, while a slow peer may still be working on them.
+/// `output_bytes` is 0 unless the output was lent.
+#[cold]
+pub(super) fn recall(meeting: Meeting<'_>, own: Lent, output_bytes: usize) {
+    meeting.layout.recalled().store(1, Relaxed);
+    fence(SeqCst);
+    meeting.call.monitor.arena.withdraw(own.output, output_bytes);
 }

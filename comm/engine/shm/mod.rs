@@ -96,12 +96,13 @@ impl ShmEngine {
         let [input_bytes, output_bytes] = blocks.map(|blocks| blocks * buffers.bytes());
         self.staged(call)?;
         let (steps, meeting) = (&mut self.steps, Meeting { layout: &self.layout, call });
-        if choice::prefers_loans(input_bytes.max(output_bytes), self.layout.size) {
-            let own = Lent { input: buffers.input, output: buffers.output };
-            let bytes = [input_bytes, if push { output_bytes } else { 0 }];
-            if let Some(lent) = self.loans.borrow(meeting, steps, own, bytes)? {
-                return body(Route::Direct(Direct { steps, meeting, lent }));
-            }
+        let own = Lent { input: buffers.input, output: buffers.output };
+        let bytes = [input_bytes, if push { output_bytes } else { 0 }];
+        let recall = |_: &_| loans::recall(meeting, own, bytes[1]);
+        if choice::prefers_loans(input_bytes.max(output_bytes), self.layout.size)
+            && let Some(lent) = self.loans.borrow(meeting, steps, own, bytes).inspect_err(recall)?
+        {
+            return body(Route::Direct(Direct { steps, meeting, lent })).inspect_err(recall);
         }
         body(Route::Staged(Staged { steps, meeting }))
     }

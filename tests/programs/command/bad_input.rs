@@ -59,7 +59,17 @@ fn bad_files_and_options() {
         folder.write(&format!("cut.{extension}"), &bytes[..bytes.len() - 9]);
     }
     folder.write("syntax.toml", "version = 1\n[[op]\n");
-    let cases: [(&str, &[&str]); 10] = [
+    let cases: [(&str, &[&str]); 14] = [
+        (
+            "sum.toml --fetch y --input X=fixtures/arrays/plain.npy",
+            &["--input names `X`", "did you mean `x`?"],
+        ),
+        ("sum.toml --fetch y --input in.safetensors --trace ./sum.toml", &["--trace would overwrite"]),
+        (
+            "sum.toml --fetch y --input in.safetensors --trace out{rank}.safetensors",
+            &["--trace would overwrite"],
+        ),
+        ("sum.toml --fetch y --input in.safetensors --trace /dev/null", &["not a regular file"]),
         ("absent.toml", &["absent.toml", "No such file"]),
         ("syntax.toml", &["syntax.toml", "line 2"]),
         ("cut.pdmodel", &["cut.pdmodel"]),
@@ -77,6 +87,17 @@ fn bad_files_and_options() {
     cases.into_iter().for_each(|(arguments, parts)| assert_refused(&folder, arguments, parts));
     let unreadable_flag = Folder { unified: "yes", ..folder };
     assert_refused(&unreadable_flag, "sum.toml --fetch y", &["FLAGS_dynamic_static_unified_comm", "yes"]);
+}
+
+#[test]
+fn an_output_goes_through_a_link_and_never_over_the_program() {
+    let (folder, run) = (folder(), "run sum.toml --fetch y --input in.safetensors --output");
+    std::os::unix::fs::symlink("target.safetensors", folder.path("link")).unwrap();
+    folder.fail(1, &format!("{run} link"), &["a link to a file that does not exist"]);
+    folder.write("target.safetensors", "old");
+    folder.succeed(&format!("{run} link"));
+    assert!(folder.path("link").is_symlink() && folder.tensors("target.safetensors").contains_key("y"));
+    folder.fail(1, &format!("{run} sum.toml"), &["--output would overwrite sum.toml"]);
 }
 
 #[test]
