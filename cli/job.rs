@@ -37,8 +37,8 @@ pub(super) struct Job {
     /// Where tensors live; a host's ranks take its GPUs in turn
     #[arg(long, value_enum, default_value_t = DeviceKind::Cpu)]
     pub(super) device: DeviceKind,
-    /// What moves the data: shm, gloo or nccl [default: on cpu, shm within a host and gloo between
-    /// hosts; on cuda, nccl]
+    /// What moves the data: shm, gloo, nccl or peer [default: on cpu, shm within a host and gloo
+    /// between hosts; on cuda, peer if all ranks share one GPU, and else nccl]
     #[arg(long, value_name = "NAME")]
     engine: Option<String>,
     /// How long any wait may go without progress [default: 300]

@@ -10,7 +10,7 @@ use super::control::{
     Subject,
 };
 use super::engine::rank_order::RankOrder;
-use super::engine::{Backend, Call, Engine, Transfer};
+use super::engine::{Backend, Call, Engine, Interrupter, Transfer};
 use crate::device::{Stream, lock};
 use crate::error::{Result, ensure, error};
 
@@ -20,7 +20,14 @@ pub(crate) struct Communicator {
     /// The calc stream of the ring's place.
     pub(super) calc: Stream,
     spans_hosts: bool,
-    state: Arc<Mutex<State>>,
+    shared: Arc<Shared>,
+}
+
+/// What the monitor's threads reach too.
+struct Shared {
+    state: Mutex<State>,
+    /// Frees a thread that holds `state` and is stuck in the device's driver, behind a full stream.
+    interrupter: Option<Interrupter>,
 }
 
 struct State {
@@ -31,13 +38,14 @@ struct State {
     last_stream: Option<Stream>,
 }
 
-impl Abortable for Mutex<State> {
+impl Abortable for Shared {
     fn poll(&self) -> Result<()> {
-        self.try_lock().ok().and_then(|mut state| Some(state.engine.as_mut()?.poll())).unwrap_or(Ok(()))
+        self.state.try_lock().ok().and_then(|mut state| Some(state.engine.as_mut()?.poll())).unwrap_or(Ok(()))
     }
 
     fn abort(&self) {
-        let engine = lock(self).engine.take();
+        self.interrupter.iter().for_each(|interrupt| interrupt());
+        let engine = lock(&self.state).engine.take();
         engine.into_iter().for_each(|mut engine| engine.abort());
     }
 }
@@ -119,11 +127,13 @@ impl Communicator {
         if in_rank_order != 0 {
             engine = engine.and_then(|engine| RankOrder::impose(engine, &call, position, size));
         }
-        let engine = Some(engine.map_err(|cause| monitor.blame(&control, cause))?);
-        let state = Arc::new(Mutex::new(State { engine, calls: 0, last_stream: None }));
-        let _ = control.engine.set(Arc::downgrade(&state) as Weak<dyn Abortable>);
+        let engine = engine.map_err(|cause| monitor.blame(&control, cause))?;
+        let interrupter = engine.interrupter();
+        let state = Mutex::new(State { engine: Some(engine), calls: 0, last_stream: None });
+        let shared = Arc::new(Shared { state, interrupter });
+        let _ = control.engine.set(Arc::downgrade(&shared) as Weak<dyn Abortable>);
         let spans_hosts = joined().any(|rank| !monitor.board.is_local(rank));
-        Ok(Self { control, monitor: Arc::clone(monitor), calc, spans_hosts, state })
+        Ok(Self { control, monitor: Arc::clone(monitor), calc, spans_hosts, shared })
     }
 
     /// Posts a call and has the engine run it. On a device it is only queued.
@@ -135,7 +145,7 @@ impl Communicator {
         run: impl FnOnce(&mut dyn Engine, &Call<'_>) -> Result<()>,
     ) -> Result<()> {
         let (control, monitor, stream) = (&self.control, &self.monitor, origin.stream);
-        let mut state = lock(&self.state);
+        let mut state = lock(&self.shared.state);
         control.check()?;
         let State { engine: Some(engine), calls, last_stream } = &mut *state else {
             return Err(error!(Invalid, "{} was aborted", control.name));
@@ -223,12 +233,13 @@ pub(super) fn check_position(monitor: &Monitor, position: usize, size: usize) ->
 impl Drop for Communicator {
     fn drop(&mut self) {
         if self.calc.device().is_some() {
-            let last_stream = lock(&self.state).last_stream.take();
+            let last_stream = lock(&self.shared.state).last_stream.take();
             let healthy = self.control.check().is_ok()
                 && last_stream.is_none_or(|stream| self.monitor.synchronize(&stream).is_ok());
             // Ending an engine can wait for its peers, which may drop their rings in another order.
-            let state = Arc::clone(&self.state);
-            self.monitor.reap(move || if healthy { drop(lock(&state).engine.take()) } else { state.abort() });
+            let shared = Arc::clone(&self.shared);
+            self.monitor
+                .reap(move || if healthy { drop(lock(&shared.state).engine.take()) } else { shared.abort() });
         }
         self.control.close();
     }

@@ -6,8 +6,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::control::Board;
+use super::control::Monitor;
 use super::engine::nccl::NcclBackend;
+use super::engine::peer::PeerBackend;
 use super::engine::shm::ShmBackend;
 use super::engine::spanning::{self, SharedStore, SpanningBackend};
 use super::store::{Seat, join};
@@ -16,6 +17,9 @@ use crate::device::cuda::{CudaDevice, gpu_count};
 use crate::device::{Device, Place, Stream};
 use crate::error::{Result, ensure, error, list};
 use crate::flags::{Flag, Flags};
+
+/// Stands for the engine that suits where the ranks turn out to be.
+const GPU_DEFAULT: &str = "peer or nccl";
 
 type OpenDevice = dyn Fn(u32) -> Result<Arc<dyn Device>> + Send + Sync;
 
@@ -107,8 +111,8 @@ impl RuntimeOptions {
     }
 
     /// The engine's name. On the CPU the default is `shm` within a host and `gloo` between hosts,
-    /// and naming either uses it alone. On a GPU it is `nccl`, and on another vendor's device the
-    /// engine that has the device's name.
+    /// and naming either uses it alone. On a GPU it is `peer` if the ranks are separate processes
+    /// on the same one, and else `nccl`. On another vendor's device it has the device's name.
     #[must_use]
     pub fn engine(mut self, name: impl Into<String>) -> Self {
         self.engine = Some(name.into());
@@ -158,22 +162,22 @@ impl RuntimeOptions {
         let opened = self
             .devices
             .open(self.place)
-            .and_then(|calc| Ok((calc, self.backend(&monitor.board, store.clone())?)));
-        let (calc, backend) = opened.inspect_err(|cause| monitor.abort(cause))?;
+            .and_then(|calc| Ok((self.backend(&monitor, store.clone(), &calc)?, calc)));
+        let (backend, calc) = opened.inspect_err(|cause| monitor.abort(cause))?;
         Ok(Runtime::assemble(monitor, store, flags, backend, self.devices, calc))
     }
 
     fn engine_name(&self) -> &str {
         self.engine.as_deref().unwrap_or(match self.place {
             Place::Cpu => "shm",
-            Place::Cuda(_) => "nccl",
+            Place::Cuda(_) => GPU_DEFAULT,
             Place::Custom(name, _) => name,
         })
     }
 
-    fn backend(&self, board: &Board, store: SharedStore) -> Result<Arc<dyn Backend>> {
-        const BUILT_IN: [&str; 3] = ["shm", "gloo", "nccl"];
-        let (engine, hosts) = (self.engine_name(), &board.hosts);
+    fn backend(&self, monitor: &Monitor, store: SharedStore, calc: &Stream) -> Result<Arc<dyn Backend>> {
+        const BUILT_IN: [&str; 4] = ["shm", "gloo", "nccl", "peer"];
+        let (engine, board, hosts) = (self.engine_name(), &monitor.board, &monitor.board.hosts);
         if let Some(registered) = self.engines.get(engine) {
             return Ok(Arc::clone(registered));
         }
@@ -193,6 +197,16 @@ impl RuntimeOptions {
                 Arc::new(SpanningBackend::new(None, Ok(spanning::gloo(hosts.address)?), store, board.rank))
             }
             ("nccl", Place::Cuda(_)) => Arc::new(NcclBackend::open()?),
+            ("peer" | GPU_DEFAULT, Place::Cuda(_)) => match PeerBackend::open(monitor, &*store, calc)? {
+                Ok(peer) => Arc::new(peer),
+                Err(_) if engine == GPU_DEFAULT => Arc::new(NcclBackend::open()?),
+                Err(obstacle) => {
+                    return Err(error!(
+                        Invalid,
+                        "the peer engine needs separate processes on one GPU, but {obstacle}"
+                    ));
+                }
+            },
             _ => {
                 ensure!(!BUILT_IN.contains(&engine), "the {engine} engine does not run on {}", self.place);
                 let known = list(BUILT_IN.into_iter().chain(self.engines.keys().map(String::as_str)));

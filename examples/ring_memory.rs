@@ -1,6 +1,6 @@
 //! Prints the memory that each rank takes for 1, 8 and 32 rings, unused and used.
 //!
-//! `ring_memory [cpu|cuda] [RANKS]` starts new ranks for each row. With `cuda` they share GPU 0,
+//! `ring_memory [cpu|cuda] [RANKS] [ENGINE]` starts new ranks for each row. With `cuda` they share GPU 0,
 //! which nothing else should be using.
 
 #[path = "../tests/support/footprint.rs"]
@@ -26,7 +26,9 @@ fn main() -> Result<()> {
         Some(other) => bail!("the device is cpu or cuda, not `{other}`"),
     };
     if let Ok(rings) = env::var(RINGS_VARIABLE) {
-        return run_rank(&RuntimeOptions::from_env()?.place(place).start()?, rings.parse()?);
+        let options =
+            env::args().nth(3).into_iter().fold(RuntimeOptions::from_env()?, RuntimeOptions::engine);
+        return run_rank(&options.place(place).start()?, rings.parse()?);
     }
     let size = env::args().nth(2).map_or(Ok(2), |size| size.parse()).context("the number of ranks")?;
     RuntimeOptions::local_job(size)?;

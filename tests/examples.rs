@@ -47,7 +47,8 @@ impl Run {
                 .current_dir(ROOT)
                 .env("FLAGS_dynamic_static_unified_comm", unified)
                 .args(&self.0)
-                .args(["--device", if place == Place::Cpu { "cpu" } else { "cuda" }, "--output"])
+                .args(support::place_arguments(place).split(' '))
+                .arg("--output")
                 .arg(folder.path().join("{rank}.safetensors"))
                 .output()
                 .unwrap();

@@ -88,6 +88,11 @@ impl Identity {
         let namespace = std::fs::metadata("/proc/self/ns/pid").map_or(0, |link| link.ino());
         Self { pid: getpid().as_raw_pid() as u32, namespace }
     }
+
+    /// They differ between any two processes of a host.
+    pub(crate) fn words(self) -> [u64; 2] {
+        [self.pid.into(), self.namespace]
+    }
 }
 
 #[repr(C)]

@@ -68,6 +68,10 @@ impl Flights {
         holds(&self.held, stream, ticket)
     }
 
+    pub(super) fn len(&self) -> usize {
+        self.entries.len()
+    }
+
     pub(super) fn is_empty(&self) -> bool {
         self.entries.is_empty()
     }

@@ -72,6 +72,11 @@ impl Monitor {
         Ok(())
     }
 
+    /// How many calls on a device, and waits for them, are not yet known to be done.
+    pub(crate) fn flights(&self) -> usize {
+        lock(&self.devices.state).flights.len()
+    }
+
     /// Retires the calls that are done. If one cannot finish, abandons them all.
     pub(super) fn supervise(&self) {
         let rings = lock(&self.devices.state).flights.rings();

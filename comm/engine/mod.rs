@@ -3,6 +3,7 @@
 #[cfg(feature = "gloo")]
 mod gloo;
 pub(crate) mod nccl;
+pub(crate) mod peer;
 pub(super) mod rank_order;
 pub(crate) mod shm;
 pub(crate) mod spanning;
@@ -78,6 +79,12 @@ pub trait Engine: Send {
     /// Makes queued work end without its peers. No other method is called afterwards.
     fn abort(&mut self);
 
+    /// What makes queued work end while a thread is inside the engine, if it can be stuck there.
+    #[doc(hidden)]
+    fn interrupter(&self) -> Option<Interrupter> {
+        None
+    }
+
     /// Whether its reductions take the ranks' inputs in order and round once. If not,
     /// `FLAGS_deterministic_reduce` has them done through [`Engine::exchange`] instead.
     fn reduces_in_rank_order(&self) -> bool {
@@ -90,6 +97,8 @@ pub trait Engine: Send {
         false
     }
 }
+
+pub(super) type Interrupter = Box<dyn Fn() + Send + Sync>;
 
 /// The data of a collective.
 #[derive(Clone, Copy, Debug)]

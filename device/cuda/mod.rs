@@ -6,6 +6,7 @@ mod gpu;
 pub(crate) mod library;
 mod modules;
 pub(crate) mod nvrtc;
+mod sharing;
 mod status;
 mod stream;
 
@@ -13,5 +14,6 @@ pub(crate) use driver::{Pinned, gpu_count, gpu_name};
 pub(crate) use gpu::CudaDevice;
 pub(crate) use modules::{Argument, Grid, Kernel};
 pub(crate) use nvrtc::Source;
+pub(crate) use sharing::{Registered, SharedMemory, WordOperation};
 pub(crate) use status::{Describe, Fault};
 pub(crate) use stream::{CudaEvent, CudaStream};

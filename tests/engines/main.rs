@@ -9,7 +9,7 @@ mod collectives;
 mod gloo;
 #[cfg(feature = "gloo")]
 mod gloo_failures;
-mod nccl;
+mod shared_gpu;
 
 use ringops::RuntimeOptions;
 use support::hosts::Cluster;

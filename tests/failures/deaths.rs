@@ -10,7 +10,7 @@ use rustix::process::Signal;
 
 use crate::assert_fails;
 use crate::puppets::{Puppets, await_cue, has_joined, say, send_signal, wait_until};
-use crate::support::{TIMEOUT, noise, tensor, with_flag};
+use crate::support::{TIMEOUT, noise, tensor, with_flag, with_place};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Phase {
@@ -64,7 +64,8 @@ impl Story {
         if options.rank() == self.victim {
             thread::spawn(move || self.meet_fate());
         }
-        let runtime = with_flag(options, self.unified).place(self.place).timeout(self.timeout()).start();
+        let runtime =
+            with_place(with_flag(options, self.unified), self.place).timeout(self.timeout()).start();
         let outcome = runtime.as_ref().map_err(Clone::clone).and_then(|runtime| self.work(runtime));
         say((outcome.unwrap_err(), SystemTime::now()));
         drop(runtime);

@@ -62,6 +62,22 @@ pub fn is_gpu(place: Place) -> bool {
     matches!(place, Place::Cuda(_))
 }
 
+/// On a GPU, the engine that `RINGOPS_TEST_ENGINE` names. Without it the ranks, which share the
+/// GPU, get the peer engine.
+fn gpu_engine(place: Place) -> Option<String> {
+    std::env::var("RINGOPS_TEST_ENGINE").ok().filter(|_| is_gpu(place))
+}
+
+pub fn with_place(options: RuntimeOptions, place: Place) -> RuntimeOptions {
+    gpu_engine(place).into_iter().fold(options.place(place), RuntimeOptions::engine)
+}
+
+/// What [`with_place`] does, on the command line.
+pub fn place_arguments(place: Place) -> String {
+    let engine = gpu_engine(place).map(|name| format!(" --engine {name}")).unwrap_or_default();
+    format!("--device {}{engine}", if is_gpu(place) { "cuda" } else { "cpu" })
+}
+
 pub fn with_flag(options: RuntimeOptions, unified: bool) -> RuntimeOptions {
     options.flags(Flags::default().with(UNIFIED, unified)).timeout(TIMEOUT)
 }
@@ -84,7 +100,7 @@ pub fn on_bare_ranks(place: Place, size: usize, body: impl Fn(&Runtime) + Sync) 
     let rank = |options: RuntimeOptions| {
         let options = vendor::register(options, &fabric);
         for unified in [true, false] {
-            body(&with_flag(options.clone(), unified).place(place).start().unwrap());
+            body(&with_place(with_flag(options.clone(), unified), place).start().unwrap());
         }
     };
     if !is_gpu(place) || size == 1 {

@@ -20,8 +20,8 @@ fn with_inputs(folder: Folder) -> Folder {
 }
 
 fn run(folder: &Folder, place: Place, arguments: &str) -> [crate::job::Tensors; 2] {
-    let device = if place == Place::Cpu { "cpu" } else { "cuda" };
-    folder.expect(0, &format!("run {arguments} --device {device} --output out{{rank}}.safetensors"));
+    let place = crate::support::place_arguments(place);
+    folder.expect(0, &format!("run {arguments} {place} --output out{{rank}}.safetensors"));
     ["out0.safetensors", "out1.safetensors"].map(|name| folder.tensors(name))
 }
 

@@ -1,0 +1,171 @@
+//! Processes that share a GPU, on the peer engine and on NCCL.
+
+use std::os::unix::process::parent_id;
+
+use ringops::{DType, ErrorKind, Place, Reduction, Runtime, RuntimeOptions, Task, Tensor};
+
+use crate::collectives::{Comparison, deterministic, random, special};
+use crate::support::{TIMEOUT, assert_mentions, assert_same, on_threads, processes, tensor};
+
+/// Of f32: several slots and a part of one.
+const MANY: usize = 3_500_001;
+
+fn on_gpu(options: RuntimeOptions, engine: &str) -> RuntimeOptions {
+    options.timeout(TIMEOUT).place(Place::Cuda(0)).engine(engine)
+}
+
+/// `name` keeps apart the tests that run side by side.
+fn compare(name: &str, sizes: &[usize], choose: fn(RuntimeOptions) -> RuntimeOptions, body: fn(&Comparison)) {
+    for &size in sizes {
+        processes::run(size, true, |options| {
+            let job = format!("reference-{}-{name}-{size}", parent_id());
+            let rings = Comparison::start(choose(options), &job);
+            body(&rings);
+            rings.tested.finish().unwrap();
+        });
+    }
+}
+
+fn on_peers(size: usize, body: fn(&Runtime)) {
+    processes::run(size, true, |options| {
+        let runtime = on_gpu(options, "peer").start().unwrap();
+        body(&runtime);
+        runtime.finish().unwrap();
+    });
+}
+
+fn message(rank: usize) -> Tensor {
+    tensor(DType::F32, &[MANY], |index| random(rank, index))
+}
+
+fn check_reductions(rings: &Comparison) {
+    for count in [0, 1, 1000, 300_001] {
+        for dtype in [DType::BF16, DType::F32] {
+            rings.check_reductions(dtype, count, Reduction::Sum, random);
+        }
+    }
+    rings.check_every_reduction(1001, random);
+    rings.check_every_reduction(1001, special);
+    // More than the staging memory holds.
+    rings.check_reductions(DType::F64, 9_000_001, Reduction::Sum, random);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_reductions_on_nccl_have_the_bits_of_shm_under_the_flag() {
+    // Two ranks swap all their data; three cut it into shares.
+    compare("nccl", &[2, 3], |options| on_gpu(deterministic(options), "nccl"), check_reductions);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_reductions_on_peer_have_the_bits_of_shm() {
+    compare("peer", &[1, 2, 3, 4], |options| on_gpu(options, "peer"), check_reductions);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_peer_moves_blocks_of_any_size_and_alignment() {
+    let check = |rings: &Comparison| {
+        let (rank, size) = (rings.shm.rank(), rings.shm.size());
+        for (dtype, block) in
+            [(DType::U8, 1), (DType::U8, (4 << 20) + 3), (DType::F32, MANY), (DType::I64, 1 << 19)]
+        {
+            let all = tensor(dtype, &[size * block], |index| random(rank, index).abs());
+            let (one, root) = (all.view().partial(1, block).unwrap(), block % size);
+            rings.check("all_gather", dtype, size * block, &|ring, out| ring.all_gather((one, out)).unwrap());
+            rings.check("all_to_all", dtype, size * block, &|ring, out| ring.all_to_all(&all, out).unwrap());
+            rings.check("broadcast", dtype, block, &|ring, out| ring.broadcast((one, out), root).unwrap());
+            rings.check("scatter", dtype, block, &|ring, out| ring.scatter(&all, out, root).unwrap());
+        }
+    };
+    compare("moves", &[2, 3], |options| on_gpu(options, "peer"), check);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_peer_runs_an_exchange_whose_peers_take_its_parts_in_any_order() {
+    on_peers(3, |runtime| {
+        let (ring, rank) = (runtime.world().unwrap(), runtime.rank());
+        let own = message(rank);
+        for (first, second, sends_first) in [(1, 2, true), (2, 1, true), (1, 2, false), (2, 1, false)] {
+            let mut got = [(); 2].map(|()| Tensor::zeros(DType::F32, &[MANY]).unwrap());
+            if rank == 0 {
+                let mut exchange = ring.exchange();
+                for (peer, got) in (1..).zip(&mut got) {
+                    exchange.send(&own, peer).unwrap().recv(got, peer).unwrap();
+                }
+                exchange.run().unwrap();
+                drop(exchange);
+                (1..).zip(&got).for_each(|(peer, got)| assert_same(got, &message(peer)));
+                continue;
+            }
+            if rank == second {
+                ring.recv(&mut [0_u8][..], first).unwrap();
+            }
+            for sends in [sends_first, !sends_first] {
+                if sends { ring.send(&own, 0) } else { ring.recv(&mut got[0], 0) }.unwrap();
+            }
+            if rank == first {
+                ring.send(&[0_u8][..], second).unwrap();
+            }
+            assert_same(&got[0], &message(0));
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_peer_sends_wait_in_the_background_while_other_rings_come_and_go() {
+    on_peers(2, |runtime| {
+        let (rank, peer) = (runtime.rank(), 1 - runtime.rank());
+        let from = [(); 2].map(|()| runtime.new_group(&[0, 1]).unwrap());
+        let batches = [0, 2, 4].map(|step| runtime.upload(&message(rank + step)).unwrap());
+        let sends = batches.map(|batch| from[rank].send(batch, peer).unwrap());
+        for ring_id in 100..103 {
+            runtime.create_ring(ring_id, &[0, 1]).unwrap();
+            let mut sum = [ring_id as i32 + rank as i32];
+            runtime.ring(ring_id).unwrap().all_reduce(&mut sum[..], Reduction::Sum).unwrap();
+            assert_eq!(sum, [2 * ring_id as i32 + 1]);
+            runtime.destroy_ring(ring_id);
+        }
+        assert!(!sends[0].is_done().unwrap());
+        runtime.world().unwrap().barrier().unwrap();
+        for step in [0, 2, 4] {
+            let received = from[peer].recv(DType::F32, &[MANY], peer).and_then(Task::wait).unwrap();
+            assert_same(&runtime.download(&received).unwrap(), &message(peer + step));
+        }
+        sends.into_iter().for_each(|send| drop(send.wait().unwrap()));
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_peer_keeps_the_deadline_while_a_full_stream_blocks_the_host() {
+    processes::run(2, true, |options| {
+        let runtime = on_gpu(options, "peer").timeout(TIMEOUT / 6).start().unwrap();
+        let group = runtime.new_group(&[0, 1]).unwrap();
+        if runtime.rank() == 0 {
+            let cause = group.recv(DType::U8, &[4 << 30], 1).and_then(Task::wait).unwrap_err();
+            assert_eq!(cause.kind(), ErrorKind::Timeout, "{cause}");
+            assert_mentions(cause, &["rank 1"]);
+            runtime.store().set("over", &[]).unwrap();
+        }
+        let is_over = |_| runtime.store().get("over", TIMEOUT / 1000).unwrap().is_some();
+        assert!((0..1000).any(is_over));
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_peer_is_refused_to_threads() {
+    for cause in on_threads(2, |options| on_gpu(options, "peer").start().map(drop)) {
+        assert_mentions(cause.unwrap_err(), &["the peer engine needs", "ranks 0 and 1 are threads"]);
+    }
+}
+
+#[test]
+fn peer_is_refused_on_the_cpu() {
+    let cause = on_threads(1, |options| options.engine("peer").start().map(drop)).remove(0);
+    assert_mentions(cause.unwrap_err(), &["the peer engine does not run on cpu"]);
+}
