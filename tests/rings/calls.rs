@@ -57,7 +57,7 @@ fn bad_arguments_leave_the_ring_usable() {
             (ring.send(&x[..], 2), "the peer is 2"),
             (ring.send(&x[..], rank), "must pair up"),
             (ring.all_gather((&x[..], &mut y[..])), "an output of 6 int32"),
-            (ring.all_reduce((&x[..], &mut [0.0_f32; 3][..]), Reduction::Sum), "not float32[3]"),
+            (ring.all_reduce((&x[..], &mut [0.0_f32; 3][..]), Reduction::Sum), "not 3 float32"),
             (ring.all_to_all(&x[..], &mut y[..]), "2 equal blocks"),
             (crowded.run(), "at most 256"),
         ] {
