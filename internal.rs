@@ -4,9 +4,10 @@ use std::net::{IpAddr, TcpStream};
 use std::time::Duration;
 
 use crate::comm::store::{COUNT_VARIABLES, JOB_VARIABLE, Seat, rendezvous};
+use crate::device::cuda::CudaDevice;
 use crate::error::list;
 pub use crate::kernels::cpu::reduce::reduce_slices;
-use crate::{OpDef, Program, Registry, Result, RuntimeOptions};
+use crate::{OpDef, Program, Registry, Result, Runtime, RuntimeOptions};
 
 /// Reads a program as [`Program::load`] would from a file with this extension and these contents.
 pub fn parse_program(extension: &str, bytes: &[u8]) -> Result<Program> {
@@ -27,6 +28,11 @@ pub fn rank_environment(
         variables.extend(crate::comm::engine::nccl::shared_gpu_environment(job, rank));
     }
     variables
+}
+
+/// How often a rank has allocated on its GPU, or copied between that and the host.
+pub fn gpu_host_steps(runtime: &Runtime) -> u64 {
+    runtime.calc_stream().device().and_then(CudaDevice::of).map_or(0, CudaDevice::host_steps)
 }
 
 /// A job name that no other job has.

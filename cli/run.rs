@@ -41,7 +41,7 @@ pub(super) struct Run {
     /// Skip the check of all ranks' programs that --nproc makes first
     #[arg(long)]
     no_verify: bool,
-    /// Run every operator as written: no buckets, fused losses, moved streams or shared buffers
+    /// Run every operator as written: no buckets, fused losses, moved streams, shared buffers or replay
     #[arg(long)]
     no_optimize: bool,
 }

@@ -136,6 +136,11 @@ impl Communicator {
         Ok(Self { control, monitor: Arc::clone(monitor), calc, spans_hosts, shared })
     }
 
+    /// Whether a CUDA graph can repeat its calls. Peers would miss their signatures.
+    pub(crate) fn is_recordable(&self) -> bool {
+        self.control.size == 1 && self.control.check().is_ok()
+    }
+
     /// Posts a call and has the engine run it. On a device it is only queued.
     #[inline(always)]
     pub(super) fn submit(

@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex, RwLock};
 
 use super::Plan;
 use super::lower::{Lowered, Slot, Step};
+use super::replay::Replay;
 use super::step::{Cell, Layout};
 use super::trace::Trace;
 use crate::comm::Home;
@@ -31,6 +32,7 @@ use crate::tensor::{Tensor, TensorSpec, TensorView};
 /// ```
 pub struct Executor<'rt> {
     plan: Plan<'rt>,
+    replay: Option<Box<Replay>>,
     calc: Stream,
     cells: Arc<[Cell]>,
     contents: Vec<Contents>,
@@ -102,9 +104,12 @@ impl<'rt> Executor<'rt> {
         let (calc, lowered) = (plan.runtime.calc_stream(), &plan.lowered);
         let buffer = |variable| Cell(RwLock::new(plan.new_buffer(variable)));
         let cells: Arc<[Cell]> = (0..lowered.variables.len()).map(buffer).collect();
+        let replay = Replay::new(&plan, &cells).map(Box::new);
+        let layout = || Layout::new(replay.is_some());
         let runner = |(index, step): (usize, &Step)| match step.ring {
             Some(RingUse::Comm(ring_id)) => {
-                let mut state = CommState { scratch: Args::new_scratch(&calc), ..CommState::default() };
+                let mut state =
+                    CommState { layout: layout(), scratch: Args::new_scratch(&calc), ..CommState::default() };
                 state.layout.outgrown = calc.device().map(|_| Vec::new());
                 let state = Mutex::new(state);
                 let step = CommStep {
@@ -116,11 +121,11 @@ impl<'rt> Executor<'rt> {
                 };
                 Runner::Comm(Arc::new(step), None)
             }
-            _ => Runner::Calc(Layout::default()),
+            _ => Runner::Calc(layout()),
         };
         let steps = lowered.steps.iter().enumerate().map(runner).collect();
         let (contents, scratch) = (vec![Contents::Nothing; cells.len()], Args::new_scratch(&calc));
-        Self { plan, calc, cells, contents, steps, scratch, trace: None }
+        Self { plan, replay, calc, cells, contents, steps, scratch, trace: None }
     }
 
     /// The plan that it runs.
@@ -128,7 +133,17 @@ impl<'rt> Executor<'rt> {
         &self.plan
     }
 
+    /// Whether the last run was launched as one CUDA graph.
+    ///
+    /// That starts with the third run on the same shapes, if the plan's rings have one rank each
+    /// and none of its operators needs data on the host.
+    pub fn is_replaying(&self) -> bool {
+        self.replay.as_ref().is_some_and(|replay| replay.has_graph())
+    }
+
+    /// A trace times each step, so they are launched one by one.
     pub(crate) fn record_to(&mut self, trace: Option<Arc<Trace>>) {
+        self.replay.take_if(|_| trace.is_some());
         self.trace = trace;
     }
 
@@ -225,6 +240,16 @@ impl<'rt> Executor<'rt> {
     }
 
     fn run_steps(&mut self) -> Result<()> {
+        let (runtime, mut replay) = (self.plan.runtime, self.replay.take());
+        let queued = match &mut replay {
+            Some(replay) => replay.queue(runtime, &mut || self.queue_steps()),
+            None => self.queue_steps(),
+        };
+        self.replay = replay;
+        queued.and_then(|()| runtime.monitor.synchronize(&self.calc))
+    }
+
+    fn queue_steps(&mut self) -> Result<()> {
         let (runtime, lowered, trace) = (self.plan.runtime, &*self.plan.lowered, self.trace.as_deref());
         for (index, step) in lowered.steps.iter().enumerate() {
             self.plan.waits[index].iter().try_for_each(|&earlier| self.join(earlier))?;
@@ -255,8 +280,7 @@ impl<'rt> Executor<'rt> {
                 }
             }
         }
-        self.plan.waits[lowered.steps.len()].iter().try_for_each(|&earlier| self.join(earlier))?;
-        runtime.monitor.synchronize(&self.calc)
+        self.plan.waits[lowered.steps.len()].iter().try_for_each(|&earlier| self.join(earlier))
     }
 
     /// Makes the calc stream wait for a step, unless that ran inline.

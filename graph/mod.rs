@@ -8,6 +8,7 @@ mod lower;
 mod passes;
 mod plan;
 mod program;
+mod replay;
 mod schedule;
 mod shapes;
 mod step;

@@ -26,12 +26,13 @@ const SENDS_IN_BACKGROUND: u32 = 4;
 pub struct PlanOptions<'a> {
     registry: &'a Registry,
     optimize: bool,
+    replay: bool,
     spare_cores: Option<bool>,
 }
 
 impl Default for PlanOptions<'_> {
     fn default() -> Self {
-        Self { registry: Registry::builtin(), optimize: true, spare_cores: None }
+        Self { registry: Registry::builtin(), optimize: true, replay: true, spare_cores: None }
     }
 }
 
@@ -43,10 +44,17 @@ impl<'a> PlanOptions<'a> {
     }
 
     /// If false, every operator runs as written, on the stream that it names, and every variable
-    /// has a buffer of its own.
+    /// has a buffer of its own. No run is replayed.
     #[must_use]
     pub fn optimize(self, optimize: bool) -> Self {
         Self { optimize, ..self }
+    }
+
+    /// If false, a plan on a GPU is launched operator by operator, even where a CUDA graph could
+    /// repeat it; see [`Executor::is_replaying`](super::Executor::is_replaying).
+    #[must_use]
+    pub fn replay(self, replay: bool) -> Self {
+        Self { replay, ..self }
     }
 
     /// Whether a comm stream's thread finds a core that no rank computes on, which overlap on shared
@@ -68,6 +76,7 @@ pub struct Plan<'rt> {
     pub(super) results: HashMap<String, usize>,
     /// The variables whose buffers lie in the shared arena.
     lent: HashSet<usize>,
+    pub(super) may_replay: bool,
 }
 
 impl<'rt> Plan<'rt> {
@@ -127,14 +136,8 @@ impl<'rt> Plan<'rt> {
         } else {
             Proposals::default().agree(runtime)?;
         }
-        let plan = Self {
-            runtime,
-            waits: schedule::waits(&lowered),
-            lowered: Arc::new(lowered),
-            inputs,
-            results,
-            lent,
-        };
+        let (waits, may_replay) = (schedule::waits(&lowered), options.optimize && options.replay);
+        let plan = Self { runtime, waits, lowered: Arc::new(lowered), inputs, results, lent, may_replay };
         tracing::debug!("rank {} planned:\n{plan}", runtime.rank());
         Ok(plan)
     }

@@ -8,6 +8,7 @@ use super::lower::{Lowered, Step};
 use crate::device::AllocatorKind;
 use crate::error::{Result, error};
 use crate::kernels::Reduction;
+use crate::kernels::copies::Copies;
 use crate::ops::{Args, Inference, MAX_SLOTS, Op, OpContext, Output};
 use crate::tensor::{Tensor, TensorSpec};
 
@@ -30,6 +31,8 @@ impl Cell {
 #[derive(Default)]
 pub(super) struct Layout {
     is_inferred: bool,
+    /// Whether a spare is copied into its variable instead, since a CUDA graph cannot swap buffers.
+    keeps_addresses: bool,
     /// Absent for an empty slot, and for the input that the operator gets as an output instead.
     sources: Vec<Option<(usize, TensorSpec)>>,
     targets: Vec<Option<Target>>,
@@ -68,6 +71,10 @@ fn fit(
 }
 
 impl Layout {
+    pub(super) fn new(keeps_addresses: bool) -> Self {
+        Self { keeps_addresses, ..Self::default() }
+    }
+
     /// `geometry` gives this rank's position in the step's ring and the ring's size.
     #[inline]
     pub(super) fn run(
@@ -138,8 +145,13 @@ impl Layout {
             op.execute(cx, &mut args)?;
         }
         for Target { variable, spare, .. } in self.targets.iter_mut().flatten().take_while(|_| has_spare) {
-            if let Some(spare) = spare {
-                std::mem::swap(&mut **spare, &mut *cells[*variable].write());
+            let Some(spare) = spare else { continue };
+            let mut tensor = cells[*variable].write();
+            if self.keeps_addresses {
+                fit(&mut tensor, spare.spec(), &mut self.outgrown, cx)?;
+                cx.stream().copy(spare.view(), tensor.view_mut())?;
+            } else {
+                std::mem::swap(&mut **spare, &mut *tensor);
             }
         }
         Ok(true)
@@ -199,20 +211,25 @@ impl Layout {
         let total = members().filter_map(|(_, spec)| spec.shape.numel()).sum();
         fit(staging, &TensorSpec::sized(first.dtype, &[total])?, &mut self.outgrown, cx)?;
 
-        let mut rest = staging.view_mut();
+        let (mut rest, mut copies) = (staging.view_mut(), Copies::new(cx.stream()));
         for (input, _) in members() {
             let input = cells[*input].read();
-            cx.stream().copy(input.view(), rest.take_front(input.view().numel())?)?;
+            copies.add(input.view(), rest.take_front(input.view().numel())?)?;
         }
+        copies.flush()?;
         cx.ring(ring_id)?.all_reduce(&mut *staging, reduction)?;
         let mut rest = staging.view_mut();
         for ((_, spec), &output) in members().zip(step.outputs.iter().flatten()) {
             let mut output = cells[output].write();
             if !same(output.spec(), spec) {
+                // An earlier member may have the same output, which is about to lose its memory.
+                if spec.bytes() > output.capacity() {
+                    copies.flush()?;
+                }
                 fit(&mut output, spec, &mut self.outgrown, cx)?;
             }
-            cx.stream().copy(rest.take_front(output.view().numel())?.into_view(), output.view_mut())?;
+            copies.add(rest.take_front(output.view().numel())?.into_view(), output.view_mut())?;
         }
-        Ok(())
+        copies.flush()
     }
 }

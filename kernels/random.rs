@@ -4,9 +4,12 @@
 //! Uniform and integer values are the same on the CPU and the GPU. Normal ones go through each
 //! side's f64 logarithm and sine, which may differ in the last place.
 
-use super::operands::{dispatch, expect_float, expect_place};
-use crate::device::Stream;
-use crate::error::{Result, ensure};
+use rustix::rand::{GetRandomFlags, getrandom};
+
+use super::operands::{expect_float, expect_place};
+use super::{cpu, cuda};
+use crate::device::{Place, Stream};
+use crate::error::{Error, Result, ensure};
 use crate::tensor::{DType, TensorViewMut};
 
 /// What a fill draws from.
@@ -28,10 +31,38 @@ pub(crate) enum Distribution {
     },
 }
 
+/// Starts a sequence of [`draw`]s; `Key` in `cuda/random.cuh`.
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub(crate) struct Key {
+    pub(super) value: u64,
+    /// Unless 0, the address of a count that kernels mix into the value. A CUDA graph keeps its
+    /// kernels' parameters, so this is what makes each launch of it draw anew.
+    counter: u64,
+}
+
+impl Key {
+    /// Without a seed, no two runs of the work queued next on `stream` draw alike.
+    pub(super) fn new(stream: &Stream, seed: Option<u64>) -> Result<Self> {
+        if let Some(seed) = seed {
+            // Scrambled, so that related seeds start far apart.
+            return Ok(Self { value: draw(seed, 0), counter: 0 });
+        }
+        let mut bytes = [0; 8];
+        getrandom(&mut bytes, GetRandomFlags::empty()).map_err(|cause| Error::io("draw a seed", cause))?;
+        Ok(Self { value: u64::from_le_bytes(bytes), counter: cuda::random::count_draw(stream)?.unwrap_or(0) })
+    }
+
+    /// A key of its own for each `index`.
+    pub(super) fn branch(self, index: usize) -> Self {
+        Self { value: draw(self.value, index), ..self }
+    }
+}
+
 pub(crate) fn fill(
     stream: &Stream,
     distribution: Distribution,
-    seed: u64,
+    seed: Option<u64>,
     output: TensorViewMut<'_>,
 ) -> Result<()> {
     let view = output.view();
@@ -45,9 +76,12 @@ pub(crate) fn fill(
     } else {
         expect_float(view)?;
     }
-    // Scrambled, so that related seeds start far apart.
-    let key = draw(seed, 0);
-    dispatch!(stream, random::fill(distribution, key, output))
+    let key = Key::new(stream, seed)?;
+    match stream.place() {
+        Place::Cpu => cpu::random::fill(distribution, key.value, output),
+        // SAFETY: checked above.
+        _ => unsafe { cuda::random::fill(stream, distribution, key, output) },
+    }
 }
 
 /// The 64 bits at `index` in the sequence that `key` starts.

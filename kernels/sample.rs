@@ -193,10 +193,11 @@ impl<'a> Sampler<'a> {
 
     /// Writes the outputs; `sampled` has [`Self::sample_count`] elements.
     ///
-    /// The negatives depend only on `seed`, the shard and its positives.
+    /// The negatives depend only on `seed`, the shard and its positives. Without a seed, each
+    /// run draws anew.
     pub(crate) fn draw(
         &self,
-        seed: u64,
+        seed: Option<u64>,
         remapped: TensorViewMut<'_>,
         sampled: TensorViewMut<'_>,
     ) -> Result<()> {
@@ -207,14 +208,14 @@ impl<'a> Sampler<'a> {
         };
         expect_alike(stream, remapped.view(), &labels)?;
         expect(stream, sampled.view(), labels.dtype(), count)?;
-        let key = random::draw(random::draw(seed, 0), shard.rank);
+        let key = random::Key::new(stream, seed)?.branch(shard.rank);
         let classes = shard.num_classes as u64;
         match &self.tally {
             Tally::Cpu(tally, level) if labels.dtype() == DType::I32 => {
-                tally.draw::<i32>(*level, key, classes, remapped.into_slice()?, sampled.into_slice()?);
+                tally.draw::<i32>(*level, key.value, classes, remapped.into_slice()?, sampled.into_slice()?);
             }
             Tally::Cpu(tally, level) => {
-                tally.draw::<i64>(*level, key, classes, remapped.into_slice()?, sampled.into_slice()?);
+                tally.draw::<i64>(*level, key.value, classes, remapped.into_slice()?, sampled.into_slice()?);
             }
             // SAFETY: checked above; the stream and the labels are those that it was made from.
             Tally::Cuda(tally) => unsafe { tally.draw(stream, key, labels, remapped, sampled) }?,

@@ -1,10 +1,8 @@
 //! `class_center_sample`: the classes that a PartialFC step trains.
 
-use rustix::rand::{GetRandomFlags, getrandom};
-
 use super::{Args, Attrs, Inference, Membership, OpContext, OpDef, Operator, RingUse, Traffic};
 use crate::comm::CallKind;
-use crate::error::{Error, Result, ensure};
+use crate::error::{Result, ensure};
 use crate::kernels::sample::{Header, Sampler, Shard, describe};
 use crate::tensor::{DType, Shape, TensorSpec};
 
@@ -54,12 +52,6 @@ impl ClassCenterSample {
     }
 }
 
-fn fresh_seed() -> Result<u64> {
-    let mut bytes = [0; 8];
-    getrandom(&mut bytes, GetRandomFlags::empty()).map_err(|cause| Error::io("draw a seed", cause))?;
-    Ok(u64::from_le_bytes(bytes))
-}
-
 impl Operator for ClassCenterSample {
     fn infer(&self, cx: &mut Inference<'_>) -> Result<()> {
         self.membership.check(cx)?;
@@ -93,8 +85,7 @@ impl Operator for ClassCenterSample {
             cx.synchronize()?;
         }
         let sampled = TensorSpec::sized(labels.dtype(), &[sampler.sample_count()?])?;
-        let seed = self.fixed_seed.map_or_else(fresh_seed, Ok)?;
-        sampler.draw(seed, args.output(REMAPPED)?, args.sized_output(SAMPLED, sampled)?)
+        sampler.draw(self.fixed_seed, args.output(REMAPPED)?, args.sized_output(SAMPLED, sampled)?)
     }
 
     fn ring(&self) -> Option<RingUse> {

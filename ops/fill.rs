@@ -1,7 +1,5 @@
 //! Operators that make a tensor from their attributes alone: a constant, or random numbers.
 
-use std::hash::{BuildHasher, RandomState};
-
 use super::{Args, Attrs, Inference, OpContext, OpDef, Operator};
 use crate::error::{Result, ensure, error};
 use crate::kernels::elementwise;
@@ -89,8 +87,7 @@ impl Operator for Fill {
         match self.content {
             Content::Constant(bits) => elementwise::fill(cx.stream(), bits, args.output(0)?),
             Content::Random { distribution, seed } => {
-                let seed = if seed == 0 { RandomState::new().hash_one(()) } else { seed };
-                random::fill(cx.stream(), distribution, seed, args.output(0)?)
+                random::fill(cx.stream(), distribution, (seed != 0).then_some(seed), args.output(0)?)
             }
         }
     }

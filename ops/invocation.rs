@@ -107,9 +107,11 @@ impl<'a> Invocation<'a> {
         if scratch.first().is_none_or(|tensor| tensor.place() != calc.place()) {
             scratch = Args::new_scratch(&calc);
         }
-        // On the CPU nothing could overlap the call, so it runs here whichever stream it names.
+        // On the CPU, or with no peers, the comm stream would only add a handover.
         let cx = match (ring_use, &home) {
-            (Some(RingUse::Comm(ring_id)), Some(home)) if calc.device().is_some() => {
+            (Some(RingUse::Comm(ring_id)), Some(home))
+                if calc.device().is_some() && home.geometry().1 > 1 =>
+            {
                 home.wait_compute()?;
                 OpContext::on_comm_stream(ring_id, home, &op.label)
             }

@@ -79,6 +79,11 @@ impl Tensor {
         (1..spec.bytes()).contains(&self.memory.bytes()).then(|| std::mem::replace(self, empty))
     }
 
+    /// The bytes that it can hold without new memory.
+    pub(crate) fn capacity(&self) -> usize {
+        self.memory.bytes()
+    }
+
     /// Its dtype and shape.
     #[inline]
     pub fn spec(&self) -> &TensorSpec {

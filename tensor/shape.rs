@@ -184,7 +184,7 @@ impl TensorSpec {
     }
 
     #[inline]
-    pub(super) fn bytes(&self) -> usize {
+    pub(crate) fn bytes(&self) -> usize {
         self.shape.len() * self.dtype.size()
     }
 }

@@ -2,6 +2,7 @@
 
 mod collective;
 mod executor;
+mod gpu;
 mod losses;
 mod sampler;
 
@@ -42,6 +43,10 @@ enum Subject {
     Buckets,
     /// A plan of matrix products and large all-reduces, optimised and on either stream
     Overlap,
+    /// A plan of 200 small operators on a GPU, as one CUDA graph and launched one by one
+    Replay,
+    /// An 8-byte all-reduce of one rank on a GPU, through the registry and by NCCL alone; use --engine nccl
+    HostTime,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -134,6 +139,8 @@ impl Bench {
                     Subject::Executor => report(executor::measure(runtime)?),
                     Subject::Buckets => executor::buckets(runtime)?.into_iter().for_each(report),
                     Subject::Overlap => executor::overlap(runtime)?.into_iter().for_each(report),
+                    Subject::Replay => report(gpu::replay(runtime)?),
+                    Subject::HostTime => gpu::host_time(runtime)?.into_iter().for_each(report),
                     Subject::ClassCenterSample => {
                         report(self.sampler.measure(runtime, self.num_classes.unwrap_or(1_000_000))?)
                     }

@@ -4,15 +4,26 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::RingControl;
+use crate::device::cuda::CudaStream;
 use crate::device::{Event, Stream};
 use crate::error::Result;
 
 /// A point in a stream, to wait for or to order another stream after.
 pub(crate) struct Marker {
     pub(super) stream: Stream,
-    pub(super) event: Event,
+    pub(super) event: Option<Event>,
     /// On a device, the flights' ticket at that point; on a CPU comm stream, the job's.
     pub(super) ticket: u64,
+}
+
+impl Marker {
+    /// Whether a device has done the work before it. On a GPU, no event means all queued work.
+    pub(super) fn is_passed(&self) -> Result<bool> {
+        match &self.event {
+            Some(event) => event.is_done(),
+            None => self.stream.native::<CudaStream>()?.is_idle(),
+        }
+    }
 }
 
 struct Entry {

@@ -124,6 +124,14 @@ impl Monitor {
         subject: Subject<'_>,
         mut ready: impl FnMut() -> Result<bool>,
     ) -> Result<()> {
+        // A device often answers sooner than a yield returns.
+        if matches!(subject, Subject::Device(_)) && !self.crowded.load(Relaxed) {
+            for _ in 0..SPINS {
+                if ready()? {
+                    return Ok(());
+                }
+            }
+        }
         self.wait(subject, &mut |nap| {
             thread::sleep(nap / 32);
             ready()

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use super::deadline::Stopwatch;
 use super::flights::{Flights, Marker};
 use super::{Monitor, RingControl, Subject};
-use crate::device::{Event, HostJob, Stream, lock};
+use crate::device::{Event, HostJob, Place, Stream, lock};
 use crate::error::{Error, Result, error};
 
 const ROUND: Duration = Duration::from_millis(50);
@@ -160,17 +160,21 @@ impl Monitor {
 
     /// The point that `stream` has been queued up to.
     pub(crate) fn mark(&self, stream: &Stream) -> Result<Marker> {
+        Ok(self.marker(stream, Some(stream.mark()?)))
+    }
+
+    fn marker(&self, stream: &Stream, event: Option<Event>) -> Marker {
         let ticket = match stream.host_queue() {
             Some(queue) => queue.last_ticket(),
             None => lock(&self.devices.state).flights.ticket,
         };
-        Ok(Marker { stream: stream.clone(), event: stream.mark()?, ticket })
+        Marker { stream: stream.clone(), event, ticket }
     }
 
     /// Queues a job on a CPU comm stream.
     pub(crate) fn submit(&self, stream: &Stream, job: Arc<dyn HostJob>) -> Result<Marker> {
         let queue = stream.host_queue().ok_or_else(|| error!(Invalid, "not a CPU comm stream"))?;
-        Ok(Marker { stream: stream.clone(), event: Event::default(), ticket: queue.submit(job)? })
+        Ok(Marker { stream: stream.clone(), event: None, ticket: queue.submit(job)? })
     }
 
     /// Orders `stream`'s later work after `marker`. On the CPU that blocks the calling thread.
@@ -179,7 +183,7 @@ impl Monitor {
             return self.wait_for(marker);
         }
         lock(&self.devices.state).flights.fence(stream, &marker.stream, marker.ticket);
-        stream.wait(&marker.event)
+        marker.event.iter().try_for_each(|event| stream.wait(event))
     }
 
     /// Orders a device stream's later work after all that `other` has queued, by way of `event`.
@@ -197,7 +201,7 @@ impl Monitor {
         let Some(device) = marker.stream.device() else {
             return Ok(marker.stream.host_queue().is_none_or(|queue| queue.has_finished(marker.ticket)));
         };
-        let done = marker.event.is_done()?;
+        let done = marker.is_passed()?;
         if self.poll_flights(done, |flights| flights.holds(&marker.stream, marker.ticket))? || !done {
             return Ok(false);
         }
@@ -232,7 +236,7 @@ impl Monitor {
         self.wait_polling(Subject::Device(&held), || self.has_reached(marker)).inspect_err(|_| {
             lock(&self.devices.state).unreported = None;
             let start = Instant::now();
-            while matches!(marker.event.is_done(), Ok(false)) && start.elapsed() < DRAIN {
+            while matches!(marker.is_passed(), Ok(false)) && start.elapsed() < DRAIN {
                 thread::sleep(ROUND / 50);
             }
         })
@@ -241,7 +245,11 @@ impl Monitor {
     /// Blocks until all that `stream` has queued is done.
     pub(crate) fn synchronize(&self, stream: &Stream) -> Result<()> {
         let has_work = stream.is_started() || stream.host_queue().is_some_and(|queue| !queue.is_idle());
-        if has_work { self.wait_for(&self.mark(stream)?) } else { Ok(()) }
+        match stream.place() {
+            _ if !has_work => Ok(()),
+            Place::Cuda(_) => self.wait_for(&self.marker(stream, None)),
+            _ => self.wait_for(&self.mark(stream)?),
+        }
     }
 
     /// Blocks until calls in flight have made `room` true.

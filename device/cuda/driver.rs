@@ -1,6 +1,7 @@
 //! The CUDA driver: finding it, its errors, and a GPU's primary context.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use cudarc::driver::{DriverError, result, sys};
 
@@ -46,6 +47,8 @@ pub(crate) fn gpu_name(index: u32) -> Result<String> {
 pub(super) struct Context {
     pub(super) device: sys::CUdevice,
     handle: sys::CUcontext,
+    /// See [`CudaDevice::host_steps`](super::CudaDevice::host_steps).
+    pub(super) host_steps: AtomicU64,
 }
 
 // SAFETY: a context may be current on any number of threads.
@@ -62,7 +65,7 @@ impl Context {
         let device = checked("find the GPU", result::device::get(index as i32))?;
         // SAFETY: `device` came from the driver.
         let handle = checked("open the GPU", unsafe { result::primary_ctx::retain(device) })?;
-        Ok(Arc::new(Self { device, handle }))
+        Ok(Arc::new(Self { device, handle, host_steps: AtomicU64::new(0) }))
     }
 
     /// Makes the context current on this thread.

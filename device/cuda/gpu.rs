@@ -1,6 +1,7 @@
 //! One GPU, as a [`Device`].
 
 use std::any::Any;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use cudarc::driver::result;
@@ -19,6 +20,8 @@ pub(crate) struct CudaDevice {
     pub(crate) status: Status,
     /// Made at the first matrix product.
     pub(super) blas: Mutex<Option<Blas>>,
+    /// The stream that graphs are recorded on, made for the first.
+    pub(super) recorder: Mutex<Option<CudaStream>>,
     calc: Arc<CudaStream>,
     pool: usize,
     pub(super) context: Arc<Context>,
@@ -31,6 +34,7 @@ impl CudaDevice {
             modules: Modules::new(&context)?,
             status: Status::new(&context)?,
             blas: Mutex::default(),
+            recorder: Mutex::default(),
             calc: Arc::new(CudaStream::new(&context)?),
             pool: create_pool(&context)? as usize,
             context,
@@ -49,6 +53,11 @@ impl CudaDevice {
     /// Selects this GPU on this thread.
     pub(crate) fn bind(&self) -> Result<()> {
         self.context.bind()
+    }
+
+    /// The allocations and the copies to or from the host so far. A graph can repeat neither.
+    pub(crate) fn host_steps(&self) -> u64 {
+        self.context.host_steps.load(Relaxed)
     }
 
     pub(crate) fn allocate_pinned(&self, bytes: usize) -> Result<Pinned> {
@@ -92,6 +101,7 @@ impl Device for CudaDevice {
     }
 
     fn allocate(&self, bytes: usize) -> Result<u64> {
+        self.context.host_steps.fetch_add(1, Relaxed);
         // SAFETY: the pool and the stream live.
         let address = unsafe { result::mem_pool::alloc_async(self.pool as _, bytes, self.calc.bind()?) };
         checked("allocate", address).map_err(|cause| cause.within(format_args!("{bytes} bytes")))

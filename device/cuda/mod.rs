@@ -1,8 +1,10 @@
 //! NVIDIA GPUs. Every library is opened at run time, so one binary serves hosts with and without.
 
+mod cache;
 pub(crate) mod cublas;
 mod driver;
 mod gpu;
+mod graph;
 pub(crate) mod library;
 mod modules;
 pub(crate) mod nvrtc;
@@ -12,6 +14,7 @@ mod stream;
 
 pub(crate) use driver::{Pinned, gpu_count, gpu_name};
 pub(crate) use gpu::CudaDevice;
+pub(crate) use graph::{Graph, Recording};
 pub(crate) use modules::{Argument, Grid, Kernel};
 pub(crate) use nvrtc::Source;
 pub(crate) use sharing::{Registered, SharedMemory, WordOperation};

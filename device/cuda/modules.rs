@@ -8,8 +8,9 @@ use arrayvec::{ArrayString, ArrayVec};
 use cudarc::driver::result;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 
+use super::cache::compile_cached;
 use super::driver::{Context, checked};
-use super::nvrtc::{Compiled, compile_cached};
+use super::nvrtc::Compiled;
 use super::{CudaDevice, CudaStream, Source};
 use crate::device::{Stream, lock};
 use crate::error::{Result, error};

@@ -1,9 +1,7 @@
-//! Compiles our kernels with NVRTC, and keeps the result on disk.
+//! Compiles our kernels with NVRTC.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
-use std::io::Write;
-use std::path::PathBuf;
-use std::{env, fs, ptr};
+use std::ptr;
 
 use lazy_static::lazy_static;
 use prost::Message;
@@ -61,41 +59,19 @@ fn nvrtc() -> Result<&'static Nvrtc> {
     NVRTC.as_ref().map_err(Clone::clone)
 }
 
+pub(super) fn version() -> Result<String> {
+    let (nvrtc, mut major, mut minor) = (nvrtc()?, 0, 0);
+    // SAFETY: it writes the two integers.
+    unsafe { (nvrtc.nvrtcVersion)(&mut major, &mut minor) };
+    Ok(format!("{major}.{minor}"))
+}
+
 /// The version and the file in use.
 pub(crate) fn describe() -> Result<String> {
-    let nvrtc = nvrtc()?;
-    Ok(format!("{} ({})", nvrtc.version(), nvrtc.found.path.display()))
+    Ok(format!("{} ({})", version()?, nvrtc()?.found.path.display()))
 }
 
-/// Compiles for a compute capability such as 90, unless the cache has the result.
-pub(super) fn compile_cached(source: &Source, capability: u32) -> Result<Compiled> {
-    let (name, digest, version) = (source.name, source.digest, nvrtc()?.version());
-    let file =
-        cache_folder().map(|folder| folder.join(format!("{name}-{digest:016x}-{version}-sm{capability}")));
-    let cached = file.as_ref().and_then(|file| Compiled::decode(&*fs::read(file).ok()?).ok());
-    if let Some(compiled) = cached.filter(|compiled| !compiled.cubin.is_empty()) {
-        return Ok(compiled);
-    }
-    let compiled = compile(source, capability)?;
-    if let Some(Err(cause)) = file.map(|file| store(file, &compiled)) {
-        tracing::debug!("cannot cache the kernels of {name}: {cause}");
-    }
-    Ok(compiled)
-}
-
-fn cache_folder() -> Option<PathBuf> {
-    let cache = env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
-    Some(cache.or_else(|| Some(env::home_dir()?.join(".cache")))?.join("ringops"))
-}
-
-/// The file appears whole, so ranks may race to write it.
-fn store(file: PathBuf, compiled: &Compiled) -> std::io::Result<()> {
-    file.parent().map_or(Ok(()), fs::create_dir_all)?;
-    let mut output = atomic_write_file::AtomicWriteFile::open(file)?;
-    output.write_all(&compiled.encode_to_vec())?;
-    output.commit()
-}
-
+/// Compiles for a compute capability such as 90.
 pub(crate) fn compile(source: &Source, capability: u32) -> Result<Compiled> {
     let nvrtc = nvrtc()?;
     let (names, texts): (Vec<_>, Vec<_>) =
@@ -144,13 +120,4 @@ pub(crate) fn compile(source: &Source, capability: u32) -> Result<Compiled> {
     let ptx = String::from_utf8_lossy(&ptx);
     let entries = ptx.split(".entry ").skip(1).filter_map(|rest| rest.split_once('('));
     Ok(Compiled { kernels: entries.map(|(name, _)| name.to_owned()).collect(), cubin })
-}
-
-impl Nvrtc {
-    fn version(&self) -> String {
-        let (mut major, mut minor) = (0, 0);
-        // SAFETY: it writes the two integers.
-        unsafe { (self.nvrtcVersion)(&mut major, &mut minor) };
-        format!("{major}.{minor}")
-    }
 }

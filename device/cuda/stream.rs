@@ -2,9 +2,11 @@
 
 use std::any::Any;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use cudarc::driver::{DriverError, result, sys};
 
+use super::Recording;
 use super::driver::{Context, checked};
 use crate::device::{CopyDirection, DeviceEvent, DeviceStream};
 use crate::error::{Result, error};
@@ -21,10 +23,26 @@ impl CudaStream {
         Ok(Self { handle: checked("make a stream", handle)? as usize, context: Arc::clone(context) })
     }
 
-    /// Selects the stream's GPU on this thread and returns the handle.
+    /// Selects the stream's GPU on this thread and returns the handle to queue work on.
     pub(crate) fn bind(&self) -> Result<sys::CUstream> {
         self.context.bind()?;
-        Ok(self.handle as sys::CUstream)
+        Ok(Recording::current().map_or(self.handle as sys::CUstream, |recording| recording.stream))
+    }
+
+    /// Whether all queued work is done. Asking is quicker than recording an event to ask.
+    pub(crate) fn is_idle(&self) -> Result<bool> {
+        if Recording::current().is_some() {
+            return Ok(true);
+        }
+        // SAFETY: the stream lives.
+        is_finished(unsafe { sys::cuStreamQuery(self.bind()?) }.result())
+    }
+}
+
+fn is_finished(answer: Result<(), DriverError>) -> Result<bool> {
+    match answer {
+        Err(DriverError(sys::CUresult::CUDA_ERROR_NOT_READY)) => Ok(false),
+        answer => checked("finish queued work", answer).map(|()| true),
     }
 }
 
@@ -33,6 +51,9 @@ impl DeviceStream for CudaStream {
         let stream = self.bind()?;
         // SAFETY: the caller vouches for both ranges; CUDA tells host from device by the address.
         checked("copy", unsafe { sys::cuMemcpyAsync(to, from, bytes, stream) }.result())?;
+        if !matches!(direction, CopyDirection::Within) {
+            self.context.host_steps.fetch_add(1, Relaxed);
+        }
         let host_still_in_use = match direction {
             CopyDirection::Upload => is_pinned(from),
             CopyDirection::Download => true,
@@ -46,6 +67,9 @@ impl DeviceStream for CudaStream {
     }
 
     fn record(&self, event: &dyn DeviceEvent) -> Result<()> {
+        if Recording::current().is_some() {
+            return Ok(());
+        }
         // SAFETY: both handles live.
         checked("record an event", unsafe {
             result::event::record(CudaEvent::handle_of(event)?, self.bind()?)
@@ -53,6 +77,9 @@ impl DeviceStream for CudaStream {
     }
 
     fn wait(&self, event: &dyn DeviceEvent) -> Result<()> {
+        if Recording::current().is_some() {
+            return Ok(());
+        }
         let flags = sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT;
         // SAFETY: both handles live.
         let outcome =
@@ -70,8 +97,9 @@ fn is_pinned(address: u64) -> bool {
 
 impl Drop for CudaStream {
     fn drop(&mut self) {
+        let _ = self.context.bind();
         // SAFETY: made in `new`. Queued work still finishes.
-        let _ = self.bind().map(|stream| unsafe { result::stream::destroy(stream) });
+        let _ = unsafe { result::stream::destroy(self.handle as sys::CUstream) };
     }
 }
 
@@ -105,10 +133,7 @@ impl DeviceEvent for CudaEvent {
     fn is_done(&self) -> Result<bool> {
         self.context.bind()?;
         // SAFETY: the event lives.
-        match unsafe { result::event::query(self.handle as sys::CUevent) } {
-            Err(DriverError(sys::CUresult::CUDA_ERROR_NOT_READY)) => Ok(false),
-            outcome => checked("finish queued work", outcome).map(|()| true),
-        }
+        is_finished(unsafe { result::event::query(self.handle as sys::CUevent) })
     }
 }
 

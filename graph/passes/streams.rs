@@ -42,7 +42,8 @@ pub(in crate::graph) fn choose(lowered: &mut Lowered, survey: &Survey, runtime: 
         let (end, is_stated) = (awaited[index], stated[index] == step.ring);
         let is_collective =
             !facts.calls.is_empty() && facts.calls.iter().all(|call| !call.kind.is_point_to_point());
-        let is_free = is_collective && foreign[index] >= end && !(is_stated && runtime.place() != Place::Cpu);
+        let stays = is_stated && runtime.place() != Place::Cpu && step.has_peers(runtime);
+        let is_free = is_collective && foreign[index] >= end && !stays;
         let busy_until = busy_until.entry(ring_id).or_insert(0);
         let overlaps =
             (index < *busy_until && index + 1 < end) || pays(facts.bytes, computed[end] - computed[index]);

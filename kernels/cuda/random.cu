@@ -1,11 +1,9 @@
 // The arithmetic of kernels/random.rs and kernels/cpu/random.rs.
 #include "numbers.cuh"
+#include "random.cuh"
 
-__device__ inline uint64 draw(uint64 key, int64 index) {
-    uint64 state = key + uint64(index + 1) * 0x9e3779b97f4a7c15ull;
-    state = (state ^ state >> 30) * 0xbf58476d1ce4e5b9ull;
-    state = (state ^ state >> 27) * 0x94d049bb133111ebull;
-    return state ^ state >> 31;
+extern "C" __global__ void count_draw(int64 *counter) {
+    GRID_LOOP(i, 1) counter[i] += 1;
 }
 
 __device__ inline double unit(uint64 key, int64 index) { return product(double(draw(key, index) >> 12), 0x1p-52); }
@@ -18,19 +16,22 @@ __device__ __noinline__ double normal(uint64 key, int64 index, double mean, doub
 }
 
 #define FLOAT_KERNELS(T) \
-    extern "C" __global__ void uniform_##T(T *output, int64 count, uint64 key, double low, double high) { \
+    extern "C" __global__ void uniform_##T(T *output, int64 count, Key seed, double low, double high) { \
+        uint64 key = seed.current(); \
         GRID_LOOP(i, count) { \
             T value = rounded<T>(low + product(high - low, unit(key, i))); \
             output[i] = to_double(value) < high ? value : rounded<T>(low); \
         } \
     } \
-    extern "C" __global__ void normal_##T(T *output, int64 count, uint64 key, double mean, double deviation) { \
+    extern "C" __global__ void normal_##T(T *output, int64 count, Key seed, double mean, double deviation) { \
+        uint64 key = seed.current(); \
         GRID_LOOP(i, count) output[i] = rounded<T>(normal(key, i, mean, deviation)); \
     }
 FOR_FLOATS(FLOAT_KERNELS)
 
 #define INTEGERS(T) \
-    extern "C" __global__ void integers_##T(T *output, int64 count, uint64 key, uint64 low, uint64 span) { \
+    extern "C" __global__ void integers_##T(T *output, int64 count, Key seed, uint64 low, uint64 span) { \
+        uint64 key = seed.current(); \
         GRID_LOOP(i, count) output[i] = T(low + __umul64hi(draw(key, i), span)); \
     }
 INTEGERS(int32)

@@ -3,14 +3,22 @@
 use super::each::launch_each;
 use super::sources::RANDOM;
 use crate::device::Stream;
+use crate::device::cuda::Recording;
 use crate::error::Result;
-use crate::kernels::random::Distribution;
+use crate::kernels::random::{Distribution, Key};
 use crate::tensor::TensorViewMut;
+
+/// Has the graph that is being recorded, if any, count its draws, and returns the count's address.
+pub(in crate::kernels) fn count_draw(stream: &Stream) -> Result<Option<u64>> {
+    let Some(Recording { counter, .. }) = Recording::current() else { return Ok(None) };
+    // SAFETY: it changes the one word, which lives as long as the graph.
+    unsafe { launch_each(stream, &RANDOM, &["count_draw"], 1, &[&counter]) }.map(|()| Some(counter))
+}
 
 pub(in crate::kernels) unsafe fn fill(
     stream: &Stream,
     distribution: Distribution,
-    key: u64,
+    key: Key,
     output: TensorViewMut<'_>,
 ) -> Result<()> {
     let (name, first, second) = match distribution {

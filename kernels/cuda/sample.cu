@@ -6,7 +6,7 @@
 //   fill      writes the negatives
 //   finish    remaps the labels; writes the positives and replaces those that `fill` drew
 // kernels/cpu/sample.rs explains the draw, and gives the same results.
-#include "common.cuh"
+#include "random.cuh"
 
 // These two are also in sample.rs. `describe`, `sort` and `tally` run TILE threads a block.
 constexpr int TILE = 1024;
@@ -39,14 +39,6 @@ struct Span {
     int64 offset;  // The index of its first sample among all ranks' samples.
 };
 
-// `draw` in kernels/random.rs.
-__device__ uint64 draw(uint64 key, int64 index) {
-    uint64 value = key + uint64(index + 1) * 0x9e3779b97f4a7c15ull;
-    value = (value ^ value >> 30) * 0xbf58476d1ce4e5b9ull;
-    value = (value ^ value >> 27) * 0x94d049bb133111ebull;
-    return value ^ value >> 31;
-}
-
 // The first index in 0..count for which `before` is false; it is true for all earlier ones.
 template <typename Before> __device__ int64 partition_point(int64 count, Before before) {
     int64 low = 0, high = count;
@@ -67,9 +59,9 @@ struct Permutation {
     const uint64 *keys;
 
     // The whole block constructs it together.
-    __device__ Permutation(uint64 key, uint64 size) : size(size) {
+    __device__ Permutation(Key key, uint64 size) : size(size) {
         __shared__ uint64 round_keys[MOST_ROUNDS];
-        if (threadIdx.x < MOST_ROUNDS) round_keys[threadIdx.x] = draw(key, threadIdx.x) | 1ull << 32;
+        if (threadIdx.x < MOST_ROUNDS) round_keys[threadIdx.x] = draw(key.current(), threadIdx.x) | 1ull << 32;
         __syncthreads();
         keys = round_keys;
         bits = max(uint32(63 - __clzll(size | 1)) / 2, LEAST_BITS);
@@ -264,7 +256,7 @@ extern "C" __global__ void __launch_bounds__(TILE)
 }
 
 // `sampled` has at least `num_samples` elements.
-template <typename T> __device__ void fill(Job job, uint64 key, const Totals *totals, T *sampled) {
+template <typename T> __device__ void fill(Job job, Key key, const Totals *totals, T *sampled) {
     int64 positives = totals->positives;
     Permutation permutation(key, job.num_classes - positives);
     GRID_LOOP(index, job.num_samples - positives) sampled[positives + index] = T(permutation.apply<false>(index));
@@ -278,7 +270,7 @@ __device__ int64 remap(int64 label, const Span *spans, int64 nranks, const int64
 // The first `batch` items remap a label each, and the next place a positive each. `sampled` has
 // `length` elements, at least `num_samples`.
 template <typename T>
-__device__ void finish(Job job, uint64 key, const Totals *totals, const Span *spans, const int64 *distinct,
+__device__ void finish(Job job, Key key, const Totals *totals, const Span *spans, const int64 *distinct,
                        const T *labels, T *remapped, T *sampled, int64 length) {
     int64 count = totals->distinct, positives = totals->positives, free = job.num_classes - positives;
     Permutation permutation(key, free);
@@ -308,10 +300,10 @@ __device__ void finish(Job job, uint64 key, const Totals *totals, const Span *sp
     extern "C" __global__ void __launch_bounds__(TILE) sample_sort_##T(int64 batch, const T *labels, int64 *sorted) { \
         sort(batch, labels, sorted); \
     } \
-    extern "C" __global__ void sample_fill_##T(Job job, uint64 key, const Totals *totals, T *sampled) { \
+    extern "C" __global__ void sample_fill_##T(Job job, Key key, const Totals *totals, T *sampled) { \
         fill(job, key, totals, sampled); \
     } \
-    extern "C" __global__ void sample_finish_##T(Job job, uint64 key, const Totals *totals, const Span *spans, \
+    extern "C" __global__ void sample_finish_##T(Job job, Key key, const Totals *totals, const Span *spans, \
                                                  const int64 *distinct, const T *labels, T *remapped, T *sampled, \
                                                  int64 length) { \
         finish(job, key, totals, spans, distinct, labels, remapped, sampled, length); \

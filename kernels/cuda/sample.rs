@@ -5,6 +5,7 @@ use super::sources::SAMPLE;
 use crate::device::Stream;
 use crate::device::cuda::{Argument, CudaDevice, Fault, Grid, Kernel};
 use crate::error::Result;
+use crate::kernels::random::Key;
 use crate::kernels::sample::{Shard, fault};
 use crate::tensor::{TensorView, TensorViewMut};
 
@@ -130,7 +131,7 @@ impl<'a> Tally<'a> {
     pub(crate) unsafe fn draw(
         &self,
         stream: &Stream,
-        key: u64,
+        key: Key,
         labels: TensorView<'_>,
         remapped: TensorViewMut<'_>,
         sampled: TensorViewMut<'_>,

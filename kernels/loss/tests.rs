@@ -74,9 +74,14 @@ fn draw(stream: &Stream, dtype: DType, rows: usize, classes: usize, offset: usiz
     let mut labels = allocate(stream, DType::I64, rows)?;
     let mut loss_grad = allocate(stream, dtype, rows)?;
     let mut logits = allocate(stream, dtype, offset + rows * classes)?;
-    random::fill(stream, Distribution::Integers { low: 0, high: classes as i64 }, 1, labels.view_mut())?;
-    random::fill(stream, Distribution::Uniform { min: 50.0, max: 100.0 }, 2, loss_grad.view_mut())?;
-    random::fill(stream, COSINES, 3, logits.view_mut().partial(offset, rows * classes)?)?;
+    random::fill(
+        stream,
+        Distribution::Integers { low: 0, high: classes as i64 },
+        Some(1),
+        labels.view_mut(),
+    )?;
+    random::fill(stream, Distribution::Uniform { min: 50.0, max: 100.0 }, Some(2), loss_grad.view_mut())?;
+    random::fill(stream, COSINES, Some(3), logits.view_mut().partial(offset, rows * classes)?)?;
     Ok([labels, loss_grad, logits])
 }
 

@@ -137,7 +137,7 @@ fn outputs(sampler: &Sampler<'_>, seed: u64) -> Outputs {
     let Sampler { stream, labels, .. } = *sampler;
     let mut remapped = allocate(stream, labels.dtype(), labels.numel());
     let mut sampled = allocate(stream, labels.dtype(), sampler.sample_count().unwrap());
-    sampler.draw(seed, remapped.view_mut(), sampled.view_mut()).unwrap();
+    sampler.draw(Some(seed), remapped.view_mut(), sampled.view_mut()).unwrap();
     (download(stream, &remapped), download(stream, &sampled))
 }
 
@@ -213,7 +213,7 @@ fn assert_uniform(case: &Case, cells: usize, draws: u64, cell: impl Fn(&[i64]) -
     let count_all = |sampler: Sampler<'_>| {
         let (mut remapped, mut sampled) = (vec![0i64; case.labels.len()], vec![0i64; case.num_samples]);
         for seed in 0..draws {
-            sampler.draw(seed, remapped.as_mut_slice().into(), sampled.as_mut_slice().into()).unwrap();
+            sampler.draw(Some(seed), remapped.as_mut_slice().into(), sampled.as_mut_slice().into()).unwrap();
             *counts.entry(cell(&sampled[case.labels.len()..])).or_default() += 1.0;
         }
     };

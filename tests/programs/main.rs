@@ -11,4 +11,5 @@ mod job;
 mod optimizer;
 mod pipelines;
 mod properties;
+mod replay;
 mod streams;

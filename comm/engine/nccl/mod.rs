@@ -4,6 +4,8 @@
 //! while no thread is inside it.
 
 mod api;
+#[cfg(feature = "cli")]
+pub(crate) mod bare;
 
 use std::ffi::c_int;
 use std::sync::Arc;

@@ -90,6 +90,21 @@ fn a_trace_has_every_rank_and_stream_and_keeps_odd_names_as_text() {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
+fn gpu_repeats_add_up_whether_replayed_traced_or_not_optimised() {
+    for folder in Folder::both() {
+        folder.write_program("p.toml", "parameter n float32 [1]; m = c_allreduce_sum n; n = scale m bias=1");
+        folder.write_tensors("n.safetensors", &[("n", vector(&[0.5]))]);
+        for option in ["", "--no-optimize", "--trace t.json"] {
+            let line =
+                format!("run p.toml --device cuda --input n.safetensors --fetch n --repeat 9 {option}");
+            assert_mentions(folder.succeed(&line), &["[9.5]"]);
+        }
+        assert_eq!(events(&folder, "t.json", "X").len(), 2 * 9);
+    }
+}
+
+#[test]
 fn a_trace_is_written_on_failure_too() {
     let folder = Folder::new();
     for rank in 0..2 {

@@ -1,0 +1,55 @@
+//! NCCL with nothing of ours around it, for benchmarks to compare with.
+
+use std::ptr;
+
+use cudarc::driver::sys::cuStreamSynchronize;
+use cudarc::nccl::sys::{ncclRedOp_t, ncclUniqueId};
+
+use super::api::{Config, Nccl};
+use super::{NcclEngine, data_type};
+use crate::device::Stream;
+use crate::device::cuda::CudaStream;
+use crate::error::{Result, ensure};
+use crate::tensor::InOut;
+
+/// A communicator of one rank.
+pub(crate) struct BareNccl {
+    engine: NcclEngine,
+    stream: Stream,
+}
+
+impl BareNccl {
+    pub(crate) fn new(stream: Stream) -> Result<Self> {
+        let nccl = Nccl::get()?;
+        stream.native::<CudaStream>()?.bind()?;
+        let (mut id, mut comm) = (ncclUniqueId { internal: [0; 128] }, ptr::null_mut());
+        // SAFETY: the GPU is selected; the calls write the id and the communicator.
+        unsafe {
+            nccl.check((nccl.ncclGetUniqueId)(&mut id))?;
+            nccl.check((nccl.ncclCommInitRankConfig)(&mut comm, 1, id, 0, &mut Config::new(true)))?;
+        }
+        Ok(Self { engine: NcclEngine { nccl, comm: comm as usize, gpu: stream.device().cloned() }, stream })
+    }
+
+    /// Calls `ncclAllReduce` `calls` times and then waits for the stream, all of that `rounds` times.
+    pub(crate) fn all_reduce(&self, data: InOut<'_>, calls: usize, rounds: usize) -> Result<()> {
+        let (input, output, place) = (data.input(), data.output(), self.stream.place());
+        let alike = input.spec() == output.spec() && input.place() == place && output.place() == place;
+        ensure!(alike, "expected two tensors of {} on {place}", input.spec());
+        let (from, to, count) = (input.address() as _, output.address() as _, input.numel());
+        let (nccl, comm) = (self.engine.nccl, self.engine.comm as _);
+        let (dtype, stream) = (data_type(input.dtype()), self.stream.native::<CudaStream>()?.bind()?);
+        for _ in 0..rounds {
+            for _ in 0..calls {
+                // SAFETY: the buffers were checked above, and stay borrowed until the wait.
+                nccl.check(unsafe {
+                    (nccl.ncclAllReduce)(from, to, count, dtype, ncclRedOp_t::ncclSum, comm, stream)
+                })?;
+            }
+            // SAFETY: the stream lives.
+            let waited = unsafe { cuStreamSynchronize(stream) };
+            ensure!(waited.result().is_ok(), "CUDA cannot finish queued work ({waited:?})");
+        }
+        Ok(())
+    }
+}
