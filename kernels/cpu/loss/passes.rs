@@ -2,13 +2,13 @@
 
 use crate::kernels::cpu::Level;
 use crate::kernels::cpu::simd::{
-    Float, Holds, Isa, Lanes, Real, Scalar, Twice, exp, prefetch_ahead, with_isa,
+    Float, Holds, Isa, Lanes, Real, Scalar, Twice, exp, exp_times, prefetch_ahead, with_isa,
 };
 use crate::tensor::Convert;
 
 /// Vectors that share one update of the running maximum. So few are read twice from the nearest
 /// cache, while the next ones are still being prefetched.
-const VECTORS_PER_MAXIMUM: usize = 16;
+const VECTORS_PER_MAXIMUM: usize = 32;
 
 /// Logits that are summed in their own precision before the sum moves to `f64`.
 const LOGITS_PER_SUM: usize = 1 << 16;
@@ -119,7 +119,7 @@ unsafe fn write_lanes<T, V: Holds<T>>(map: Map, from: *const T, to: *mut T, coun
                 for start in starts {
                     prefetch_ahead(from.add(start), V::WIDTH);
                     prefetch_ahead(to.add(start), V::WIDTH);
-                    (exp(V::load(from.add(start)) * scale - shift) * factor).store(to.add(start));
+                    exp_times(V::load(from.add(start)) * scale - shift, factor).store(to.add(start));
                 }
             }
         }

@@ -32,6 +32,12 @@ fn constant<V: Lanes>(like: V, value: f64) -> V {
 /// e^x for x <= 0, to a few ulps. It is exactly 1 at 0, 0 at -inf, and NaN at NaN.
 #[inline(always)]
 pub(crate) fn exp<V: Lanes>(x: V) -> V {
+    exp_times(x, constant(x, 1.0))
+}
+
+/// [`exp`] times a factor under 2^100, which costs nothing if it is the same throughout a loop.
+#[inline(always)]
+pub(crate) fn exp_times<V: Lanes>(x: V, factor: V) -> V {
     let (exponent_bias, degree) = if size_of::<V::Real>() == 4 { (127, 6) } else { (1023, 13) };
     let bias = f64::from(exponent_bias - HEADROOM);
     let x = constant(x, -bias * LN_2).larger(x);
@@ -42,9 +48,9 @@ pub(crate) fn exp<V: Lanes>(x: V) -> V {
     let n = rounded - rounder;
     let r = n.mul_add(constant(x, -LN_2_LOW), n.mul_add(constant(x, -LN_2_HIGH), x));
 
-    let mut series = constant(x, SERIES[degree]);
+    let mut series = constant(x, SERIES[degree]) * factor;
     for &coefficient in SERIES[..degree].iter().rev() {
-        series = series.mul_add(r, constant(x, coefficient));
+        series = series.mul_add(r, constant(x, coefficient) * factor);
     }
     series * rounded.low_bits_as_exponent()
 }

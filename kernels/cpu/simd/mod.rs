@@ -14,7 +14,7 @@ use std::ops::{Add, Div, Mul, Sub};
 use half::{bf16, f16};
 
 pub(crate) use self::arrays::{Portable, Scalar};
-pub(crate) use self::exp::exp;
+pub(crate) use self::exp::{exp, exp_times};
 pub(crate) use self::twice::Twice;
 #[cfg(target_arch = "x86_64")]
 pub(crate) use self::x86::{Avx2, Avx512};
@@ -60,7 +60,7 @@ pub(crate) use with_isa;
 /// A loop with much arithmetic for each load keeps too few loads in flight by itself.
 #[inline(always)]
 pub(crate) fn prefetch_ahead<T>(at: *const T, count: usize) {
-    const DISTANCE: usize = 2 << 10;
+    const DISTANCE: usize = 4 << 10;
     for offset in (0..count * size_of::<T>() / 64).map(|line| DISTANCE + 64 * line) {
         let _line = at.cast::<i8>().wrapping_add(offset);
         // SAFETY: every x86-64 processor has SSE, and a prefetch never faults.
