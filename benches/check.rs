@@ -39,16 +39,19 @@ fn program(operators: usize, rank: Option<usize>) -> Result<Program> {
     Ok(program)
 }
 
-/// The time in the verifier, and the most memory in use, for which programs are made one at a time.
+/// The time in the verifier, and the most memory in use. Programs are made and freed one at a time,
+/// outside that time.
 fn measure(operators: usize, per_rank: bool) -> Result<(Duration, usize)> {
     heap::PEAK_BYTES.store(heap::BYTES.load(Relaxed), Relaxed);
     let (shared, mut verifier, mut time) =
         (Arc::new(program(operators, None)?), Verifier::new(RANKS)?, Duration::ZERO);
+    let mut last = Arc::clone(&shared);
     for rank in 0..RANKS {
         let program = if per_rank { Arc::new(program(operators, Some(rank))?) } else { Arc::clone(&shared) };
         let start = Instant::now();
         verifier.add_rank(&program, None, [])?;
         time += start.elapsed();
+        drop(std::mem::replace(&mut last, program));
     }
     let start = Instant::now();
     let report = verifier.finish()?;

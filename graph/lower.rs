@@ -13,7 +13,7 @@ use crate::ops::{Attr, Op, OpDesc, Registry, RingUse};
 use crate::tensor::TensorSpec;
 
 /// Where a step stands in its program, for messages.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Site {
     pub(crate) index: usize,
     pub(crate) name: String,
@@ -64,6 +64,11 @@ impl Step {
     }
 }
 
+/// The slots that hold a variable, with that variable.
+pub(super) fn filled(slots: &[Option<usize>]) -> impl Iterator<Item = (usize, usize)> {
+    slots.iter().enumerate().filter_map(|(slot, variable)| Some((slot, (*variable)?)))
+}
+
 /// A variable, with how the steps use it.
 #[derive(Default)]
 pub(super) struct Slot {
@@ -97,6 +102,8 @@ impl Lowered {
         }
         let mut lowered = Self::default();
         lowered.steps.reserve(program.ops.len());
+        lowered.variables.reserve(program.ops.len());
+        lowered.numbers.reserve(program.ops.len());
         for (index, desc) in program.ops.iter().enumerate() {
             let built = registry.build(desc, Some(index)).and_then(|op| Ok((op.def.bind(desc)?, op)));
             let site = |variable: Option<&str>| {

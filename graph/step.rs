@@ -4,7 +4,7 @@ use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use arrayvec::ArrayVec;
 
-use super::lower::{Lowered, Step};
+use super::lower::{Lowered, Step, filled};
 use crate::device::AllocatorKind;
 use crate::error::{Result, error};
 use crate::kernels::Reduction;
@@ -33,16 +33,24 @@ pub(super) struct Layout {
     is_inferred: bool,
     /// Whether a spare is copied into its variable instead, since a CUDA graph cannot swap buffers.
     keeps_addresses: bool,
-    /// Absent for an empty slot, and for the input that the operator gets as an output instead.
-    sources: Vec<Option<(usize, TensorSpec)>>,
-    targets: Vec<Option<Target>>,
+    /// Leaves out the input that the operator gets as an output instead.
+    sources: Vec<Source>,
+    targets: Vec<Target>,
     /// On a device's comm stream, buffers that outputs have outgrown. Earlier steps there may still
     /// use them, so they are kept until the next run.
     pub(super) outgrown: Option<Vec<Tensor>>,
 }
 
+/// Where one input comes from.
+struct Source {
+    slot: usize,
+    variable: usize,
+    spec: TensorSpec,
+}
+
 /// Where one output goes.
 struct Target {
+    slot: usize,
     variable: usize,
     /// Absent if only running can size it.
     spec: Option<TensorSpec>,
@@ -89,7 +97,7 @@ impl Layout {
         if let (Some(reduction), Some(ring)) = (step.bucket, step.ring) {
             return self.run_bucket(step, (ring.id(), reduction), cells, cx, &mut scratch[0]);
         }
-        while !(self.is_inferred && self.run_if_unchanged(op, cells, cx, scratch)?) {
+        while !(self.is_inferred && self.run_if_unchanged(step, op, cells, cx, scratch)?) {
             self.infer((lowered, step, cells), op, geometry()?, cx)?;
         }
         Ok(())
@@ -98,53 +106,45 @@ impl Layout {
     /// Returns false, without running, if an input's dtype or shape is new.
     fn run_if_unchanged(
         &mut self,
+        step: &Step,
         op: &Op,
         cells: &[Cell],
         cx: &OpContext<'_>,
         scratch: &mut [Tensor],
     ) -> Result<bool> {
-        let mut has_spare = false;
         {
             let mut inputs = ArrayVec::<_, MAX_SLOTS>::new();
-            for (variable, seen) in self.sources.iter().flatten() {
-                let tensor = cells[*variable].read();
-                if !same(tensor.spec(), seen) {
+            for source in &self.sources {
+                let tensor = cells[source.variable].read();
+                if !same(tensor.spec(), &source.spec) {
                     return Ok(false);
                 }
                 inputs.push(tensor);
             }
             let mut outputs = ArrayVec::<_, MAX_SLOTS>::new();
-            for target in self.targets.iter().flatten().filter(|target| target.spare.is_none()) {
+            for target in self.targets.iter().filter(|target| target.spare.is_none()) {
                 outputs.push(cells[target.variable].write());
             }
-            let (mut inputs, mut outputs) = (inputs.iter(), outputs.iter_mut());
             let mut args = Args::new(&op.def, cx.stream(), scratch);
-            for source in &self.sources {
-                match source.as_ref().and_then(|_| inputs.next()) {
-                    Some(tensor) => args.inputs.push(Some(tensor.view())),
-                    None => args.inputs.push(None),
-                }
+            step.inputs.iter().for_each(|_| args.inputs.push(None));
+            step.outputs.iter().for_each(|_| args.outputs.push(None));
+            for (source, tensor) in self.sources.iter().zip(&inputs) {
+                args.inputs[source.slot] = Some(tensor.view());
             }
-            for target in &mut self.targets {
-                let Some(Target { spec, in_place, spare, .. }) = target else {
-                    args.outputs.push(None);
-                    continue;
-                };
-                has_spare |= spare.is_some();
-                let mut tensor = spare.as_deref_mut().or_else(|| outputs.next().map(|guard| &mut **guard));
-                if let (Some(tensor), Some(spec)) = (&mut tensor, &spec)
-                    && !same(tensor.spec(), spec)
-                {
+            let mut outputs = outputs.iter_mut().map(|guard| &mut **guard);
+            for Target { slot, spec, in_place, spare, .. } in &mut self.targets {
+                let Some(tensor) = spare.as_deref_mut().or_else(|| outputs.next()) else { break };
+                if let Some(spec) = spec.as_ref().filter(|spec| !same(tensor.spec(), spec)) {
                     if *in_place {
                         return Ok(false);
                     }
                     fit(tensor, spec, &mut self.outgrown, cx)?;
                 }
-                args.outputs.push(tensor.map(Output::Tensor));
+                args.outputs[*slot] = Some(Output::Tensor(tensor));
             }
             op.execute(cx, &mut args)?;
         }
-        for Target { variable, spare, .. } in self.targets.iter_mut().flatten().take_while(|_| has_spare) {
+        for Target { variable, spare, .. } in &mut self.targets {
             let Some(spare) = spare else { continue };
             let mut tensor = cells[*variable].write();
             if self.keeps_addresses {
@@ -157,6 +157,15 @@ impl Layout {
         Ok(true)
     }
 
+    /// Notes the inputs as they are now.
+    fn look_at(&mut self, step: &Step, cells: &[Cell]) {
+        self.sources.clear();
+        self.sources.reserve_exact(step.inputs.len());
+        for (slot, variable) in filled(&step.inputs) {
+            self.sources.push(Source { slot, variable, spec: *cells[variable].read().spec() });
+        }
+    }
+
     #[cold]
     fn infer(
         &mut self,
@@ -166,29 +175,31 @@ impl Layout {
         cx: &OpContext<'_>,
     ) -> Result<()> {
         self.is_inferred = false;
-        let inputs: ArrayVec<_, MAX_SLOTS> =
-            step.inputs.iter().map(|input| input.map(|variable| *cells[variable].read().spec())).collect();
+        self.look_at(step, cells);
+        let mut inputs = [None; MAX_SLOTS];
+        self.sources.iter().for_each(|source| inputs[source.slot] = Some(source.spec));
         let mut inference = Inference::new(&op.def, &inputs, geometry, lowered.declared_output(step));
         op.infer(&mut inference)?;
         let in_place = step.in_place().filter(|&(input, output)| inputs[input] == inference.outputs[output]);
-        self.sources.clear();
-        self.sources.extend(step.inputs.iter().zip(&inputs).map(|(variable, spec)| variable.zip(*spec)));
-        if let Some((input, _)) = in_place {
-            self.sources[input] = None;
-        }
-        self.targets.resize_with(step.outputs.len(), || None);
-        for (slot, variable) in
-            step.outputs.iter().enumerate().filter_map(|(slot, variable)| Some((slot, (*variable)?)))
-        {
+        self.sources.retain(|source| in_place.is_none_or(|(input, _)| input != source.slot));
+        let mut spares: ArrayVec<_, MAX_SLOTS> =
+            self.targets.drain(..).filter_map(|target| target.spare).collect();
+        self.targets.reserve_exact(step.outputs.len());
+        for (slot, variable) in filled(&step.outputs) {
             let spec = inference.outputs[slot]
                 .ok_or_else(|| error!(Invalid, "output {} gets no value", op.def.outputs[slot].name))?;
             let in_place = in_place.is_some_and(|(_, output)| output == slot);
-            let kept = self.targets[slot].take().and_then(|target| target.spare);
             let spare = (!in_place && step.inputs.contains(&Some(variable))).then(|| {
-                kept.unwrap_or_else(|| Box::new(Tensor::empty(cx.stream().allocator(AllocatorKind::Device))))
+                let new = || Box::new(Tensor::empty(cx.stream().allocator(AllocatorKind::Device)));
+                spares.pop_at(0).unwrap_or_else(new)
             });
-            self.targets[slot] =
-                Some(Target { variable, spec: spec.shape.is_known().then_some(spec), in_place, spare });
+            self.targets.push(Target {
+                slot,
+                variable,
+                spec: spec.shape.is_known().then_some(spec),
+                in_place,
+                spare,
+            });
         }
         self.is_inferred = true;
         Ok(())
@@ -203,23 +214,19 @@ impl Layout {
         cx: &OpContext<'_>,
         staging: &mut Tensor,
     ) -> Result<()> {
-        self.sources.clear();
-        self.sources
-            .extend(step.inputs.iter().map(|input| input.map(|input| (input, *cells[input].read().spec()))));
-        let members = || self.sources.iter().flatten();
-        let Some((_, first)) = members().next() else { return Ok(()) };
-        let total = members().filter_map(|(_, spec)| spec.shape.numel()).sum();
-        fit(staging, &TensorSpec::sized(first.dtype, &[total])?, &mut self.outgrown, cx)?;
+        self.look_at(step, cells);
+        let total = self.sources.iter().filter_map(|source| source.spec.shape.numel()).sum();
+        fit(staging, &TensorSpec::sized(self.sources[0].spec.dtype, &[total])?, &mut self.outgrown, cx)?;
 
         let (mut rest, mut copies) = (staging.view_mut(), Copies::new(cx.stream()));
-        for (input, _) in members() {
-            let input = cells[*input].read();
+        for source in &self.sources {
+            let input = cells[source.variable].read();
             copies.add(input.view(), rest.take_front(input.view().numel())?)?;
         }
         copies.flush()?;
         cx.ring(ring_id)?.all_reduce(&mut *staging, reduction)?;
         let mut rest = staging.view_mut();
-        for ((_, spec), &output) in members().zip(step.outputs.iter().flatten()) {
+        for (Source { spec, .. }, &output) in self.sources.iter().zip(step.outputs.iter().flatten()) {
             let mut output = cells[output].write();
             if !same(output.spec(), spec) {
                 // An earlier member may have the same output, which is about to lose its memory.

@@ -5,7 +5,7 @@ use crate::error::{Result, ensure};
 use crate::tensor::{DType, TensorView};
 
 /// Checks that `view` holds `numel` elements of `dtype` on the stream's place.
-#[inline]
+#[inline(always)]
 pub(super) fn expect(stream: &Stream, view: &TensorView<'_>, dtype: DType, numel: usize) -> Result<()> {
     expect_place(stream, view)?;
     let fits = view.dtype() == dtype && view.numel() == numel;
@@ -14,7 +14,7 @@ pub(super) fn expect(stream: &Stream, view: &TensorView<'_>, dtype: DType, numel
 }
 
 /// Checks that `view` has the dtype and size of `model`, and that both lie on the stream's place.
-#[inline]
+#[inline(always)]
 pub(super) fn expect_alike(stream: &Stream, view: &TensorView<'_>, model: &TensorView<'_>) -> Result<()> {
     expect_place(stream, model)?;
     expect(stream, view, model.dtype(), model.numel())

@@ -147,10 +147,10 @@ impl<'a> Args<'a> {
         let (input, output) =
             self.def.in_place.ok_or_else(|| error!(Invalid, "the operator does not work in place"))?;
         let output = self.output(output)?;
-        Ok(match self.optional_input(input) {
-            Some(input) => InOut::Separate(input, output),
-            None => InOut::InPlace(output),
-        })
+        match self.inputs.get(input) {
+            Some(Some(input)) => Ok(InOut::Separate(*input, output)),
+            _ => Ok(InOut::InPlace(output)),
+        }
     }
 
     /// An output whose shape only running can tell. It also works for one that was inferred.

@@ -10,7 +10,7 @@ use crate::error::Result;
 /// The most input slots that an operator can have, and the most output slots.
 pub(crate) const MAX_SLOTS: usize = 8;
 
-type Build = dyn Fn(&Attrs<'_>) -> Result<Box<dyn Operator>> + Send + Sync;
+type Build = dyn Fn(&Attrs<'_>) -> Result<Arc<dyn Operator>> + Send + Sync;
 
 /// The definition of an operator type.
 #[derive(Clone)]
@@ -68,7 +68,7 @@ impl OpDef {
         build: impl Fn(&Attrs<'_>) -> Result<O> + Send + Sync + 'static,
     ) -> Self {
         let (inputs, outputs, attrs, in_place) = Default::default();
-        let build: Arc<Build> = Arc::new(move |attrs| Ok(Box::new(build(attrs)?)));
+        let build: Arc<Build> = Arc::new(move |attrs| Ok(Arc::new(build(attrs)?)));
         Self {
             name,
             summary,

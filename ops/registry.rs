@@ -65,7 +65,7 @@ impl Registry {
         {
             return Err(error!(Invalid, "unknown attribute `{name}`{}", suggestion(name, known())));
         }
-        let operator = (def.build)(&Attrs { def, desc })?.into();
+        let operator = (def.build)(&Attrs { def, desc })?;
         Ok(Op { def: Arc::clone(def), operator, label: Label::new(def.name, index) })
     }
 
@@ -98,7 +98,10 @@ impl OpDef {
         let nth = |lists: &[&'d [String]], run: usize| {
             lists.iter().map(|names| names.get(run).map(String::as_str)).collect()
         };
-        let binding = |run| Binding { inputs: nth(&inputs, run), outputs: nth(&outputs, run) };
+        let binding = |run| Binding {
+            inputs: nth(&inputs[..self.inputs.len()], run),
+            outputs: nth(&outputs[..self.outputs.len()], run),
+        };
         let bindings: Vec<_> = match self.role {
             Role::Ordinary => vec![binding(0)],
             Role::Marker => Vec::new(),
@@ -127,8 +130,8 @@ impl OpDef {
         side: &str,
         slots: &[Slot],
         given: &'d BTreeMap<String, Vec<String>>,
-    ) -> Result<Vec<&'d [String]>> {
-        let mut lists: Vec<&[String]> = vec![&[]; slots.len()];
+    ) -> Result<[&'d [String]; MAX_SLOTS]> {
+        let mut lists: [&[String]; MAX_SLOTS] = Default::default();
         for (name, variables) in given.iter().filter(|(_, variables)| !variables.is_empty()) {
             ensure!(
                 variables.len() == 1 || self.role == Role::Pairwise,
@@ -139,6 +142,7 @@ impl OpDef {
         }
         let missing =
             slots.iter().zip(&lists).find(|(slot, variables)| !slot.optional && variables.is_empty());
-        missing.map_or(Ok(lists.clone()), |(slot, _)| Err(error!(Invalid, "{side} {} is missing", slot.name)))
+        missing.map_or(Ok(()), |(slot, _)| Err(error!(Invalid, "{side} {} is missing", slot.name)))?;
+        Ok(lists)
     }
 }

@@ -8,6 +8,7 @@ impl Stream {
     /// Copies elements; each side is on the host or on the stream's place.
     ///
     /// A copy to the host blocks with no deadline, so wait for the stream's collectives first.
+    #[inline]
     pub(crate) fn copy(&self, from: TensorView<'_>, to: TensorViewMut<'_>) -> Result<()> {
         let target = to.view();
         let alike = from.dtype().stored() == target.dtype().stored() && from.numel() == target.numel();

@@ -111,23 +111,24 @@ impl<'a> TensorView<'a> {
     }
 
     /// The bytes of a tensor on the CPU.
-    #[inline]
+    #[inline(always)]
     pub fn as_bytes(&self) -> Result<&'a [u8]> {
-        ensure!(matches!(self.place, Place::Cpu), "the host cannot address a tensor on {}", self.place);
+        // Messages here format copies: a borrow would keep the whole view in memory.
+        ensure!(matches!(self.place, Place::Cpu), "the host cannot address a tensor on {}", { self.place });
         // SAFETY: host memory of this size, borrowed for `'a`.
         Ok(unsafe { std::slice::from_raw_parts(self.start, self.byte_len()) })
     }
 
     /// The elements of a tensor on the CPU. Bools are read as `u8`.
-    #[inline]
+    #[inline(always)]
     pub fn as_slice<T: Element>(&self) -> Result<&'a [T]> {
         self.expect_element::<T>()?;
         Ok(bytemuck::cast_slice(self.as_bytes()?))
     }
 
-    #[inline]
+    #[inline(always)]
     fn expect_element<T: Element>(&self) -> Result<()> {
-        ensure!(self.dtype().stored() == T::DTYPE, "cannot read {} as {}", self.spec, T::DTYPE);
+        ensure!(self.dtype().stored() == T::DTYPE, "cannot read {} as {}", { self.spec }, T::DTYPE);
         Ok(())
     }
 }
@@ -187,7 +188,7 @@ impl<'a> TensorViewMut<'a> {
     }
 
     /// The bytes of a tensor on the CPU.
-    #[inline]
+    #[inline(always)]
     pub fn into_bytes(self) -> Result<&'a mut [u8]> {
         let len = self.view.as_bytes()?.len();
         // SAFETY: host memory of this size, borrowed uniquely for `'a`.
@@ -195,7 +196,7 @@ impl<'a> TensorViewMut<'a> {
     }
 
     /// The elements of a tensor on the CPU. Bools are written as `u8`.
-    #[inline]
+    #[inline(always)]
     pub fn into_slice<T: Element>(self) -> Result<&'a mut [T]> {
         self.view.expect_element::<T>()?;
         Ok(bytemuck::cast_slice_mut(self.into_bytes()?))

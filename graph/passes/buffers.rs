@@ -5,7 +5,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use super::Survey;
-use crate::graph::lower::Lowered;
+use crate::graph::lower::{Lowered, filled};
 use crate::graph::schedule;
 
 #[derive(Clone, Copy, Default)]
@@ -45,9 +45,7 @@ pub(in crate::graph) fn share(
             free.entry(sizes[host].checked_ilog2()).or_default().push(host);
         }
         let in_place = step.op.as_ref().and_then(|op| op.def.in_place);
-        for (slot, output) in
-            step.outputs.iter().enumerate().filter_map(|(slot, output)| Some((slot, (*output)?)))
-        {
+        for (slot, output) in filled(&step.outputs) {
             if hosts[output].is_some() {
                 continue;
             }

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use crate::error::Result;
 use crate::graph::Program;
-use crate::graph::lower::{Lowered, Slot, Step};
+use crate::graph::lower::{Lowered, Slot, Step, filled};
 use crate::ops::{OpDesc, Registry};
 
 const LOSSES: [&str; 2] = ["c_softmax_with_cross_entropy", "margin_cross_entropy"];
@@ -46,9 +46,7 @@ fn find(lowered: &Lowered, program: &Program, fetched: &BTreeSet<usize>) -> Vec<
     let mut writes = vec![0; lowered.variables.len()];
     let (mut by_softmax, mut found) = (HashMap::<usize, Candidate>::new(), Vec::new());
     for (index, step) in lowered.steps.iter().enumerate() {
-        for (slot, input) in
-            step.inputs.iter().enumerate().filter_map(|(slot, input)| Some((slot, (*input)?)))
-        {
+        for (slot, input) in filled(&step.inputs) {
             let Some(mut candidate) = by_softmax.remove(&input) else { continue };
             let intact = candidate.operands.iter().all(|&(operand, count)| writes[operand] == count);
             if slot == 0 && intact && is_gradient_of(step, &lowered.steps[candidate.forward], program) {

@@ -7,13 +7,14 @@ mod rings;
 mod script;
 mod simulate;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
 use rings::{Memberships, Rings};
 use script::{Prepared, Script, Values};
 
 use super::Program;
+use super::lower::Site;
 use crate::error::{Result, ensure};
 use crate::ops::Registry;
 use crate::tensor::TensorSpec;
@@ -51,6 +52,8 @@ struct Phase {
     /// The last rank's program, which the next one often shares.
     prepared: Option<Prepared>,
     ranks: Vec<RankScript>,
+    /// Scripts outlive their programs. Ranks share these, which would otherwise litter the heap.
+    sites: HashSet<Arc<Site>>,
 }
 
 /// A script, with the ring that each of its queues is on and the rank's position there.
@@ -83,7 +86,7 @@ impl Report {
         self.opaque.iter().map(String::as_str)
     }
 
-    fn cannot_decide(&mut self, rank: usize, site: &super::lower::Site, reason: &str) {
+    fn cannot_decide(&mut self, rank: usize, site: &Site, reason: &str) {
         self.undecided.entry((site.index, format!("{site}: {reason}"))).or_insert(rank);
     }
 }
@@ -134,12 +137,16 @@ impl<'a> Verifier<'a> {
         values: &mut Values,
         memberships: &mut Memberships,
     ) -> Result<()> {
-        let Phase { prepared, ranks } = &mut self.phases[phase];
+        let Phase { prepared, ranks, sites } = &mut self.phases[phase];
         let prepared = match prepared.take().filter(|prepared| prepared.is_for(program)) {
             Some(shared) => prepared.insert(shared),
-            None => {
-                prepared.insert(Prepared::new(program, self.registry, memberships.rank, &mut self.report)?)
-            }
+            None => prepared.insert(Prepared::new(
+                program,
+                self.registry,
+                memberships.rank,
+                sites,
+                &mut self.report,
+            )?),
         };
         let script = prepared.script(values, phase == 0, memberships, &mut self.rings, &mut self.report)?;
         let seats = script.queues.iter().map(|queue| memberships.seat(queue.ring_id)).collect();

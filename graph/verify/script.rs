@@ -1,6 +1,6 @@
 //! Reduces one rank's program to the calls that it makes and the waits between them.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use super::Report;
@@ -55,9 +55,16 @@ impl Prepared {
         program: &Arc<Program>,
         registry: &Registry,
         rank: usize,
+        sites: &mut HashSet<Arc<Site>>,
         report: &mut Report,
     ) -> Result<Self> {
-        let lowered = Lowered::new(program, registry, Unsupported::Opaque)?;
+        let mut lowered = Lowered::new(program, registry, Unsupported::Opaque)?;
+        for Step { site, .. } in lowered.steps.iter_mut().filter(|step| step.ring.is_some()) {
+            match sites.get(site) {
+                Some(known) => *site = Arc::clone(known),
+                None => drop(sites.insert(Arc::clone(site))),
+            }
+        }
         let communicates = |name: &String| {
             registry.get(name).is_some_and(|def| def.attrs.iter().any(|attr| attr.name == "ring_id"))
         };
@@ -129,6 +136,8 @@ impl Prepared {
                 start.0.entry(name.clone()).or_insert(writer.shapes.values[variable]);
             }
         }
+        writer.script.queues.iter_mut().for_each(|queue| queue.calls.shrink_to_fit());
+        writer.script.host.shrink_to_fit();
         Ok(writer.script)
     }
 }
