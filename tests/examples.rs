@@ -91,7 +91,7 @@ on_each_device! {
         let folder = tempfile::tempdir().unwrap();
         let [alone, sharded] = [1, 4].map(|ranks| {
             let (program, shard) = (folder.path().join(format!("{ranks}.toml")), 1000 / ranks);
-            let every_class = format!("num_classes = {shard}, num_samples = {shard}");
+            let every_class = format!("num_classes = {shard}, num_samples = {shard}, fix_seed = true");
             fs::write(&program, read(PARTIAL_FC).replace("num_classes = 250, num_samples = 50", &every_class)).unwrap();
             Run::given_in(PARTIAL_FC).with("run", program.display()).with("--nproc", ranks).with("--repeat", 5)
         });
