@@ -73,6 +73,12 @@ impl OpDesc {
         Self { name: name.into(), ..Self::default() }
     }
 
+    pub(crate) fn equals_but_for_attributes(&self, other: &Self) -> bool {
+        let Self { name, inputs, outputs, attrs: _, from_paddle, line, nested } = self;
+        (name, inputs, outputs) == (&other.name, &other.inputs, &other.outputs)
+            && (from_paddle, line, nested) == (&other.from_paddle, &other.line, &other.nested)
+    }
+
     /// Adds a variable to an input slot.
     #[must_use]
     pub fn input(mut self, slot: &str, variable: impl Into<String>) -> Self {

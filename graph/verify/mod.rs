@@ -21,6 +21,7 @@ use crate::tensor::TensorSpec;
 
 /// The most ranks that can be checked.
 const MAX_RANKS: usize = 1 << 16;
+const RECENT_PROGRAMS: usize = 4;
 
 /// Finds what would make a job hang or go wrong: ranks that disagree on a call, a missing call, a
 /// cycle of waits, an unknown ring. Every send is taken to block until it is received.
@@ -49,8 +50,8 @@ pub struct Verifier<'a> {
 
 #[derive(Default)]
 struct Phase {
-    /// The last rank's program, which the next one often shares.
-    prepared: Option<Prepared>,
+    /// The last ranks' programs, newest first. The next one is often like one of them.
+    prepared: Vec<Prepared>,
     ranks: Vec<RankScript>,
     /// Scripts outlive their programs. Ranks share these, which would otherwise litter the heap.
     sites: HashSet<Arc<Site>>,
@@ -138,17 +139,18 @@ impl<'a> Verifier<'a> {
         memberships: &mut Memberships,
     ) -> Result<()> {
         let Phase { prepared, ranks, sites } = &mut self.phases[phase];
-        let prepared = match prepared.take().filter(|prepared| prepared.is_for(program)) {
-            Some(shared) => prepared.insert(shared),
-            None => prepared.insert(Prepared::new(
-                program,
-                self.registry,
-                memberships.rank,
-                sites,
-                &mut self.report,
-            )?),
-        };
-        let script = prepared.script(values, phase == 0, memberships, &mut self.rings, &mut self.report)?;
+        match prepared.iter_mut().position(|recent| recent.adapt(program, self.registry)) {
+            Some(alike) => prepared[..=alike].rotate_right(1),
+            None => {
+                prepared.truncate(RECENT_PROGRAMS - 1);
+                prepared.insert(
+                    0,
+                    Prepared::new(program, self.registry, memberships.rank, sites, &mut self.report)?,
+                );
+            }
+        }
+        let script =
+            prepared[0].script(values, phase == 0, memberships, &mut self.rings, &mut self.report)?;
         let seats = script.queues.iter().map(|queue| memberships.seat(queue.ring_id)).collect();
         let shared = ranks.last().map(|last| &last.script).filter(|last| ***last == script).cloned();
         ranks.push(RankScript { script: shared.unwrap_or_else(|| Arc::new(script)), seats });

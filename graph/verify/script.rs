@@ -9,7 +9,7 @@ use crate::error::Result;
 use crate::graph::lower::{Lowered, Site, Step, Unsupported, names_a_ring};
 use crate::graph::shapes::{Shapes, Value};
 use crate::graph::{Program, schedule};
-use crate::ops::{CommInit, GenerateId, Registry, RingUse, Traffic};
+use crate::ops::{CommInit, GenerateId, Op, Registry, RingUse, Traffic};
 use crate::tensor::TensorSpec;
 
 #[derive(Default, PartialEq)]
@@ -83,8 +83,33 @@ impl Prepared {
         Ok(Self { program: Arc::clone(program), waits: schedule::waits(&lowered), lowered })
     }
 
-    pub(super) fn is_for(&self, program: &Arc<Program>) -> bool {
-        Arc::ptr_eq(&self.program, program) || self.program == *program
+    /// Serves `program` from now on, and says so, if that differs only as ranks' programs usually
+    /// do: in attributes such as a peer or a rank, which leave the variables and the waits alone.
+    pub(super) fn adapt(&mut self, program: &Arc<Program>, registry: &Registry) -> bool {
+        let Some(rebuilt) = self.rebuild_for(program, registry) else { return false };
+        rebuilt.into_iter().for_each(|(step, op)| self.lowered.steps[step].op = Some(op));
+        self.program = Arc::clone(program);
+        true
+    }
+
+    fn rebuild_for(&self, program: &Arc<Program>, registry: &Registry) -> Option<Vec<(usize, Op)>> {
+        let mut rebuilt = Vec::new();
+        if Arc::ptr_eq(&self.program, program) {
+            return Some(rebuilt);
+        }
+        let mut pairs = self.program.ops.iter().zip(&program.ops);
+        let is_alike = self.program.ops.len() == program.ops.len()
+            && pairs.all(|(old, new)| old.equals_but_for_attributes(new))
+            && self.program.variables == program.variables;
+        for (number, step) in is_alike.then_some(&self.lowered.steps)?.iter().enumerate() {
+            let (index, desc) = (step.site.index, &program.ops[step.site.index]);
+            if self.program.ops[index].attrs != desc.attrs {
+                let op = registry.build(desc, Some(index)).ok()?;
+                (step.op.is_some() && op.operator.ring() == step.ring).then_some(())?;
+                rebuilt.push((number, op));
+            }
+        }
+        Some(rebuilt)
     }
 
     /// With `hand_on`, the variables that the program writes are added to `start`.
