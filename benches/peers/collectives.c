@@ -86,7 +86,10 @@ static double median_time(size_t bytes) {
         if (output[index] != right_answer(index)) MPI_Abort(MPI_COMM_WORLD, 1);
     }
     long calls = 1;
-    for (batch(calls, spent); spent[1] < BATCH_MICROSECONDS; batch(calls, spent)) calls *= 2;
+    for (int long_batches = 0; long_batches < 2; long_batches++) {
+        batch(calls, spent);
+        if (spent[1] < BATCH_MICROSECONDS) calls *= 2, long_batches = -1;
+    }
     for (int index = 0; index < BATCHES; index++) {
         batch(calls, spent);
         means[index] = spent[times_whole_step] / calls;

@@ -152,7 +152,7 @@ def main() -> None:
     )
     print("|---" * 9 + "|")
     for cell, best in cells.items():
-        times = [f"{time_us:.3g}" if time_us < 1000 else f"{time_us:.0f}" for time_us in best.values()]
+        times = [f"{time_us:.3g}" if time_us < 100 else f"{time_us:.0f}" for time_us in best.values()]
         print("|", " | ".join([*cell, *times, *(f"{ratio:.2f}x" for ratio in ratios[cell])]), "|")
     means = [f"{geometric_mean(column):.2f}x" for column in zip(*ratios.values(), strict=True)]
     print("| Geometric mean | | | | | |", " | ".join(means), "|")

@@ -7,10 +7,13 @@ use serde_json::json;
 
 use super::{Bench, Buffers, Mode, Row, Subject, median_times, microseconds_since, time_calls};
 use crate::error::ensure;
+use crate::kernels::cpu::vectorised;
 use crate::tensor::{Convert, with_element};
-use crate::{Allocator, DType, Flag, Place, Reduction, Result, Ring, Runtime, Tensor};
+use crate::{Allocator, DType, Element, Flag, Place, Reduction, Result, Ring, Runtime, Tensor, bf16, f16};
 
 const CACHE_LINE: usize = 64;
+/// The difference between the exponents' biases, in the bits of an `f32`.
+const F16_REBIAS: u32 = (127 - 15) << 23;
 const PATH_FLAG: Flag = Flag::DynamicStaticUnifiedComm;
 
 struct Cell<'a> {
@@ -60,19 +63,29 @@ impl<'a> Cell<'a> {
         if self.subject == Subject::Broadcast { &self.input } else { &self.output }
     }
 
+    /// A rank waits in the call for the slowest producer, so floats are made at the speed of memory.
     fn produce(&mut self) -> Result<()> {
         self.calls += 1;
-        let (rank, call) = (self.ring.rank(), self.calls);
-        if self.input.dtype() == DType::F32 {
-            let elements = self.input.view_mut().into_slice::<f32>()?.iter_mut();
-            elements.enumerate().for_each(|(index, element)| *element = value(rank, index, call) as f32);
-            return Ok(());
+        let single = |whole: i32| (whole as f32).to_bits();
+        match self.input.dtype() {
+            DType::F32 => self.fill(|whole| whole as f32),
+            DType::BF16 => self.fill(|whole| bf16::from_bits((single(whole) >> 16) as u16)),
+            DType::F16 => self.fill(|whole| f16::from_bits(((single(whole) - F16_REBIAS) >> 13) as u16)),
+            dtype => with_element!(dtype, T => self.fill::<T>(|whole| Convert::from_f64(whole.into()))),
         }
-        with_element!(self.input.dtype(), T => {
-            let table: [T; 33] = std::array::from_fn(|whole| Convert::from_f64(whole as f64));
-            let elements = self.input.view_mut().into_slice::<T>()?.iter_mut();
-            elements.enumerate().for_each(|(index, element)| *element = table[value(rank, index, call) as usize]);
-        });
+    }
+
+    fn fill<T: Element>(&mut self, convert: impl Fn(i32) -> T) -> Result<()> {
+        let (rank, call, elements) = (self.ring.rank(), self.calls, self.input.view_mut().into_slice::<T>()?);
+        vectorised(
+            elements.len(),
+            #[inline(always)]
+            move || {
+                for (index, element) in elements.iter_mut().enumerate() {
+                    *element = convert(value(rank, index, call));
+                }
+            },
+        );
         Ok(())
     }
 

@@ -207,7 +207,9 @@ fn median_times<const N: usize>(
     };
     let mut calls = [1; N];
     for (contestant, calls) in calls.iter_mut().enumerate() {
-        while run(contestant, *calls)?[1] < BATCH_MICROSECONDS * 0.7 {
+        // Twice, since one slow batch may be a page fault or another process.
+        let mut is_short = |calls| run(contestant, calls).map(|[_, whole]| whole < BATCH_MICROSECONDS * 0.7);
+        while is_short(*calls)? || is_short(*calls)? {
             *calls *= 2;
         }
     }

@@ -15,3 +15,4 @@ pub(super) mod sums;
 mod vectorised;
 
 pub(crate) use level::Level;
+pub(crate) use vectorised::vectorised;

@@ -10,7 +10,7 @@ const WORTH_CHOOSING: usize = 32;
 ///
 /// Mark the closure, and what it calls, `#[inline(always)]`: only inlined code gets them.
 #[inline(always)]
-pub(super) fn vectorised<R>(len: usize, body: impl FnOnce() -> R) -> R {
+pub(crate) fn vectorised<R>(len: usize, body: impl FnOnce() -> R) -> R {
     if len < WORTH_CHOOSING {
         return body();
     }
