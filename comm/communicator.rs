@@ -240,7 +240,12 @@ impl Drop for Communicator {
         if self.calc.device().is_some() {
             let last_stream = lock(&self.shared.state).last_stream.take();
             let healthy = self.control.check().is_ok()
-                && last_stream.is_none_or(|stream| self.monitor.synchronize(&stream).is_ok());
+                && last_stream.is_none_or(|stream| {
+                    self.monitor
+                        .synchronize(&stream)
+                        .inspect_err(|cause| self.monitor.report_later(cause))
+                        .is_ok()
+                });
             // Ending an engine can wait for its peers, which may drop their rings in another order.
             let shared = Arc::clone(&self.shared);
             self.monitor

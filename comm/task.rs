@@ -139,7 +139,11 @@ impl Task<'_> {
 
 impl Drop for Task<'_> {
     fn drop(&mut self) {
-        // The ring keeps the error for its next call.
-        let _ = self.block();
+        // The ring keeps the error for its next call. On a device, other calls failed with it.
+        if let Err(cause) = self.block()
+            && self.job.home.calc_stream().device().is_some()
+        {
+            self.job.home.monitor().report_later(&cause);
+        }
     }
 }

@@ -45,8 +45,12 @@ impl Monitor {
         launch: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
         self.start_watchdog()?;
-        lock(&self.devices.state).flights.launch(stream, ring, call);
-        let event = launch().and_then(|()| stream.mark()).map_err(|cause| {
+        let mut state = lock(&self.devices.state);
+        state.flights.launch(stream, ring, call);
+        // The call may read what an abandoned one should have written, and must not pass that on.
+        let unreported = state.unreported.clone();
+        drop(state);
+        let event = unreported.map_or_else(launch, Err).and_then(|()| stream.mark()).map_err(|cause| {
             let first = ring.fail(cause);
             self.abandon_flights(&first);
             lock(&self.devices.state).unreported = None;
@@ -133,6 +137,11 @@ impl Monitor {
         }
         state.flights.clear();
         state.standstill = None;
+    }
+
+    /// Keeps the error of a wait on a device that had no caller to tell, for the next wait.
+    pub(crate) fn report_later(&self, cause: &Error) {
+        lock(&self.devices.state).unreported.get_or_insert_with(|| cause.clone());
     }
 
     /// Runs something that may block on a thread of its own.

@@ -266,3 +266,22 @@ fn ranks_disagree_on_a_rings_size() {
         assert_fails(outcome, ErrorKind::Mismatch, &["the size of ring 7", "has 3, but rank 1 has 2"]);
     }
 }
+
+#[test]
+fn dropping_a_task_does_not_hide_that_a_joined_one_failed() {
+    let queued = std::sync::Barrier::new(2);
+    on_ranks(vendor::PLACE, 2, |runtime| {
+        let group = runtime.split(&runtime.world().unwrap(), Some(0), 0).unwrap().unwrap();
+        let sum = |count| group.all_reduce(runtime.upload(&vec![1.5_f32; count][..])?, Reduction::Sum);
+        if runtime.rank() == 0 {
+            let (first, second) = (sum(4).unwrap(), sum(4).unwrap());
+            let output = first.join_calc_stream().unwrap();
+            queued.wait();
+            drop(second);
+            assert_fails(runtime.download(&output), ErrorKind::Mismatch, &["count"]);
+        } else {
+            queued.wait();
+            assert_fails(sum(5).and_then(ringops::Task::wait), ErrorKind::Mismatch, &["count"]);
+        }
+    });
+}
