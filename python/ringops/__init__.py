@@ -1,0 +1,1 @@
+"""Collective operators with PaddlePaddle's names and meanings."""
