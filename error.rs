@@ -2,8 +2,10 @@
 
 use std::fmt::Display;
 
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
 /// What went wrong, for callers that react differently to different failures.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// A bad argument, program, file or flag, or one past a limit.
@@ -27,14 +29,44 @@ pub enum ErrorKind {
 }
 
 /// A failure, with a message that names its cause.
-#[derive(Clone, Debug, thiserror::Error, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Debug, thiserror::Error)]
 #[error("{}", .0.message)]
 pub struct Error(Box<Details>);
 
-#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 struct Details {
+    #[serde(with = "WireKind")]
     kind: ErrorKind,
     message: String,
+}
+
+/// Ranks send each other errors. This and the hidden impls keep serde out of the public interface.
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "ErrorKind")]
+enum WireKind {
+    Invalid,
+    Unavailable,
+    Io,
+    OutOfMemory,
+    Device,
+    Mismatch,
+    Deadlock,
+    PeerLost,
+    Timeout,
+}
+
+#[doc(hidden)]
+impl Serialize for Error {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.0.serialize(serializer)
+    }
+}
+
+#[doc(hidden)]
+impl<'de> Deserialize<'de> for Error {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Box::deserialize(deserializer).map(Self)
+    }
 }
 
 /// The result of everything in this crate that can fail.

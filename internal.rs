@@ -7,7 +7,8 @@ use crate::comm::store::{COUNT_VARIABLES, JOB_VARIABLE, Seat, rendezvous};
 use crate::device::cuda::CudaDevice;
 use crate::error::list;
 pub use crate::kernels::cpu::reduce::reduce_slices;
-use crate::{OpDef, Program, Registry, Result, Runtime, RuntimeOptions};
+use crate::operator::OpDef;
+use crate::{Program, Registry, Result, Runtime, RuntimeOptions};
 
 /// Reads a program as [`Program::load`] would from a file with this extension and these contents.
 pub fn parse_program(extension: &str, bytes: &[u8]) -> Result<Program> {

@@ -8,6 +8,7 @@
 #[doc(hidden)]
 pub mod cli;
 mod comm;
+mod debug;
 mod device;
 mod error;
 mod flags;
@@ -19,24 +20,32 @@ mod ops;
 mod tensor;
 
 pub use comm::{
-    Backend, Buffers, Call, CallKind, CommContext, CommContextManager, Engine, Exchange, LegacyTable,
-    ParallelContext, ParallelStrategy, PrefixStore, ProcessGroup, Ring, Runtime, RuntimeOptions, Store, Task,
-    Transfer,
+    CommContext, CommContextManager, Exchange, LegacyTable, ParallelContext, ParallelStrategy, PrefixStore,
+    ProcessGroup, Ring, Runtime, RuntimeOptions, Store, Task,
 };
-pub use device::{
-    Allocator, AllocatorKind, CopyDirection, Device, DeviceContext, DeviceEvent, DeviceStream, Place, Stream,
-};
+pub use device::{Allocator, AllocatorKind, DeviceContext, Place, Stream};
 pub use error::{Error, ErrorKind, Result};
 pub use flags::{Flag, Flags};
-pub use graph::{Executor, Plan, PlanOptions, Program, Report, Verifier};
+pub use graph::{Executor, Plan, PlanOptions, Program, Verifier, VerifierReport};
 pub use half::{bf16, f16};
 pub use kernels::Reduction;
-pub use ops::{
-    Args, Attr, Attrs, Inference, Invocation, Op, OpContext, OpDef, OpDesc, Operator, Output, OutputShapes,
-    Registry, RingUse, Traffic,
-};
+pub use ops::{Attr, Invocation, Op, OpDesc, Output, OutputShapes, Registry};
 pub use tensor::file::{load_tensors, save_tensors};
 pub use tensor::{DType, Element, InOut, Shape, Tensor, TensorSpec, TensorView, TensorViewMut};
+
+/// What it takes to write an operator: an [`Operator`](operator::Operator), and an
+/// [`OpDef`](operator::OpDef) for [`Registry::register`].
+pub mod operator {
+    pub use crate::comm::CallKind;
+    pub use crate::ops::{Args, Attrs, Inference, OpContext, OpDef, Operator, RingUse, Traffic};
+}
+
+/// What it takes to add hardware: a [`Device`](vendor::Device) for [`RuntimeOptions::register_device`],
+/// and a [`Backend`](vendor::Backend) for [`RuntimeOptions::register_engine`].
+pub mod vendor {
+    pub use crate::comm::{Backend, Buffers, Call, Engine, Transfer};
+    pub use crate::device::{CopyDirection, Device, DeviceEvent, DeviceStream};
+}
 
 #[cfg(doctest)]
 #[doc = include_str!("docs/library.md")]

@@ -17,8 +17,9 @@ const GROUP: usize = 8;
 /// so that no two ranks have the same program.
 fn program(operators: usize, rank: Option<usize>) -> Result<Program> {
     let mut program = Program::new();
-    program.input("v0", TensorSpec::new(DType::F32, Shape::new(&[64, 64])?));
-    program.ring(1, (0..RANKS).step_by(GROUP).map(|first| (first..first + GROUP).collect()).collect());
+    program.declare_input("v0", TensorSpec::new(DType::F32, Shape::new(&[64, 64])?));
+    program
+        .declare_ring(1, (0..RANKS).step_by(GROUP).map(|first| (first..first + GROUP).collect()).collect());
     for index in 0..operators {
         let (x, y) = (format!("v{index}"), format!("v{}", index + 1));
         let unary = |name| OpDesc::new(name).input("X", &x).output("Out", &y);

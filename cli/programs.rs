@@ -10,7 +10,7 @@ use clap::Args;
 
 use crate::error::{ensure, suggestion};
 use crate::graph::format::inputs::split_name;
-use crate::{Program, Registry, Report, Result, Tensor, Verifier};
+use crate::{Program, Registry, Result, Tensor, Verifier, VerifierReport};
 
 const PLACEHOLDER: &[u8] = b"{rank}";
 
@@ -91,7 +91,7 @@ impl Programs {
         Ok(tensors)
     }
 
-    pub(super) fn verify(&self, size: usize, aim: Aim) -> Result<Report> {
+    pub(super) fn verify(&self, size: usize, aim: Aim) -> Result<VerifierReport> {
         let mut verifier = Verifier::new(size)?;
         let load = |path: &Path, rank, last: Option<Arc<Program>>| match last {
             Some(shared) if !depends_on_rank(path) => Ok(shared),

@@ -6,7 +6,12 @@ use std::sync::Arc;
 use crate::error::Result;
 
 /// One accelerator. Its addresses are opaque to the host, apart from adding byte offsets.
-pub trait Device: Any + Send + Sync {
+///
+/// # Safety
+/// Safe code reads and writes tensors through it, so it keeps the promises that its methods make,
+/// and so do its streams and events. Allocations do not overlap, and are aligned to 64 bytes. All
+/// devices that are opened for one [`Place`](crate::Place) take each other's addresses.
+pub unsafe trait Device: Any + Send + Sync {
     /// The stream that compute runs on; the same one on every call.
     fn calc_stream(&self) -> Arc<dyn DeviceStream>;
 
@@ -32,7 +37,7 @@ pub trait Device: Any + Send + Sync {
     }
 }
 
-/// Which ends of a copy are host pointers.
+/// Which ends of a copy are host pointers. There will be no other kinds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CopyDirection {
     /// From the host. The source must have been read when the call returns.

@@ -9,7 +9,7 @@ use lazy_static::lazy_static;
 use crate::error::{Result, error, suggestion};
 
 /// A switch that is read from the environment and can be changed at run time.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Flag {
     /// `FLAGS_dynamic_static_unified_comm`: rings live in the context manager, not the legacy table.

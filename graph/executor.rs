@@ -20,7 +20,7 @@ use crate::tensor::{Tensor, TensorSpec, TensorView};
 /// use ringops::{DType, Executor, OpDesc, Plan, Program, Runtime, Shape, TensorSpec};
 ///
 /// let mut program = Program::new();
-/// program.input("x", TensorSpec::new(DType::F32, Shape::new(&[2])?));
+/// program.declare_input("x", TensorSpec::new(DType::F32, Shape::new(&[2])?));
 /// program.push(OpDesc::new("c_allreduce_max").input("X", "x").output("Out", "peak"));
 ///
 /// let runtime = Runtime::from_env()?;

@@ -18,4 +18,4 @@ mod verify;
 pub use executor::Executor;
 pub use plan::{Plan, PlanOptions};
 pub use program::Program;
-pub use verify::{Report, Verifier};
+pub use verify::{Verifier, VerifierReport};

@@ -31,13 +31,13 @@ impl Program {
     }
 
     /// Declares an input. If the program overwrites it, it must be fed before each run.
-    pub fn input(&mut self, name: impl Into<String>, spec: TensorSpec) -> &mut Self {
+    pub fn declare_input(&mut self, name: impl Into<String>, spec: TensorSpec) -> &mut Self {
         self.variables.insert(name.into(), Variable { spec: Some(spec), persistable: false });
         self
     }
 
     /// Declares a persistable input, which carries its value from one run to the next.
-    pub fn parameter(&mut self, name: impl Into<String>, spec: TensorSpec) -> &mut Self {
+    pub fn declare_parameter(&mut self, name: impl Into<String>, spec: TensorSpec) -> &mut Self {
         self.variables.insert(name.into(), Variable { spec: Some(spec), persistable: true });
         self
     }
@@ -54,7 +54,7 @@ impl Program {
     }
 
     /// Declares a ring; each rank joins the group that holds it, in the order given.
-    pub fn ring(&mut self, id: u32, groups: Vec<Vec<usize>>) -> &mut Self {
+    pub fn declare_ring(&mut self, id: u32, groups: Vec<Vec<usize>>) -> &mut Self {
         self.rings.insert(id, groups);
         self
     }

@@ -6,17 +6,20 @@ use super::inference::absent;
 use super::{MAX_SLOTS, OpDef};
 use crate::device::{AllocatorKind, Stream};
 use crate::error::{Result, ensure, error};
-use crate::tensor::{DType, Element, InOut, Shape, Tensor, TensorSpec, TensorView, TensorViewMut};
+use crate::tensor::{
+    DType, Element, InOut, Shape, Tensor, TensorSpec, TensorView, TensorViewMut, like_slices,
+};
 
 /// The most temporaries that one run of an operator can take.
 const MAX_SCRATCH: usize = 4;
 
 /// Where an output goes.
+#[derive(Debug)]
 #[non_exhaustive]
 pub enum Output<'a> {
     /// A tensor, which is resized to fit.
     Tensor(&'a mut Tensor),
-    /// A fixed buffer. For an output that only running can size, it may be larger than needed.
+    /// A fixed buffer, which a `Vec` is too. For an output that only running can size, it may be larger than needed.
     View(TensorViewMut<'a>),
 }
 
@@ -37,6 +40,8 @@ impl<'a, T: Element> From<&'a mut [T]> for Output<'a> {
         Self::View(values.into())
     }
 }
+
+like_slices!(Output, mut);
 
 impl<'a> Output<'a> {
     pub(super) fn view(&self) -> TensorView<'_> {

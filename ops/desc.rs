@@ -30,7 +30,7 @@ macro_rules! conversions {
         }
     )+};
 }
-conversions!(bool => Bool, i32 => Int, i64 => Int, f64 => Float, &str => Str, String => Str);
+conversions!(bool => Bool, i32 => Int, u32 => Int, i64 => Int, f32 => Float, f64 => Float, &str => Str, String => Str);
 
 impl<T: Into<Attr>> From<Vec<T>> for Attr {
     fn from(values: Vec<T>) -> Self {

@@ -34,7 +34,7 @@ pub struct Invocation<'a> {
 }
 
 /// The shapes of a call's outputs, which for some operators only running can tell.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct OutputShapes(ArrayVec<(&'static str, Shape), MAX_SLOTS>);
 
 impl OutputShapes {

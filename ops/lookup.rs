@@ -64,7 +64,7 @@ impl Rows {
                 return Err(error!(Invalid, "input W is {table}, but must be 2-D"));
             }
         };
-        let dims: ArrayVec<_, { Shape::MAX_RANK + 1 }> = outer.iter().chain(row).copied().collect();
+        let dims: ArrayVec<_, { Shape::MAX_DIMS + 1 }> = outer.iter().chain(row).copied().collect();
         Ok(TensorSpec::new(table.dtype, Shape::new(&dims)?))
     }
 }

@@ -17,6 +17,11 @@ pub struct Op {
 }
 
 impl Op {
+    /// Its type name.
+    pub fn name(&self) -> &'static str {
+        self.def.name
+    }
+
     /// Runs [`Operator::infer`], and checks that it has stated every output.
     pub(crate) fn infer(&self, cx: &mut Inference<'_>) -> Result<()> {
         self.operator.infer(cx)?;

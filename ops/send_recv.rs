@@ -7,7 +7,7 @@ use crate::error::{Result, ensure, error};
 use crate::tensor::{DType, Shape, TensorSpec};
 
 /// With `dynamic_shape`, the data follows its number of dimensions and their sizes.
-type Header = [i64; 1 + Shape::MAX_RANK];
+type Header = [i64; 1 + Shape::MAX_DIMS];
 
 pub(super) fn defs() -> Vec<OpDef> {
     let send = |name, summary, spelling: Spelling| {
@@ -134,7 +134,7 @@ impl Recv {
         let shape = self.shape.or(cx.declared_output.map(|declared| declared.shape));
         if self.route.dynamic_shape {
             let rank = shape.map_or(0, |shape| shape.dims().len()).max(1);
-            return Ok(TensorSpec::new(self.dtype, Shape::new(&[Shape::UNKNOWN; Shape::MAX_RANK][..rank])?));
+            return Ok(TensorSpec::new(self.dtype, Shape::new(&[Shape::UNKNOWN; Shape::MAX_DIMS][..rank])?));
         }
         let shape = shape.ok_or_else(|| error!(Invalid, "it needs `out_shape` or `dynamic_shape`"))?;
         ensure!(shape.is_known(), "it cannot receive the shape {shape} without `dynamic_shape`");

@@ -66,7 +66,7 @@ impl Mean {
         }
         let axes = if attrs.bool("reduce_all")? { Vec::new() } else { attrs.ints("dim")? };
         ensure!(
-            axes.len() <= Shape::MAX_RANK,
+            axes.len() <= Shape::MAX_DIMS,
             "attribute `dim` lists {} axes, more than any tensor has",
             axes.len()
         );
@@ -79,7 +79,7 @@ impl Mean {
         if self.axes.is_empty() || (rank == 0 && matches!(self.axes[..], [0 | -1])) {
             return Ok(x);
         }
-        let mut reduced = [false; Shape::MAX_RANK];
+        let mut reduced = [false; Shape::MAX_DIMS];
         for &axis in &self.axes {
             reduced[resolve("dim", axis, &x)?] = true;
         }
@@ -96,7 +96,7 @@ impl Operator for Mean {
     fn infer(&self, cx: &mut Inference<'_>) -> Result<()> {
         let x = self.input(cx)?;
         let rank = if self.keep_dims { x.shape.dims().len() } else { 0 };
-        cx.set_output(0, TensorSpec::sized(x.dtype, &[1; Shape::MAX_RANK][..rank])?)
+        cx.set_output(0, TensorSpec::sized(x.dtype, &[1; Shape::MAX_DIMS][..rank])?)
     }
 
     fn run(&self, cx: &OpContext<'_>, args: &mut Args<'_>) -> Result<()> {

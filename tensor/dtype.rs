@@ -113,16 +113,14 @@ impl FromStr for DType {
 }
 
 /// A Rust type that tensors can hold. Sealed.
-pub trait Element:
-    bytemuck::Pod + Send + Sync + PartialOrd + fmt::Debug + fmt::Display + sealed::Convert
-{
+pub trait Element: Copy + Send + Sync + PartialOrd + fmt::Debug + fmt::Display + sealed::Convert {
     /// Its tag at run time.
     const DTYPE: DType;
 }
 
 pub(crate) mod sealed {
     /// Conversions as by `as`: floats round to nearest; integers saturate, toward zero.
-    pub trait Convert {
+    pub trait Convert: bytemuck::Pod {
         fn from_f64(value: f64) -> Self;
         fn to_f64(self) -> f64;
     }

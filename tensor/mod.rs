@@ -1,5 +1,6 @@
 //! Tensors: element types, shapes, owned storage, borrowed views and files.
 
+mod convert;
 mod copy;
 mod dtype;
 pub(crate) mod file;
@@ -8,6 +9,7 @@ mod owned;
 mod shape;
 mod view;
 
+pub(crate) use convert::like_slices;
 pub use dtype::{DType, Element};
 pub(crate) use dtype::{sealed::Convert, with_element};
 pub(crate) use flat::Flat;

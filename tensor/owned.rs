@@ -1,6 +1,6 @@
 use std::fmt;
 
-use super::{DType, Element, InOut, Shape, TensorSpec, TensorView, TensorViewMut};
+use super::{DType, Element, Shape, TensorSpec, TensorView, TensorViewMut};
 use crate::device::{Allocator, CopyDirection, Memory, Place};
 use crate::error::{Result, ensure};
 
@@ -100,6 +100,11 @@ impl Tensor {
         self.spec.shape.dims()
     }
 
+    /// The number of its elements.
+    pub fn numel(&self) -> usize {
+        self.spec.shape.len()
+    }
+
     /// Where its data lies.
     #[inline]
     pub fn place(&self) -> Place {
@@ -124,31 +129,15 @@ impl Tensor {
     pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
         self.view().as_slice()
     }
+
+    /// As [`Tensor::as_slice`], for writing.
+    pub fn as_mut_slice<T: Element>(&mut self) -> Result<&mut [T]> {
+        self.view_mut().into_slice()
+    }
 }
 
 impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.view().fmt(f)
-    }
-}
-
-impl<'a> From<&'a Tensor> for TensorView<'a> {
-    #[inline]
-    fn from(tensor: &'a Tensor) -> Self {
-        tensor.view()
-    }
-}
-
-impl<'a> From<&'a mut Tensor> for TensorViewMut<'a> {
-    #[inline]
-    fn from(tensor: &'a mut Tensor) -> Self {
-        tensor.view_mut()
-    }
-}
-
-impl<'a> From<&'a mut Tensor> for InOut<'a> {
-    #[inline]
-    fn from(tensor: &'a mut Tensor) -> Self {
-        Self::InPlace(tensor.view_mut())
     }
 }

@@ -9,28 +9,28 @@ use crate::error::{Result, ensure, list};
 /// only running can size, a dimension may be [`Shape::UNKNOWN`].
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Shape {
-    dims: [usize; Shape::MAX_RANK],
+    dims: [usize; Shape::MAX_DIMS],
     rank: usize,
     numel: usize,
 }
 
 impl Shape {
     /// The most dimensions that a tensor can have, as in Paddle.
-    pub const MAX_RANK: usize = 9;
+    pub const MAX_DIMS: usize = 9;
     /// The most elements that a tensor can have.
     pub const MAX_NUMEL: usize = 1 << 48;
     /// A dimension that is not known yet; Paddle's -1.
     pub const UNKNOWN: usize = usize::MAX;
     /// The shape of a 0-d tensor.
-    pub const SCALAR: Shape = Shape { dims: [0; Self::MAX_RANK], rank: 0, numel: 1 };
+    pub const SCALAR: Shape = Shape { dims: [0; Self::MAX_DIMS], rank: 0, numel: 1 };
 
     /// Checks `dims` against the limits.
     pub fn new(dims: &[usize]) -> Result<Self> {
         let rank = dims.len();
         ensure!(
-            rank <= Self::MAX_RANK,
+            rank <= Self::MAX_DIMS,
             "a shape of {rank} dimensions is past the limit of {}",
-            Self::MAX_RANK
+            Self::MAX_DIMS
         );
         let mut shape = Self { rank, ..Self::SCALAR };
         shape.dims[..rank].copy_from_slice(dims);
@@ -59,7 +59,7 @@ impl Shape {
     /// One dimension, of a length that is known to be within the limits.
     #[inline]
     pub(crate) const fn flat(len: usize) -> Self {
-        let mut dims = [0; Self::MAX_RANK];
+        let mut dims = [0; Self::MAX_DIMS];
         dims[0] = len;
         Self { dims, rank: 1, numel: len }
     }

@@ -8,6 +8,18 @@ use crate::device::Place;
 use crate::error::{Result, ensure};
 
 /// A borrowed, contiguous, row-major tensor.
+///
+/// A reference to a slice, an array, a `Vec` or a [`Tensor`](crate::Tensor) converts to one, so
+/// calls take those as they are. The first three give one dimension.
+///
+/// ```
+/// use ringops::TensorView;
+///
+/// let values = vec![1_i32, 2, 3, 4, 5, 6];
+/// let matrix = TensorView::from(&values).reshape(&[2, 3])?;
+/// assert_eq!(matrix.partial(3, 3)?.as_slice::<i32>()?, [4, 5, 6]);
+/// # Ok::<(), ringops::Error>(())
+/// ```
 #[derive(Clone, Copy)]
 pub struct TensorView<'a> {
     start: *mut u8,
@@ -16,7 +28,7 @@ pub struct TensorView<'a> {
     borrow: PhantomData<&'a [u8]>,
 }
 
-/// A [`TensorView`] that can be written.
+/// A [`TensorView`] that can be written. The same things convert to one, by `&mut`.
 pub struct TensorViewMut<'a> {
     view: TensorView<'a>,
     borrow: PhantomData<&'a mut [u8]>,
@@ -203,24 +215,6 @@ impl<'a> TensorViewMut<'a> {
     }
 }
 
-impl<'a, T: Element> From<&'a [T]> for TensorView<'a> {
-    #[inline]
-    fn from(values: &'a [T]) -> Self {
-        let spec = TensorSpec::new(T::DTYPE, Shape::flat(values.len()));
-        // SAFETY: a slice is aligned host memory, and the view borrows it.
-        unsafe { Self::assemble(values.as_ptr().cast_mut().cast(), spec, Place::Cpu) }
-    }
-}
-
-impl<'a, T: Element> From<&'a mut [T]> for TensorViewMut<'a> {
-    #[inline]
-    fn from(values: &'a mut [T]) -> Self {
-        let spec = TensorSpec::new(T::DTYPE, Shape::flat(values.len()));
-        // SAFETY: a slice is aligned host memory, and the view borrows it uniquely.
-        unsafe { Self::assume_unique(TensorView::assemble(values.as_mut_ptr().cast(), spec, Place::Cpu)) }
-    }
-}
-
 impl fmt::Debug for TensorView<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} on {}", self.spec, self.place)
@@ -285,26 +279,5 @@ impl<'a> InOut<'a> {
             Self::InPlace(data) => InOut::InPlace(data.reborrow()),
             Self::Separate(input, output) => InOut::Separate(*input, output.reborrow()),
         }
-    }
-}
-
-impl<'a> From<TensorViewMut<'a>> for InOut<'a> {
-    #[inline]
-    fn from(data: TensorViewMut<'a>) -> Self {
-        Self::InPlace(data)
-    }
-}
-
-impl<'a, T: Element> From<&'a mut [T]> for InOut<'a> {
-    #[inline]
-    fn from(values: &'a mut [T]) -> Self {
-        Self::InPlace(values.into())
-    }
-}
-
-impl<'a, I: Into<TensorView<'a>>, O: Into<TensorViewMut<'a>>> From<(I, O)> for InOut<'a> {
-    #[inline]
-    fn from((input, output): (I, O)) -> Self {
-        Self::Separate(input.into(), output.into())
     }
 }

@@ -85,11 +85,11 @@ impl Sums {
         let sums: Vec<_> = (0..self.count).map(|index| format!("sum{index}")).collect();
         let mut program = Program::new();
         for (index, sum) in sums.iter().enumerate() {
-            program.input(format!("x{index}"), TensorSpec::sized(DType::F32, &[self.numel])?);
+            program.declare_input(format!("x{index}"), TensorSpec::sized(DType::F32, &[self.numel])?);
             let op = OpDesc::new("c_allreduce_sum").input("X", format!("x{index}")).output("Out", sum);
             program.push(op.attr("use_calc_stream", form != Form::CommStream));
             if let Some(side) = self.product_side {
-                program.input("matrix", TensorSpec::sized(DType::F32, &[side, side])?);
+                program.declare_input("matrix", TensorSpec::sized(DType::F32, &[side, side])?);
                 program.push(
                     OpDesc::new("matmul_v2")
                         .input("X", "matrix")

@@ -34,7 +34,7 @@ pub(super) fn replay(runtime: &Runtime) -> Result<Row> {
     check_job(runtime)?;
     let start: Vec<_> = (0..256).map(|index| index as f32).collect();
     let mut program = Program::new();
-    program.input("x0", TensorSpec::sized(DType::F32, &[start.len()])?);
+    program.declare_input("x0", TensorSpec::sized(DType::F32, &[start.len()])?);
     for index in 0..OPERATORS {
         let (input, output) = (format!("x{index}"), format!("x{}", index + 1));
         let op = |name| OpDesc::new(name).input("X", &input).output("Out", &output);
@@ -95,7 +95,7 @@ impl Case {
         const DATA: &[f32] = &[1.5, -2.0];
         let result = if self.in_place { "x" } else { "y" };
         let (mut program, desc) = (Program::new(), all_reduce("x", result));
-        program.parameter("x", TensorSpec::sized(DType::F32, &[DATA.len()])?);
+        program.declare_parameter("x", TensorSpec::sized(DType::F32, &[DATA.len()])?);
         (0..OPERATORS).for_each(|_| _ = program.push(desc.clone()));
         let options = PlanOptions::default().replay(false);
         let mut executor = Executor::new(Plan::with_options(runtime, &program, &[result], options)?);

@@ -8,17 +8,26 @@ use crate::tensor::DType;
 /// The calls that a ring offers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
-#[allow(missing_docs)]
 pub enum CallKind {
+    /// [`Ring::all_reduce`](crate::Ring::all_reduce)
     AllReduce,
+    /// [`Ring::reduce`](crate::Ring::reduce)
     Reduce,
+    /// [`Ring::reduce_scatter`](crate::Ring::reduce_scatter)
     ReduceScatter,
+    /// [`Ring::all_gather`](crate::Ring::all_gather)
     AllGather,
+    /// [`Ring::broadcast`](crate::Ring::broadcast)
     Broadcast,
+    /// [`Ring::scatter`](crate::Ring::scatter)
     Scatter,
+    /// [`Ring::all_to_all`](crate::Ring::all_to_all)
     AllToAll,
+    /// [`Ring::barrier`](crate::Ring::barrier)
     Barrier,
+    /// [`Ring::send`](crate::Ring::send)
     Send,
+    /// [`Ring::recv`](crate::Ring::recv)
     Recv,
 }
 

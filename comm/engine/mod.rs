@@ -17,7 +17,11 @@ use crate::tensor::DType;
 
 /// Makes the engines of one kind. Register it with
 /// [`RuntimeOptions::register_engine`](crate::RuntimeOptions::register_engine).
-pub trait Backend: Send + Sync {
+///
+/// # Safety
+/// An engine that it returns is for a ring of that size, and for addresses on the place of
+/// [`Call::stream`]. It refuses a place that it cannot serve.
+pub unsafe trait Backend: Send + Sync {
     /// Makes the id of a new ring of `size` ranks. Its first member calls this.
     fn unique_id(&self, size: usize) -> Result<Vec<u8>>;
 
@@ -36,7 +40,12 @@ pub trait Backend: Send + Sync {
 /// Arguments have been checked, addresses lie on the ring's place, and ranks are positions in the
 /// ring. On a device, a method queues its work on [`Call::stream`]; on the CPU it does the work.
 /// Ranks that disagree are found by the caller, which then calls [`Engine::abort`]. Counts may be 0.
-pub trait Engine: Send {
+///
+/// # Safety
+/// The addresses are those of the caller's memory. An engine touches only the elements that the
+/// method describes, writes only outputs and receives, and stops when that call's work has ended,
+/// whether it failed or not. Whatever it passes to another engine is as valid as what it was given.
+pub unsafe trait Engine: Send {
     /// Reduces `count` elements, to `root` or else to every rank. Input and output may be the same.
     /// Bools come with `Max` or `Min`.
     fn reduce(

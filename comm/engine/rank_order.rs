@@ -1,7 +1,5 @@
 //! `FLAGS_deterministic_reduce`: an engine's own reductions give way to a [`Team`] of all members.
 
-#![forbid(unsafe_code)]
-
 use super::team::{Staging, Team};
 use super::{Buffers, Call, Engine, Transfer};
 use crate::error::Result;
@@ -33,7 +31,8 @@ impl RankOrder {
     }
 }
 
-impl Engine for RankOrder {
+// SAFETY: it passes on parts of the call's buffers, or of temporaries that outlive the work.
+unsafe impl Engine for RankOrder {
     fn reduce(
         &mut self,
         call: &Call<'_>,

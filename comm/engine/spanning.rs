@@ -1,7 +1,5 @@
 //! Rings of CPU ranks that do not all share memory.
 
-#![forbid(unsafe_code)]
-
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -52,7 +50,8 @@ impl SpanningBackend {
     }
 }
 
-impl Backend for SpanningBackend {
+// SAFETY: it is chosen only for the CPU, and its parts together have the size.
+unsafe impl Backend for SpanningBackend {
     fn unique_id(&self, _size: usize) -> Result<Vec<u8>> {
         Ok(self.next_id.fetch_add(1, Relaxed).to_le_bytes().to_vec())
     }

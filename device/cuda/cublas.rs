@@ -4,31 +4,39 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr;
 use std::sync::Arc;
 
-use cudarc::cublas::sys::{
-    cublasComputeType_t as Compute, cublasGemmAlgo_t as Algorithm, cublasHandle_t as Handle,
-    cublasMath_t as Math, cublasOperation_t as Operation, cudaDataType_t as DataType,
-    libraryPropertyType_t as Property,
-};
-use cudarc::driver::sys::CUstream;
 use lazy_static::lazy_static;
 
+use super::api::CUstream;
 use super::driver::Context;
-use super::library::{Wanted, function_table};
+use super::library::{Wanted, constants, function_table};
 use super::{CudaDevice, CudaStream};
 use crate::device::{Stream, lock};
 use crate::error::{Result, error};
 
+type Handle = *mut c_void;
+type Operation = c_int;
+type DataType = c_int;
+
+constants! {
+    cudarc::cublas::sys::cublasComputeType_t { CUBLAS_COMPUTE_32F = 68, CUBLAS_COMPUTE_64F = 70 }
+    cudarc::cublas::sys::cublasGemmAlgo_t { CUBLAS_GEMM_DEFAULT = -1 }
+    cudarc::cublas::sys::cublasMath_t { CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION = 16 }
+    cudarc::cublas::sys::cublasOperation_t { CUBLAS_OP_N = 0, CUBLAS_OP_T = 1 }
+    cudarc::cublas::sys::cudaDataType_t { CUDA_R_32F = 0, CUDA_R_64F = 1, CUDA_R_16F = 2, CUDA_R_16BF = 14 }
+    cudarc::cublas::sys::libraryPropertyType_t { MAJOR_VERSION = 0, MINOR_VERSION = 1 }
+}
+
 function_table!(Cublas {
-    cublasGetProperty(Property, *mut c_int) -> c_int;
+    cublasGetProperty(c_int, *mut c_int) -> c_int;
     cublasGetStatusString(c_int) -> *const c_char;
     cublasCreate_v2(*mut Handle) -> c_int;
     cublasDestroy_v2(Handle) -> c_int;
-    cublasSetMathMode(Handle, Math) -> c_int;
+    cublasSetMathMode(Handle, c_int) -> c_int;
     cublasSetStream_v2(Handle, CUstream) -> c_int;
     cublasGemmEx_64(
         Handle, Operation, Operation, i64, i64, i64,
         *const c_void, *const c_void, DataType, i64, *const c_void, DataType, i64,
-        *const c_void, *mut c_void, DataType, i64, Compute, Algorithm
+        *const c_void, *mut c_void, DataType, i64, c_int, c_int
     ) -> c_int;
 });
 
@@ -50,7 +58,7 @@ fn cublas() -> Result<&'static Cublas> {
 /// The version and the file in use.
 pub(crate) fn describe() -> Result<String> {
     let cublas = cublas()?;
-    let [major, minor] = [Property::MAJOR_VERSION, Property::MINOR_VERSION].map(|property| {
+    let [major, minor] = [MAJOR_VERSION, MINOR_VERSION].map(|property| {
         let mut value = 0;
         // SAFETY: it writes the one integer.
         unsafe { (cublas.cublasGetProperty)(property, &mut value) };
@@ -87,7 +95,7 @@ impl Blas {
         cublas.checked("start", unsafe { (cublas.cublasCreate_v2)(&mut handle) })?;
         let blas = Self { cublas, handle: handle as usize, context: Arc::clone(context) };
         // TF32 stays off, and partial sums of 16-bit products stay in f32.
-        let mode = Math::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
+        let mode = CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
         // SAFETY: the handle lives.
         cublas.checked("set its precision", unsafe { (cublas.cublasSetMathMode)(handle, mode) })?;
         Ok(blas)
@@ -135,19 +143,17 @@ impl CudaDevice {
         // SAFETY: both handles live, and the lock keeps other threads from cuBLAS's.
         cublas.checked("select a stream", unsafe { (cublas.cublasSetStream_v2)(handle, stream) })?;
 
-        let single = (Compute::CUBLAS_COMPUTE_32F, ptr::from_ref(&1f32).cast());
+        let single = (CUBLAS_COMPUTE_32F, ptr::from_ref(&1f32).cast());
         let (data, (compute, one)) = match precision {
-            Precision::F16 => (DataType::CUDA_R_16F, single),
-            Precision::BF16 => (DataType::CUDA_R_16BF, single),
-            Precision::F32 => (DataType::CUDA_R_32F, single),
-            Precision::F64 => {
-                (DataType::CUDA_R_64F, (Compute::CUBLAS_COMPUTE_64F, ptr::from_ref(&1f64).cast()))
-            }
+            Precision::F16 => (CUDA_R_16F, single),
+            Precision::BF16 => (CUDA_R_16BF, single),
+            Precision::F32 => (CUDA_R_32F, single),
+            Precision::F64 => (CUDA_R_64F, (CUBLAS_COMPUTE_64F, ptr::from_ref(&1f64).cast())),
         };
         let zero_of_either_width = ptr::from_ref(&0u64).cast();
         let layout = |rows: usize, columns: usize, transposed| match transposed {
-            true => (Operation::CUBLAS_OP_T, rows as i64),
-            false => (Operation::CUBLAS_OP_N, columns as i64),
+            true => (CUBLAS_OP_T, rows as i64),
+            false => (CUBLAS_OP_N, columns as i64),
         };
         let (left_operation, left_stride) = layout(rows, depth, left_transposed);
         let (right_operation, right_stride) = layout(depth, columns, right_transposed);
@@ -173,7 +179,7 @@ impl CudaDevice {
                 data,
                 columns as i64,
                 compute,
-                Algorithm::CUBLAS_GEMM_DEFAULT,
+                CUBLAS_GEMM_DEFAULT,
             )
         };
         cublas.checked("multiply matrices", status)

@@ -4,11 +4,9 @@ use std::any::Any;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
-use cudarc::driver::result;
-use cudarc::driver::sys::{self, CUevent_flags};
-
+use super::api::{self, CUmemPoolProps, CUmemoryPool, cuda};
 use super::cublas::Blas;
-use super::driver::{Context, Pinned, checked};
+use super::driver::{Context, Pinned, checked, obtain};
 use super::modules::Modules;
 use super::status::Status;
 use super::{CudaEvent, CudaStream};
@@ -23,7 +21,7 @@ pub(crate) struct CudaDevice {
     /// The stream that graphs are recorded on, made for the first.
     pub(super) recorder: Mutex<Option<CudaStream>>,
     calc: Arc<CudaStream>,
-    pool: usize,
+    pool: CUmemoryPool,
     pub(super) context: Arc<Context>,
 }
 
@@ -36,7 +34,7 @@ impl CudaDevice {
             blas: Mutex::default(),
             recorder: Mutex::default(),
             calc: Arc::new(CudaStream::new(&context)?),
-            pool: create_pool(&context)? as usize,
+            pool: create_pool(&context)?,
             context,
         })
     }
@@ -65,29 +63,31 @@ impl CudaDevice {
     }
 
     pub(crate) fn timed_event(&self) -> Result<CudaEvent> {
-        CudaEvent::new(&self.context, CUevent_flags::CU_EVENT_DEFAULT)
+        CudaEvent::new(&self.context, api::CU_EVENT_DEFAULT)
     }
 }
 
 /// A pool of our own, so that keeping freed memory does not change other libraries' settings.
-fn create_pool(context: &Context) -> Result<sys::CUmemoryPool> {
+fn create_pool(context: &Context) -> Result<CUmemoryPool> {
     context.bind()?;
     let mut keep_everything = u64::MAX;
-    // SAFETY: all-zero properties are valid, and the threshold attribute takes one u64.
+    let properties = CUmemPoolProps {
+        allocation_type: api::CU_MEM_ALLOCATION_TYPE_PINNED,
+        location_type: api::CU_MEM_LOCATION_TYPE_DEVICE,
+        location: context.device,
+        ..CUmemPoolProps::default()
+    };
+    // SAFETY: the other properties may be zero, and the threshold attribute takes one u64.
     unsafe {
-        let mut properties: sys::CUmemPoolProps = std::mem::zeroed();
-        properties.allocType = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
-        // The location is a type and an index; cudarc names its fields by CUDA version.
-        let on_device = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32;
-        (&raw mut properties.location).cast::<[i32; 2]>().write([on_device, context.device]);
-        let pool = checked("make a memory pool", result::mem_pool::create(&properties))?;
-        let threshold = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
-        let outcome = result::mem_pool::set_attribute(pool, threshold, (&raw mut keep_everything).cast());
+        let pool = obtain("make a memory pool", |pool| cuda!(cuMemPoolCreate, pool, &properties))?;
+        let threshold = api::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
+        let outcome = cuda!(cuMemPoolSetAttribute, pool, threshold, (&raw mut keep_everything).cast());
         checked("set up a memory pool", outcome).map(|()| pool)
     }
 }
 
-impl Device for CudaDevice {
+// SAFETY: CUDA's allocations are aligned to 256 bytes, and a GPU has one address space.
+unsafe impl Device for CudaDevice {
     fn calc_stream(&self) -> Arc<dyn DeviceStream> {
         self.calc.clone()
     }
@@ -97,19 +97,22 @@ impl Device for CudaDevice {
     }
 
     fn create_event(&self) -> Result<Box<dyn DeviceEvent>> {
-        Ok(Box::new(CudaEvent::new(&self.context, CUevent_flags::CU_EVENT_DISABLE_TIMING)?))
+        Ok(Box::new(CudaEvent::new(&self.context, api::CU_EVENT_DISABLE_TIMING)?))
     }
 
     fn allocate(&self, bytes: usize) -> Result<u64> {
         self.context.host_steps.fetch_add(1, Relaxed);
+        let stream = self.calc.bind()?;
         // SAFETY: the pool and the stream live.
-        let address = unsafe { result::mem_pool::alloc_async(self.pool as _, bytes, self.calc.bind()?) };
-        checked("allocate", address).map_err(|cause| cause.within(format_args!("{bytes} bytes")))
+        obtain("allocate", |address| unsafe {
+            cuda!(cuMemAllocFromPoolAsync, address, bytes, self.pool, stream)
+        })
+        .map_err(|cause| cause.within(format_args!("{bytes} bytes")))
     }
 
     unsafe fn free(&self, address: u64, _bytes: usize) {
         // SAFETY: the caller vouches for the address; the free is ordered after the calc stream.
-        let _ = self.calc.bind().map(|stream| unsafe { result::free_async(address, stream) });
+        let _ = self.calc.bind().map(|stream| unsafe { cuda!(cuMemFreeAsync, address, stream) });
     }
 
     fn take_error(&self) -> Result<()> {
@@ -121,6 +124,6 @@ impl Drop for CudaDevice {
     fn drop(&mut self) {
         let _ = self.context.bind();
         // SAFETY: made in `open`. The driver keeps the pool until its pending frees are done.
-        let _ = unsafe { result::mem_pool::destroy(self.pool as _) };
+        unsafe { cuda!(cuMemPoolDestroy, self.pool) };
     }
 }

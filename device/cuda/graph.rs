@@ -5,12 +5,10 @@
 //! usable for other threads.
 
 use std::cell::Cell;
-use std::ptr;
 use std::sync::Arc;
 
-use cudarc::driver::{result, sys};
-
-use super::driver::{Context, checked};
+use super::api::{self, CUgraph, CUgraphExec, CUstream, cuda};
+use super::driver::{Context, checked, obtain};
 use super::{CudaDevice, CudaStream};
 use crate::device::{AllocatorKind, Memory, Stream, lock};
 use crate::error::Result;
@@ -22,7 +20,7 @@ thread_local! {
 /// The graph that this thread is recording.
 #[derive(Clone, Copy)]
 pub(crate) struct Recording {
-    pub(super) stream: sys::CUstream,
+    pub(super) stream: CUstream,
     /// The address of a 64-bit word that is the graph's own, and keeps its value between launches.
     pub(crate) counter: u64,
 }
@@ -35,26 +33,31 @@ impl Recording {
 }
 
 /// Ends the recording, after a panic too.
-struct Capture(sys::CUstream);
+struct Capture(CUstream);
 
 impl Capture {
     fn begin(recording: Recording) -> Result<Self> {
-        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        let mode = api::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: the stream lives, and only this thread uses it.
-        checked("start a graph", unsafe { result::stream::begin_capture(recording.stream, mode) })?;
+        checked("start a graph", unsafe { cuda!(cuStreamBeginCapture_v2, recording.stream, mode) })?;
         RECORDING.set(Some(recording));
         Ok(Self(recording.stream))
     }
 
-    fn instantiate(&self) -> Result<sys::CUgraphExec> {
+    fn end(&self) -> Result<CUgraph> {
+        // SAFETY: the stream is capturing.
+        obtain("record a graph", |graph| unsafe { cuda!(cuStreamEndCapture, self.0, graph) })
+    }
+
+    fn instantiate(&self) -> Result<CUgraphExec> {
         RECORDING.set(None);
-        let mut executable = ptr::null_mut();
-        // SAFETY: the stream is capturing. The executable graph does not need the captured one.
+        let graph = self.end()?;
+        // SAFETY: the graph is new, and the executable one does not need it.
         unsafe {
-            let graph = checked("record a graph", result::stream::end_capture(self.0))?;
-            let outcome = sys::cuGraphInstantiateWithFlags(&mut executable, graph, 0).result();
-            let _ = result::graph::destroy(graph);
-            checked("prepare a graph", outcome).map(|()| executable)
+            let executable =
+                obtain("prepare a graph", |made| cuda!(cuGraphInstantiateWithFlags, made, graph, 0));
+            cuda!(cuGraphDestroy, graph);
+            executable
         }
     }
 }
@@ -62,14 +65,14 @@ impl Capture {
 impl Drop for Capture {
     fn drop(&mut self) {
         if RECORDING.take().is_some() {
-            // SAFETY: the stream is capturing.
-            let _ = unsafe { result::stream::end_capture(self.0).map(|graph| result::graph::destroy(graph)) };
+            // SAFETY: the graph is new.
+            let _ = self.end().map(|graph| unsafe { cuda!(cuGraphDestroy, graph) });
         }
     }
 }
 
 pub(crate) struct Graph {
-    executable: usize,
+    executable: CUgraphExec,
     _counter: Memory,
     context: Arc<Context>,
 }
@@ -82,7 +85,7 @@ impl Graph {
         let memory = calc.allocator(AllocatorKind::Device).allocate(size_of::<u64>())?;
         let (counter, stream) = (memory.start() as u64, calc.native::<CudaStream>()?.bind()?);
         // SAFETY: the memory is new and of this size.
-        checked("clear memory", unsafe { result::memset_d8_async(counter, 0, memory.bytes(), stream) })?;
+        checked("clear memory", unsafe { cuda!(cuMemsetD8Async, counter, 0, memory.bytes(), stream) })?;
         let mut slot = lock(&gpu.recorder);
         let recorder = match &mut *slot {
             Some(recorder) => recorder,
@@ -90,7 +93,7 @@ impl Graph {
         };
         let capture = Capture::begin(Recording { stream: recorder.bind()?, counter })?;
         work()?;
-        let executable = capture.instantiate()? as usize;
+        let executable = capture.instantiate()?;
         Ok(Self { executable, _counter: memory, context: Arc::clone(&gpu.context) })
     }
 
@@ -98,7 +101,7 @@ impl Graph {
     pub(crate) fn launch(&self, calc: &Stream) -> Result<()> {
         let stream = calc.native::<CudaStream>()?.bind()?;
         // SAFETY: both handles live.
-        checked("launch a graph", unsafe { result::graph::launch(self.executable as _, stream) })
+        checked("launch a graph", unsafe { cuda!(cuGraphLaunch, self.executable, stream) })
     }
 }
 
@@ -106,6 +109,6 @@ impl Drop for Graph {
     fn drop(&mut self) {
         let _ = self.context.bind();
         // SAFETY: made in `record`. A launch in flight still finishes.
-        let _ = unsafe { result::graph::exec_destroy(self.executable as _) };
+        unsafe { cuda!(cuGraphExecDestroy, self.executable) };
     }
 }

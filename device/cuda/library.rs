@@ -54,7 +54,7 @@ impl Wanted {
 }
 
 impl Found {
-    fn at(path: &Path) -> Result<Self, libloading::Error> {
+    pub(super) fn at(path: &Path) -> Result<Self, libloading::Error> {
         // SAFETY: these are NVIDIA's libraries, or what the user put in their place.
         Ok(Self { library: unsafe { Library::new(path) }?, path: path.to_owned() })
     }
@@ -76,6 +76,7 @@ macro_rules! function_table {
         #[allow(non_snake_case)]
         $visibility struct $table {
             $($visibility $name: unsafe extern "C" fn($($argument),*) -> $output,)+
+            #[allow(dead_code, reason = "it keeps the functions loaded")]
             found: $crate::device::cuda::library::Found,
         }
 
@@ -88,6 +89,24 @@ macro_rules! function_table {
     };
 }
 pub(crate) use function_table;
+
+/// Declares a C header's constants. The tests do not compile unless each has the value that it has
+/// in `$generated`, a part of bindings that were generated from that header.
+macro_rules! constants {
+    ($($generated:path { $($name:ident = $value:literal),+ })+) => {$(
+        $(
+            #[allow(non_upper_case_globals)]
+            pub(crate) const $name: std::ffi::c_int = $value;
+        )+
+
+        #[cfg(test)]
+        const _: () = {
+            use $generated as theirs;
+            $(assert!(theirs::$name as std::ffi::c_int == $name);)+
+        };
+    )+};
+}
+pub(crate) use constants;
 
 /// The loader's own words for a failure.
 pub(super) fn reason(failure: &libloading::Error) -> String {

@@ -1,5 +1,6 @@
 //! NVIDIA GPUs. Every library is opened at run time, so one binary serves hosts with and without.
 
+pub(crate) mod api;
 mod cache;
 pub(crate) mod cublas;
 mod driver;
@@ -12,7 +13,7 @@ mod sharing;
 mod status;
 mod stream;
 
-pub(crate) use driver::{Pinned, gpu_count, gpu_name};
+pub(crate) use driver::{Pinned, checked, gpu_count, gpu_name};
 pub(crate) use gpu::CudaDevice;
 pub(crate) use graph::{Graph, Recording};
 pub(crate) use modules::{Argument, Grid, Kernel};

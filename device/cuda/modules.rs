@@ -2,14 +2,14 @@
 
 use std::collections::HashMap;
 use std::ffi::{CString, c_void};
+use std::ptr::null_mut;
 use std::sync::{Arc, Mutex};
 
 use arrayvec::{ArrayString, ArrayVec};
-use cudarc::driver::result;
-use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 
+use super::api::{self, CUfunction, CUmodule, cuda};
 use super::cache::compile_cached;
-use super::driver::{Context, checked};
+use super::driver::{Context, checked, obtain};
 use super::nvrtc::Compiled;
 use super::{CudaDevice, CudaStream, Source};
 use crate::device::{Stream, lock};
@@ -42,8 +42,8 @@ pub(super) struct Modules {
 
 #[derive(Default)]
 struct Loaded {
-    modules: Vec<(&'static str, usize)>,
-    kernels: HashMap<String, usize>,
+    modules: Vec<(&'static str, CUmodule)>,
+    kernels: HashMap<String, CUfunction>,
 }
 
 impl Loaded {
@@ -55,14 +55,17 @@ impl Loaded {
     /// running collective.
     fn add(&mut self, source: &'static Source, compiled: Compiled) -> Result<()> {
         // SAFETY: the image is NVRTC's output.
-        let module =
-            checked("load kernels", unsafe { result::module::load_data(compiled.cubin.as_ptr().cast()) })?;
-        self.modules.push((source.name, module as usize));
+        let module = obtain("load kernels", |module| unsafe {
+            cuda!(cuModuleLoadData, module, compiled.cubin.as_ptr())
+        })?;
+        self.modules.push((source.name, module));
         for name in compiled.kernels {
+            let symbol = CString::new(&*name).unwrap_or_default();
             // SAFETY: the module is loaded.
-            let kernel =
-                unsafe { result::module::get_function(module, CString::new(&*name).unwrap_or_default()) };
-            self.kernels.insert(name, checked("find a kernel", kernel)? as usize);
+            let kernel = obtain("find a kernel", |kernel| unsafe {
+                cuda!(cuModuleGetFunction, kernel, module, symbol.as_ptr())
+            })?;
+            self.kernels.insert(name, kernel);
         }
         Ok(())
     }
@@ -70,12 +73,12 @@ impl Loaded {
 
 impl Modules {
     pub(super) fn new(context: &Arc<Context>) -> Result<Self> {
-        let capability = 10 * context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
-            + context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        let capability = 10 * context.attribute(api::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
+            + context.attribute(api::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
         Ok(Self { capability, loaded: Mutex::default(), context: Arc::clone(context) })
     }
 
-    fn find(&self, kernel: Kernel<'_>) -> Result<sys::CUfunction> {
+    fn find(&self, kernel: Kernel<'_>) -> Result<CUfunction> {
         let mut name = ArrayString::<96>::new();
         for part in kernel.parts {
             name.push_str(part);
@@ -87,7 +90,7 @@ impl Modules {
             loaded.add(kernel.source, compile_cached(kernel.source, self.capability)?)?;
         }
         let found = loaded.kernels.get(name.as_str());
-        Ok(*found.ok_or_else(|| error!(Unavailable, "{}.cu has no kernel {name}", kernel.source.name))? as _)
+        found.copied().ok_or_else(|| error!(Unavailable, "{}.cu has no kernel {name}", kernel.source.name))
     }
 }
 
@@ -124,10 +127,23 @@ impl CudaDevice {
         let function = self.modules.find(kernel)?;
         let mut pointers: ArrayVec<*mut c_void, 24> =
             arguments.iter().map(|&argument| std::ptr::from_ref(argument).cast_mut().cast()).collect();
-        let (blocks, threads) = ((grid.blocks.0, grid.blocks.1, 1), (grid.threads, 1, 1));
+        let (Grid { blocks: (x, y), threads, shared_bytes }, pointers) = (grid, pointers.as_mut_ptr());
         // SAFETY: the caller vouches for the arguments, which the driver copies before returning.
         let outcome = unsafe {
-            result::launch_kernel(function, blocks, threads, grid.shared_bytes, stream, &mut pointers)
+            cuda!(
+                cuLaunchKernel,
+                function,
+                x,
+                y,
+                1,
+                threads,
+                1,
+                1,
+                shared_bytes,
+                stream,
+                pointers,
+                null_mut()
+            )
         };
         checked("launch a kernel", outcome)
     }
@@ -138,7 +154,7 @@ impl Drop for Modules {
         let _ = self.context.bind();
         for &(_, module) in &lock(&self.loaded).modules {
             // SAFETY: loaded in `add`; the driver waits for its running kernels.
-            let _ = unsafe { result::module::unload(module as sys::CUmodule) };
+            unsafe { cuda!(cuModuleUnload, module) };
         }
     }
 }

@@ -5,9 +5,8 @@
 
 use std::sync::Arc;
 
-use cudarc::driver::{result, sys};
-
-use super::driver::{Context, checked};
+use super::api::{self, CUipcMemHandle, cuda};
+use super::driver::{Context, checked, obtain};
 use super::{CudaDevice, CudaStream};
 use crate::error::Result;
 
@@ -39,33 +38,29 @@ pub(crate) struct Registered {
 impl CudaDevice {
     /// The same in every process, whichever GPUs it sees. It tells MIG instances apart.
     pub(crate) fn uuid(&self) -> Result<[u8; 16]> {
-        let mut uuid = sys::CUuuid { bytes: [0; 16] };
         // SAFETY: it writes the id.
-        let outcome = unsafe { sys::cuDeviceGetUuid_v2(&mut uuid, self.context.device) };
-        checked("identify the GPU", outcome.result())?;
-        Ok(bytemuck::cast(uuid.bytes))
+        obtain("identify the GPU", |uuid| unsafe { cuda!(cuDeviceGetUuid_v2, uuid, self.context.device) })
     }
 
     /// The memory must outlive the other processes' use of it.
     pub(crate) fn allocate_shared(&self, bytes: usize) -> Result<(SharedMemory, MemoryHandle)> {
         self.bind()?;
         // SAFETY: the GPU is selected.
-        let address = checked("allocate", unsafe { result::malloc_sync(bytes) })
+        let address = obtain("allocate", |address| unsafe { cuda!(cuMemAlloc_v2, address, bytes) })
             .map_err(|cause| cause.within(format_args!("{bytes} bytes")))?;
         let memory = SharedMemory { address, is_own: true, context: Arc::clone(&self.context) };
-        let mut handle = sys::CUipcMemHandle { reserved: [0; 64] };
         // SAFETY: the address starts an allocation, and the call writes the handle.
-        checked("share memory", unsafe { sys::cuIpcGetMemHandle(&mut handle, address) }.result())?;
-        Ok((memory, bytemuck::cast(handle.reserved)))
+        let handle = obtain("share memory", |handle| unsafe { cuda!(cuIpcGetMemHandle, handle, address) })?;
+        Ok((memory, handle.0))
     }
 
     pub(crate) fn open_shared(&self, handle: MemoryHandle) -> Result<SharedMemory> {
         self.bind()?;
-        let (mut address, handle) = (0, sys::CUipcMemHandle { reserved: bytemuck::cast(handle) });
-        let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
+        let (handle, flags) = (CUipcMemHandle(handle), api::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
         // SAFETY: the driver checks the handle, and writes the address.
-        let outcome = unsafe { sys::cuIpcOpenMemHandle_v2(&mut address, handle, flags) };
-        checked("open another process's memory", outcome.result())?;
+        let address = obtain("open another process's memory", |address| unsafe {
+            cuda!(cuIpcOpenMemHandle_v2, address, handle, flags)
+        })?;
         Ok(SharedMemory { address, is_own: false, context: Arc::clone(&self.context) })
     }
 
@@ -74,13 +69,12 @@ impl CudaDevice {
     pub(crate) unsafe fn register(&self, start: *mut u8, bytes: usize) -> Result<Registered> {
         self.bind()?;
         // SAFETY: the caller's.
-        let outcome =
-            unsafe { sys::cuMemHostRegister_v2(start.cast(), bytes, sys::CU_MEMHOSTREGISTER_DEVICEMAP) };
-        checked("pin shared memory", outcome.result())?;
+        let outcome = unsafe { cuda!(cuMemHostRegister_v2, start, bytes, api::CU_MEMHOSTREGISTER_DEVICEMAP) };
+        checked("pin shared memory", outcome)?;
         let mut pages = Registered { address: 0, start: start as usize, context: Arc::clone(&self.context) };
         // SAFETY: the range is registered, and the call writes the address.
-        let outcome = unsafe { sys::cuMemHostGetDevicePointer_v2(&mut pages.address, start.cast(), 0) };
-        checked("map shared memory", outcome.result()).map(|()| pages)
+        let outcome = unsafe { cuda!(cuMemHostGetDevicePointer_v2, &mut pages.address, start, 0) };
+        checked("map shared memory", outcome).map(|()| pages)
     }
 }
 
@@ -90,9 +84,14 @@ impl Drop for SharedMemory {
             return;
         }
         let _ = self.context.bind();
-        let release = if self.is_own { sys::cuMemFree_v2 } else { sys::cuIpcCloseMemHandle };
         // SAFETY: it undoes the call that gave the address, after the work that may use it.
-        unsafe { release(self.address) };
+        unsafe {
+            if self.is_own {
+                cuda!(cuMemFree_v2, self.address)
+            } else {
+                cuda!(cuIpcCloseMemHandle, self.address)
+            }
+        };
     }
 }
 
@@ -100,7 +99,7 @@ impl Drop for Registered {
     fn drop(&mut self) {
         let _ = self.context.bind();
         // SAFETY: registered in `register`. The call waits for work that may use the memory.
-        unsafe { sys::cuMemHostUnregister(self.start as _) };
+        unsafe { cuda!(cuMemHostUnregister, self.start as _) };
     }
 }
 
@@ -115,19 +114,21 @@ pub(crate) struct WordOperation {
     reserved: [u64; 2],
 }
 
-const _: () = assert!(size_of::<WordOperation>() == size_of::<sys::CUstreamBatchMemOpParams>());
+#[cfg(test)]
+const _: () =
+    assert!(size_of::<WordOperation>() == size_of::<cudarc::driver::sys::CUstreamBatchMemOpParams>());
 
 impl WordOperation {
     /// Writes 32 bits, once all that the stream has written before is visible.
     pub(crate) fn write(address: u64, value: u32) -> Self {
-        let kind = sys::CUstreamBatchMemOpType::CU_STREAM_MEM_OP_WRITE_VALUE_32 as u32;
+        let kind = api::CU_STREAM_MEM_OP_WRITE_VALUE_32 as u32;
         Self { kind, address, value: value.into(), flags: 0, reserved: [0; 2] }
     }
 
     /// Waits until a word of 64 bits has any of `bits` set. The GPU serves others meanwhile.
     pub(crate) fn wait_for_any(address: u64, bits: u64) -> Self {
-        let kind = sys::CUstreamBatchMemOpType::CU_STREAM_MEM_OP_WAIT_VALUE_64 as u32;
-        let flags = sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_AND as u32;
+        let kind = api::CU_STREAM_MEM_OP_WAIT_VALUE_64 as u32;
+        let flags = api::CU_STREAM_WAIT_VALUE_AND as u32;
         Self { kind, address, value: bits, flags, reserved: [0; 2] }
     }
 }
@@ -143,9 +144,9 @@ impl CudaStream {
         operations.chunks_mut(MOST_AT_ONCE).try_for_each(|batch| {
             // SAFETY: the caller's; the driver copies the batch.
             let outcome = unsafe {
-                sys::cuStreamBatchMemOp_v2(stream, batch.len() as u32, batch.as_mut_ptr().cast(), 0)
+                cuda!(cuStreamBatchMemOp_v2, stream, batch.len() as u32, batch.as_mut_ptr().cast(), 0)
             };
-            checked("order a stream with another process's", outcome.result())
+            checked("order a stream with another process's", outcome)
         })
     }
 }

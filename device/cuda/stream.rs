@@ -1,32 +1,35 @@
 //! CUDA streams and events.
 
 use std::any::Any;
+use std::ffi::c_int;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use cudarc::driver::{DriverError, result, sys};
-
 use super::Recording;
-use super::driver::{Context, checked};
+use super::api::{self, CUevent, CUstream, Status, cuda};
+use super::driver::{Context, checked, obtain};
 use crate::device::{CopyDirection, DeviceEvent, DeviceStream};
 use crate::error::{Result, error};
 
 pub(crate) struct CudaStream {
-    handle: usize,
+    handle: CUstream,
     context: Arc<Context>,
 }
 
 impl CudaStream {
     pub(super) fn new(context: &Arc<Context>) -> Result<Self> {
         context.bind()?;
-        let handle = result::stream::create(result::stream::StreamKind::NonBlocking);
-        Ok(Self { handle: checked("make a stream", handle)? as usize, context: Arc::clone(context) })
+        // SAFETY: the GPU is selected, and the call writes the handle.
+        let handle = obtain("make a stream", |handle| unsafe {
+            cuda!(cuStreamCreate, handle, api::CU_STREAM_NON_BLOCKING)
+        })?;
+        Ok(Self { handle, context: Arc::clone(context) })
     }
 
     /// Selects the stream's GPU on this thread and returns the handle to queue work on.
-    pub(crate) fn bind(&self) -> Result<sys::CUstream> {
+    pub(crate) fn bind(&self) -> Result<CUstream> {
         self.context.bind()?;
-        Ok(Recording::current().map_or(self.handle as sys::CUstream, |recording| recording.stream))
+        Ok(Recording::current().map_or(self.handle, |recording| recording.stream))
     }
 
     /// Whether all queued work is done. Asking is quicker than recording an event to ask.
@@ -35,13 +38,13 @@ impl CudaStream {
             return Ok(true);
         }
         // SAFETY: the stream lives.
-        is_finished(unsafe { sys::cuStreamQuery(self.bind()?) }.result())
+        is_finished(unsafe { cuda!(cuStreamQuery, self.bind()?) })
     }
 }
 
-fn is_finished(answer: Result<(), DriverError>) -> Result<bool> {
+fn is_finished(answer: Status) -> Result<bool> {
     match answer {
-        Err(DriverError(sys::CUresult::CUDA_ERROR_NOT_READY)) => Ok(false),
+        api::CUDA_ERROR_NOT_READY => Ok(false),
         answer => checked("finish queued work", answer).map(|()| true),
     }
 }
@@ -50,7 +53,7 @@ impl DeviceStream for CudaStream {
     unsafe fn copy(&self, to: u64, from: u64, bytes: usize, direction: CopyDirection) -> Result<()> {
         let stream = self.bind()?;
         // SAFETY: the caller vouches for both ranges; CUDA tells host from device by the address.
-        checked("copy", unsafe { sys::cuMemcpyAsync(to, from, bytes, stream) }.result())?;
+        checked("copy", unsafe { cuda!(cuMemcpyAsync, to, from, bytes, stream) })?;
         if !matches!(direction, CopyDirection::Within) {
             self.context.host_steps.fetch_add(1, Relaxed);
         }
@@ -61,7 +64,7 @@ impl DeviceStream for CudaStream {
         };
         if host_still_in_use {
             // SAFETY: the stream lives.
-            checked("finish a copy", unsafe { result::stream::synchronize(stream) })?;
+            checked("finish a copy", unsafe { cuda!(cuStreamSynchronize, stream) })?;
         }
         Ok(())
     }
@@ -72,7 +75,7 @@ impl DeviceStream for CudaStream {
         }
         // SAFETY: both handles live.
         checked("record an event", unsafe {
-            result::event::record(CudaEvent::handle_of(event)?, self.bind()?)
+            cuda!(cuEventRecord, CudaEvent::handle_of(event)?, self.bind()?)
         })
     }
 
@@ -80,10 +83,8 @@ impl DeviceStream for CudaStream {
         if Recording::current().is_some() {
             return Ok(());
         }
-        let flags = sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT;
         // SAFETY: both handles live.
-        let outcome =
-            unsafe { result::stream::wait_event(self.bind()?, CudaEvent::handle_of(event)?, flags) };
+        let outcome = unsafe { cuda!(cuStreamWaitEvent, self.bind()?, CudaEvent::handle_of(event)?, 0) };
         checked("order two streams", outcome)
     }
 }
@@ -92,40 +93,43 @@ impl DeviceStream for CudaStream {
 fn is_pinned(address: u64) -> bool {
     let mut flags = 0;
     // SAFETY: the call only looks the address up, and fails for memory that it did not pin.
-    unsafe { sys::cuMemHostGetFlags(&mut flags, address as *mut _) }.result().is_ok()
+    unsafe { cuda!(cuMemHostGetFlags, &mut flags, address as *mut _) == api::CUDA_SUCCESS }
 }
 
 impl Drop for CudaStream {
     fn drop(&mut self) {
         let _ = self.context.bind();
         // SAFETY: made in `new`. Queued work still finishes.
-        let _ = unsafe { result::stream::destroy(self.handle as sys::CUstream) };
+        unsafe { cuda!(cuStreamDestroy_v2, self.handle) };
     }
 }
 
 pub(crate) struct CudaEvent {
-    handle: usize,
+    handle: CUevent,
     context: Arc<Context>,
 }
 
 impl CudaEvent {
-    pub(super) fn new(context: &Arc<Context>, flags: sys::CUevent_flags) -> Result<Self> {
+    pub(super) fn new(context: &Arc<Context>, flags: c_int) -> Result<Self> {
         context.bind()?;
-        let handle = checked("make an event", result::event::create(flags))?;
-        Ok(Self { handle: handle as usize, context: Arc::clone(context) })
+        // SAFETY: the GPU is selected, and the call writes the handle.
+        let handle = obtain("make an event", |handle| unsafe { cuda!(cuEventCreate, handle, flags) })?;
+        Ok(Self { handle, context: Arc::clone(context) })
     }
 
-    fn handle_of(event: &dyn DeviceEvent) -> Result<sys::CUevent> {
+    fn handle_of(event: &dyn DeviceEvent) -> Result<CUevent> {
         let event = (event as &dyn Any).downcast_ref::<Self>();
-        Ok(event.ok_or_else(|| error!(Invalid, "the event is not CUDA's"))?.handle as sys::CUevent)
+        Ok(event.ok_or_else(|| error!(Invalid, "the event is not CUDA's"))?.handle)
     }
 
     /// The seconds from `earlier` to this event. Both are timed events, and done.
     pub(crate) fn seconds_since(&self, earlier: &Self) -> Result<f64> {
         self.context.bind()?;
         // SAFETY: both handles live.
-        let elapsed = unsafe { result::event::elapsed(earlier.handle as _, self.handle as _) };
-        Ok(f64::from(checked("time two events", elapsed)?) / 1e3)
+        let milliseconds = obtain("time two events", |time| unsafe {
+            cuda!(cuEventElapsedTime, time, earlier.handle, self.handle)
+        })?;
+        Ok(f64::from(milliseconds) / 1e3)
     }
 }
 
@@ -133,7 +137,7 @@ impl DeviceEvent for CudaEvent {
     fn is_done(&self) -> Result<bool> {
         self.context.bind()?;
         // SAFETY: the event lives.
-        is_finished(unsafe { result::event::query(self.handle as sys::CUevent) })
+        is_finished(unsafe { cuda!(cuEventQuery, self.handle) })
     }
 }
 
@@ -141,6 +145,6 @@ impl Drop for CudaEvent {
     fn drop(&mut self) {
         let _ = self.context.bind();
         // SAFETY: made in `new`. Streams that wait for it are not disturbed.
-        let _ = unsafe { result::event::destroy(self.handle as sys::CUevent) };
+        unsafe { cuda!(cuEventDestroy_v2, self.handle) };
     }
 }

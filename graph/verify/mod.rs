@@ -45,7 +45,7 @@ pub struct Verifier<'a> {
     rings: Rings,
     /// The startup programs, then the main ones. All ranks finish one before any starts the next.
     phases: [Phase; 2],
-    report: Report,
+    report: VerifierReport,
 }
 
 #[derive(Default)]
@@ -64,14 +64,14 @@ struct RankScript {
 }
 
 /// What a check that found no fault has to say.
-#[derive(Debug, Default)]
-pub struct Report {
+#[derive(Clone, Debug, Default)]
+pub struct VerifierReport {
     calls: usize,
     undecided: BTreeMap<(usize, String), usize>,
     opaque: BTreeSet<String>,
 }
 
-impl Report {
+impl VerifierReport {
     /// How many collectives and transfers were matched.
     pub fn calls(&self) -> usize {
         self.calls
@@ -106,7 +106,7 @@ impl<'a> Verifier<'a> {
             size,
             rings: Rings::default(),
             phases: Default::default(),
-            report: Report::default(),
+            report: VerifierReport::default(),
         })
     }
 
@@ -158,7 +158,7 @@ impl<'a> Verifier<'a> {
     }
 
     /// Steps all ranks against each other, and returns the first fault.
-    pub fn finish(mut self) -> Result<Report> {
+    pub fn finish(mut self) -> Result<VerifierReport> {
         let added = self.phases[1].ranks.len();
         ensure!(added == self.size, "only {added} of {} ranks have been added", self.size);
         let rings = self.rings.complete(self.size)?;

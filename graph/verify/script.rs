@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
-use super::Report;
+use super::VerifierReport;
 use super::rings::{Memberships, Rings};
 use crate::error::Result;
 use crate::graph::lower::{Lowered, Site, Step, Unsupported, names_a_ring};
@@ -56,7 +56,7 @@ impl Prepared {
         registry: &Registry,
         rank: usize,
         sites: &mut HashSet<Arc<Site>>,
-        report: &mut Report,
+        report: &mut VerifierReport,
     ) -> Result<Self> {
         let mut lowered = Lowered::new(program, registry, Unsupported::Opaque)?;
         for Step { site, .. } in lowered.steps.iter_mut().filter(|step| step.ring.is_some()) {
@@ -119,7 +119,7 @@ impl Prepared {
         hand_on: bool,
         memberships: &mut Memberships,
         rings: &mut Rings,
-        report: &mut Report,
+        report: &mut VerifierReport,
     ) -> Result<Script> {
         let (lowered, program) = (&self.lowered, &self.program);
         if program.rings.contains_key(&0)
@@ -172,7 +172,7 @@ struct Writer<'a> {
     shapes: Shapes<'a>,
     memberships: &'a mut Memberships,
     rings: &'a mut Rings,
-    report: &'a mut Report,
+    report: &'a mut VerifierReport,
     script: Script,
     /// By ring id.
     queues: BTreeMap<u32, u32>,
@@ -231,7 +231,7 @@ impl<'a> Writer<'a> {
     }
 }
 
-impl Report {
+impl VerifierReport {
     fn trust(&mut self, name: &str) {
         if !self.opaque.contains(name) {
             self.opaque.insert(name.to_owned());

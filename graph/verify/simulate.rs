@@ -5,7 +5,7 @@ use std::fmt::Write;
 
 use super::rings::Ring;
 use super::script::Instruction;
-use super::{RankScript, Report};
+use super::{RankScript, VerifierReport};
 use crate::comm::CallKind;
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::graph::lower::Site;
@@ -41,7 +41,7 @@ struct Meeting {
 struct Simulation<'a> {
     ranks: &'a [RankScript],
     rings: &'a [Ring],
-    report: &'a mut Report,
+    report: &'a mut VerifierReport,
     meetings: Vec<Meeting>,
     /// For each rank, its next instruction and its queues' progress.
     hosts: Vec<(usize, Vec<Progress>)>,
@@ -50,7 +50,7 @@ struct Simulation<'a> {
     arriving: Vec<Seat>,
 }
 
-pub(super) fn run(ranks: &[RankScript], rings: &[Ring], report: &mut Report) -> Result<()> {
+pub(super) fn run(ranks: &[RankScript], rings: &[Ring], report: &mut VerifierReport) -> Result<()> {
     let meeting =
         |ring: &Ring| Meeting { seats: vec![None; ring.members.len()], arrived: Vec::new(), witness: None };
     let mut meetings: Vec<_> = rings.iter().map(meeting).collect();

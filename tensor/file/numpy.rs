@@ -90,7 +90,7 @@ fn fill_from_columns(source: &mut Source<'_>, bytes: &mut [u8], dims: &[usize], 
     const CHUNK_BYTES: usize = 64 << 10;
     let stride = |axis: usize| dims[axis + 1..].iter().product::<usize>() * width;
     let strides: Vec<_> = (0..dims.len()).map(stride).collect();
-    let (mut index, mut place) = ([0; Shape::MAX_RANK], 0);
+    let (mut index, mut place) = ([0; Shape::MAX_DIMS], 0);
     let mut chunk = Vec::new();
     for done in (0..bytes.len()).step_by(CHUNK_BYTES) {
         chunk.resize(CHUNK_BYTES.min(bytes.len() - done), 0);

@@ -75,10 +75,10 @@ fn a_collective_meets_another_kind_of_wait() {
 /// Two all-reduces on crossed rings, of which the second reads `second_input`.
 fn run_crossed_plan(runtime: &Runtime, on_calc_stream: bool, second_input: &str) -> Result<Tensor> {
     let (mut program, x) = (Program::new(), Tensor::from_slice(&[runtime.rank() as i32 + 1], &[1])?);
-    program.input("x", *x.spec());
+    program.declare_input("x", *x.spec());
     for (ring_id, (from, to)) in crossed(runtime).into_iter().zip([("x", "y"), (second_input, "z")]) {
         let op = OpDesc::new("c_allreduce_sum").input("X", from).output("Out", to);
-        program.ring(ring_id, vec![vec![0, 1]]);
+        program.declare_ring(ring_id, vec![vec![0, 1]]);
         program.push(op.attr("ring_id", i64::from(ring_id)).attr("use_calc_stream", on_calc_stream));
     }
     let mut executor = Executor::new(Plan::new(runtime, &program, &["y", "z"])?);

@@ -1,6 +1,6 @@
 //! One rank's call differs from the others' in one field. Every rank must hear of both sides.
 
-use ringops::CallKind::{self, *};
+use ringops::operator::CallKind::{self, *};
 use ringops::{
     DType, ErrorKind, Executor, OpDesc, Place, Plan, Program, Reduction, Result, Ring, Runtime, Tensor,
 };
@@ -89,7 +89,7 @@ impl Side {
         let op = OpDesc::new(self.operator()).input("X", "y").output("Out", "z");
         let op = if self.is_rooted() { op.attr("root", self.root as i64) } else { op };
         let copy = |to| OpDesc::new("scale").input("X", "x").output("Out", to);
-        program.input("x", *x.spec()).push(copy("y"));
+        program.declare_input("x", *x.spec()).push(copy("y"));
         program.push(op.attr("use_calc_stream", on_calc_stream)).push(copy("overlapped"));
         let mut executor = Executor::new(Plan::new(runtime, &program, &["z"])?);
         executor.feed("x", &x)?;

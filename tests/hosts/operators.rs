@@ -156,7 +156,7 @@ impl Recorder<'_> {
 
         let x = tensor(DType::I32, &[3], |at| (10 * position + at) as f64);
         let gather = of_ring("c_allgather").input("X", "x").output("Out", "all");
-        step.input("x", *x.spec()).push(gather.clone());
+        step.declare_input("x", *x.spec()).push(gather.clone());
         let mut executor = Executor::new(Plan::new(self.runtime, &step, &["all"]).unwrap());
         executor.feed("x", &x).and_then(|()| executor.run()).unwrap();
         self.keep(&gather, &executor.fetch("all").unwrap());

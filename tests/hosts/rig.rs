@@ -3,9 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ringops::{
-    Backend, Buffers, Call, Engine, Error, ErrorKind, Reduction, Result, Runtime, RuntimeOptions, Transfer,
-};
+use ringops::vendor::{Backend, Buffers, Call, Engine, Transfer};
+use ringops::{Error, ErrorKind, Reduction, Result, Runtime, RuntimeOptions};
 
 use crate::puppets::{Puppets, await_line, say};
 use crate::support::assert_mentions;
@@ -20,7 +19,8 @@ pub type Setup = fn(RuntimeOptions) -> RuntimeOptions;
 
 struct Mute;
 
-impl Backend for Mute {
+// SAFETY: its engines touch no memory.
+unsafe impl Backend for Mute {
     fn unique_id(&self, _: usize) -> Result<Vec<u8>> {
         Ok(Vec::new())
     }
@@ -30,7 +30,8 @@ impl Backend for Mute {
     }
 }
 
-impl Engine for Mute {
+// SAFETY: it touches no memory.
+unsafe impl Engine for Mute {
     fn reduce(&mut self, _: &Call<'_>, _: &Buffers, _: Reduction, _: Option<usize>) -> Result<()> {
         Ok(())
     }

@@ -1,8 +1,9 @@
 //! Another project's executor: operators by name, on its own buffers, and operators of its own.
 
+use ringops::operator::{Args, CallKind, Inference, OpContext, OpDef, Operator, RingUse, Traffic};
 use ringops::{
-    Args, CallKind, DType, ErrorKind, Executor, Inference, OpContext, OpDef, OpDesc, Operator, Place, Plan,
-    Program, Reduction, Registry, Result, RingUse, TensorView, TensorViewMut, Traffic,
+    DType, ErrorKind, Executor, OpDesc, Place, Plan, Program, Reduction, Registry, Result, TensorView,
+    TensorViewMut,
 };
 
 use crate::on_each_device;
@@ -60,7 +61,7 @@ on_each_device! {
             assert_same(&runtime.download(&out).unwrap(), &expected);
 
             let mut program = Program::new();
-            program.input("x", *x.spec()).push(desc.input("X", "x").output("Out", "y"));
+            program.declare_input("x", *x.spec()).push(desc.input("X", "x").output("Out", "y"));
             let mut executor = Executor::new(Plan::with_options(runtime, &program, &["y"], ringops::PlanOptions::default().registry(&registry)).unwrap());
             executor.feed("x", &x).unwrap();
             executor.run().unwrap();

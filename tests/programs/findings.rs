@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ringops::ErrorKind::{self, Deadlock, Invalid, Mismatch};
-use ringops::{Report, Result, Verifier};
+use ringops::{Result, Verifier, VerifierReport};
 
 use crate::job::Job;
 use crate::support::assert_mentions;
@@ -13,7 +13,7 @@ const DECLARED: &str = "input x float32 [4]; input wide float32 [6]; input whole
     input rows float32 [-1,4]; input label int64 [4];";
 const SUM: &str = "y = c_allreduce_sum x";
 
-fn check(programs: &[&str]) -> Result<Report> {
+fn check(programs: &[&str]) -> Result<VerifierReport> {
     Job::of(&programs.iter().map(|program| DECLARED.to_owned() + program).collect::<Vec<_>>()).check()
 }
 
@@ -232,7 +232,7 @@ fn ranks_must_make_the_same_rings() {
     assert_mentions(crossed, &["deadlock", "rank 0, op 1 (c_comm_init)", "on ring 2, waits for rank 0"]);
 }
 
-fn check_with_startup(startups: [&str; 2], program: &str) -> Result<Report> {
+fn check_with_startup(startups: [&str; 2], program: &str) -> Result<VerifierReport> {
     let mut verifier = Verifier::new(2)?;
     for startup in startups {
         verifier.add_rank(&Arc::new(sketch(program)), Some(&Arc::new(sketch(startup))), [])?;

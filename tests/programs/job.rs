@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use ringops::{Executor, Place, Plan, PlanOptions, Report, Result, Runtime, Tensor, Verifier};
+use ringops::{Executor, Place, Plan, PlanOptions, Result, Runtime, Tensor, Verifier, VerifierReport};
 
 use crate::support::sketch::sketch;
 use crate::support::{on_threads, vendor, with_flag};
@@ -32,7 +32,7 @@ impl Job {
         )
     }
 
-    pub fn check(&self) -> Result<Report> {
+    pub fn check(&self) -> Result<VerifierReport> {
         let mut verifier = Verifier::new(self.0.len())?;
         for rank in &self.0 {
             let specs = rank.inputs.iter().map(|(name, tensor)| (name.as_str(), *tensor.spec()));

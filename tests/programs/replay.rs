@@ -5,10 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use ringops::{
-    Args, DType, Executor, Inference, OpContext, OpDef, Operator, Place, Plan, PlanOptions, Registry, Result,
-    Runtime, Tensor, internal,
-};
+use ringops::operator::{Args, Inference, OpContext, OpDef, Operator};
+use ringops::{DType, Executor, Place, Plan, PlanOptions, Registry, Result, Runtime, Tensor, internal};
 
 use crate::on_each_device;
 use crate::support::sketch::sketch;

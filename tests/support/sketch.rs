@@ -14,9 +14,11 @@ pub fn sketch(text: &str) -> Program {
     for statement in text.split(['\n', ';']) {
         match &statement.split_whitespace().collect::<Vec<_>>()[..] {
             [] => &mut program,
-            ["input", name, dtype, dims] => program.input(*name, spec(dtype, dims)),
-            ["parameter", name, dtype, dims] => program.parameter(*name, spec(dtype, dims)),
-            ["ring", id, groups] => program.ring(id.parse().unwrap(), serde_json::from_str(groups).unwrap()),
+            ["input", name, dtype, dims] => program.declare_input(*name, spec(dtype, dims)),
+            ["parameter", name, dtype, dims] => program.declare_parameter(*name, spec(dtype, dims)),
+            ["ring", id, groups] => {
+                program.declare_ring(id.parse().unwrap(), serde_json::from_str(groups).unwrap())
+            }
             words => program.push(operator(words)),
         };
     }

@@ -75,7 +75,8 @@ impl Links {
     }
 }
 
-impl Engine for GlooEngine {
+// SAFETY: Gloo works on the described elements, and is done with them when a call returns.
+unsafe impl Engine for GlooEngine {
     fn reduce(
         &mut self,
         call: &Call<'_>,

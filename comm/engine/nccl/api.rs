@@ -2,17 +2,34 @@
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 
-use cudarc::driver::sys::CUstream;
-use cudarc::nccl::sys::{ncclComm_t, ncclDataType_t, ncclRedOp_t, ncclUniqueId};
 use lazy_static::lazy_static;
 
-use crate::device::cuda::library::{Wanted, function_table};
+use crate::device::cuda::api::CUstream;
+use crate::device::cuda::library::{Wanted, constants, function_table};
 use crate::error::{Result, error};
 
 /// A plain integer, since a newer NCCL may return one that no enum of ours lists.
 pub(super) type Status = c_int;
 pub(super) const SUCCESS: Status = 0;
 pub(super) const IN_PROGRESS: Status = 7;
+
+pub(super) type Comm = *mut c_void;
+pub(super) type DataType = c_int;
+pub(super) type Operation = c_int;
+
+#[repr(C)]
+pub(super) struct UniqueId(pub(super) [u8; 128]);
+
+#[cfg(test)]
+const _: () = assert!(size_of::<UniqueId>() == size_of::<cudarc::nccl::sys::ncclUniqueId>());
+
+constants! {
+    cudarc::nccl::sys::ncclDataType_t {
+        ncclInt8 = 0, ncclUint8 = 1, ncclInt32 = 2, ncclInt64 = 4,
+        ncclFloat16 = 6, ncclFloat32 = 7, ncclFloat64 = 8, ncclBfloat16 = 9
+    }
+    cudarc::nccl::sys::ncclRedOp_t { ncclSum = 0, ncclProd = 1, ncclMax = 2, ncclMin = 3, ncclAvg = 4 }
+}
 
 /// The oldest version with non-blocking communicators and this [`Config`].
 const OLDEST: c_int = 21700;
@@ -52,20 +69,20 @@ type Output = *mut c_void;
 function_table!(pub(super) Nccl {
     ncclGetVersion(*mut c_int) -> Status;
     ncclGetErrorString(Status) -> *const c_char;
-    ncclGetLastError(ncclComm_t) -> *const c_char;
-    ncclGetUniqueId(*mut ncclUniqueId) -> Status;
-    ncclCommInitRankConfig(*mut ncclComm_t, c_int, ncclUniqueId, c_int, *mut Config) -> Status;
-    ncclCommGetAsyncError(ncclComm_t, *mut Status) -> Status;
-    ncclCommFinalize(ncclComm_t) -> Status;
-    ncclCommDestroy(ncclComm_t) -> Status;
-    ncclCommAbort(ncclComm_t) -> Status;
-    ncclAllReduce(Input, Output, usize, ncclDataType_t, ncclRedOp_t, ncclComm_t, CUstream) -> Status;
-    ncclReduce(Input, Output, usize, ncclDataType_t, ncclRedOp_t, c_int, ncclComm_t, CUstream) -> Status;
-    ncclReduceScatter(Input, Output, usize, ncclDataType_t, ncclRedOp_t, ncclComm_t, CUstream) -> Status;
-    ncclAllGather(Input, Output, usize, ncclDataType_t, ncclComm_t, CUstream) -> Status;
-    ncclBroadcast(Input, Output, usize, ncclDataType_t, c_int, ncclComm_t, CUstream) -> Status;
-    ncclSend(Input, usize, ncclDataType_t, c_int, ncclComm_t, CUstream) -> Status;
-    ncclRecv(Output, usize, ncclDataType_t, c_int, ncclComm_t, CUstream) -> Status;
+    ncclGetLastError(Comm) -> *const c_char;
+    ncclGetUniqueId(*mut UniqueId) -> Status;
+    ncclCommInitRankConfig(*mut Comm, c_int, UniqueId, c_int, *mut Config) -> Status;
+    ncclCommGetAsyncError(Comm, *mut Status) -> Status;
+    ncclCommFinalize(Comm) -> Status;
+    ncclCommDestroy(Comm) -> Status;
+    ncclCommAbort(Comm) -> Status;
+    ncclAllReduce(Input, Output, usize, DataType, Operation, Comm, CUstream) -> Status;
+    ncclReduce(Input, Output, usize, DataType, Operation, c_int, Comm, CUstream) -> Status;
+    ncclReduceScatter(Input, Output, usize, DataType, Operation, Comm, CUstream) -> Status;
+    ncclAllGather(Input, Output, usize, DataType, Comm, CUstream) -> Status;
+    ncclBroadcast(Input, Output, usize, DataType, c_int, Comm, CUstream) -> Status;
+    ncclSend(Input, usize, DataType, c_int, Comm, CUstream) -> Status;
+    ncclRecv(Output, usize, DataType, c_int, Comm, CUstream) -> Status;
     ncclGroupStart() -> Status;
     ncclGroupEnd() -> Status;
 });

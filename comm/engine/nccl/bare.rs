@@ -2,13 +2,11 @@
 
 use std::ptr;
 
-use cudarc::driver::sys::cuStreamSynchronize;
-use cudarc::nccl::sys::{ncclRedOp_t, ncclUniqueId};
-
-use super::api::{Config, Nccl};
+use super::api::{Config, Nccl, UniqueId, ncclSum};
 use super::{NcclEngine, data_type};
 use crate::device::Stream;
-use crate::device::cuda::CudaStream;
+use crate::device::cuda::api::cuda;
+use crate::device::cuda::{CudaStream, checked};
 use crate::error::{Result, ensure};
 use crate::tensor::InOut;
 
@@ -22,7 +20,7 @@ impl BareNccl {
     pub(crate) fn new(stream: Stream) -> Result<Self> {
         let nccl = Nccl::get()?;
         stream.native::<CudaStream>()?.bind()?;
-        let (mut id, mut comm) = (ncclUniqueId { internal: [0; 128] }, ptr::null_mut());
+        let (mut id, mut comm) = (UniqueId([0; 128]), ptr::null_mut());
         // SAFETY: the GPU is selected; the calls write the id and the communicator.
         unsafe {
             nccl.check((nccl.ncclGetUniqueId)(&mut id))?;
@@ -42,13 +40,10 @@ impl BareNccl {
         for _ in 0..rounds {
             for _ in 0..calls {
                 // SAFETY: the buffers were checked above, and stay borrowed until the wait.
-                nccl.check(unsafe {
-                    (nccl.ncclAllReduce)(from, to, count, dtype, ncclRedOp_t::ncclSum, comm, stream)
-                })?;
+                nccl.check(unsafe { (nccl.ncclAllReduce)(from, to, count, dtype, ncclSum, comm, stream) })?;
             }
             // SAFETY: the stream lives.
-            let waited = unsafe { cuStreamSynchronize(stream) };
-            ensure!(waited.result().is_ok(), "CUDA cannot finish queued work ({waited:?})");
+            checked("finish queued work", unsafe { cuda!(cuStreamSynchronize, stream) })?;
         }
         Ok(())
     }

@@ -12,19 +12,18 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{mem, ptr, thread};
 
-use api::{Config, IN_PROGRESS, Nccl, SUCCESS, Status};
-use cudarc::driver::sys::CUstream;
-use cudarc::nccl::sys::{ncclComm_t, ncclDataType_t, ncclRedOp_t, ncclUniqueId};
+use api::{Comm, Config, DataType, IN_PROGRESS, Nccl, Operation, SUCCESS, Status, UniqueId};
 
 use super::{Backend, Buffers, Call, Engine, Transfer};
 use crate::device::Device;
+use crate::device::cuda::api::CUstream;
 use crate::device::cuda::{CudaDevice, CudaStream};
 use crate::error::{Result, error};
 use crate::kernels::Reduction;
 use crate::tensor::DType;
 
 /// What only moves data is sent as bytes, since NCCL lacks some of our dtypes.
-const BYTES: ncclDataType_t = ncclDataType_t::ncclUint8;
+const BYTES: DataType = api::ncclUint8;
 /// How long a communicator gets to flush its last sends before it is aborted.
 const FLUSH: Duration = Duration::from_secs(10);
 
@@ -52,17 +51,17 @@ impl NcclBackend {
     }
 }
 
-impl Backend for NcclBackend {
+// SAFETY: `connect` refuses any place but a GPU, and gives NCCL the size.
+unsafe impl Backend for NcclBackend {
     fn unique_id(&self, _size: usize) -> Result<Vec<u8>> {
-        let mut id = ncclUniqueId { internal: [0; 128] };
+        let mut id = UniqueId([0; 128]);
         // SAFETY: it writes the id.
         self.0.check(unsafe { (self.0.ncclGetUniqueId)(&mut id) })?;
-        Ok(bytemuck::cast_slice(&id.internal).to_vec())
+        Ok(id.0.to_vec())
     }
 
     fn connect(&self, call: &Call<'_>, id: &[u8], rank: usize, size: usize) -> Result<Box<dyn Engine>> {
-        let internal = bytemuck::try_pod_read_unaligned(id)
-            .map_err(|_| error!(Invalid, "the ring's id is not NCCL's"))?;
+        let id = id.try_into().map_err(|_| error!(Invalid, "the ring's id is not NCCL's"))?;
         CudaDevice::behind(call.stream())?.bind()?;
         let (mut comm, mut config) = (ptr::null_mut(), Config::new(size == 1));
         // SAFETY: the GPU is selected, and NCCL copies the configuration.
@@ -70,7 +69,7 @@ impl Backend for NcclBackend {
             (self.0.ncclCommInitRankConfig)(
                 &mut comm,
                 size as c_int,
-                ncclUniqueId { internal },
+                UniqueId(id),
                 rank as c_int,
                 &mut config,
             )
@@ -98,7 +97,7 @@ impl NcclEngine {
     fn is_settled(&self) -> Result<bool> {
         let mut status = SUCCESS;
         // SAFETY: the communicator lives.
-        let asked = unsafe { (self.nccl.ncclCommGetAsyncError)(self.comm as ncclComm_t, &mut status) };
+        let asked = unsafe { (self.nccl.ncclCommGetAsyncError)(self.comm as Comm, &mut status) };
         self.nccl.check(asked)?;
         self.nccl.check(status)
     }
@@ -113,13 +112,13 @@ impl NcclEngine {
         &self,
         call: &Call<'_>,
         count: usize,
-        launch: impl FnOnce(&Nccl, ncclComm_t, CUstream) -> Status,
+        launch: impl FnOnce(&Nccl, Comm, CUstream) -> Status,
     ) -> Result<()> {
         if count == 0 {
             return Ok(());
         }
         let stream = call.stream().native::<CudaStream>()?.bind()?;
-        self.settle(call, launch(self.nccl, self.comm as ncclComm_t, stream))
+        self.settle(call, launch(self.nccl, self.comm as Comm, stream))
     }
 
     fn select_gpu(&self) {
@@ -127,7 +126,8 @@ impl NcclEngine {
     }
 }
 
-impl Engine for NcclEngine {
+// SAFETY: NCCL touches the described elements, in the order of the call's stream.
+unsafe impl Engine for NcclEngine {
     fn reduce(
         &mut self,
         call: &Call<'_>,
@@ -228,7 +228,7 @@ impl Engine for NcclEngine {
         if comm != 0 {
             self.select_gpu();
             // SAFETY: the communicator lives until this call, and `&mut self` keeps others out.
-            unsafe { (self.nccl.ncclCommAbort)(comm as ncclComm_t) };
+            unsafe { (self.nccl.ncclCommAbort)(comm as Comm) };
         }
     }
 }
@@ -241,39 +241,39 @@ impl Drop for NcclEngine {
         self.select_gpu();
         let start = Instant::now();
         // SAFETY: the communicator lives.
-        let mut flushed = self.nccl.check(unsafe { (self.nccl.ncclCommFinalize)(self.comm as ncclComm_t) });
+        let mut flushed = self.nccl.check(unsafe { (self.nccl.ncclCommFinalize)(self.comm as Comm) });
         while matches!(flushed, Ok(false)) && start.elapsed() < FLUSH {
             thread::sleep(Duration::from_millis(1));
             flushed = self.is_settled();
         }
         if let Ok(true) = flushed {
             // SAFETY: it is finalized, and not used again.
-            unsafe { (self.nccl.ncclCommDestroy)(self.comm as ncclComm_t) };
+            unsafe { (self.nccl.ncclCommDestroy)(self.comm as Comm) };
         } else {
             self.abort();
         }
     }
 }
 
-fn data_type(dtype: DType) -> ncclDataType_t {
+fn data_type(dtype: DType) -> DataType {
     match dtype {
-        DType::Bool | DType::U8 => ncclDataType_t::ncclUint8,
-        DType::I8 => ncclDataType_t::ncclInt8,
-        DType::I32 => ncclDataType_t::ncclInt32,
-        DType::I64 => ncclDataType_t::ncclInt64,
-        DType::F16 => ncclDataType_t::ncclFloat16,
-        DType::BF16 => ncclDataType_t::ncclBfloat16,
-        DType::F32 => ncclDataType_t::ncclFloat32,
-        DType::F64 => ncclDataType_t::ncclFloat64,
+        DType::Bool | DType::U8 => api::ncclUint8,
+        DType::I8 => api::ncclInt8,
+        DType::I32 => api::ncclInt32,
+        DType::I64 => api::ncclInt64,
+        DType::F16 => api::ncclFloat16,
+        DType::BF16 => api::ncclBfloat16,
+        DType::F32 => api::ncclFloat32,
+        DType::F64 => api::ncclFloat64,
     }
 }
 
-fn operation(reduction: Reduction) -> ncclRedOp_t {
+fn operation(reduction: Reduction) -> Operation {
     match reduction {
-        Reduction::Sum => ncclRedOp_t::ncclSum,
-        Reduction::Max => ncclRedOp_t::ncclMax,
-        Reduction::Min => ncclRedOp_t::ncclMin,
-        Reduction::Prod => ncclRedOp_t::ncclProd,
-        Reduction::Avg => ncclRedOp_t::ncclAvg,
+        Reduction::Sum => api::ncclSum,
+        Reduction::Max => api::ncclMax,
+        Reduction::Min => api::ncclMin,
+        Reduction::Prod => api::ncclProd,
+        Reduction::Avg => api::ncclAvg,
     }
 }

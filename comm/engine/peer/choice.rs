@@ -50,7 +50,8 @@ fn obstacle(seats: &[Vec<u8>]) -> Option<String> {
     })
 }
 
-impl Backend for PeerBackend {
+// SAFETY: it is opened only for a GPU, and lays its slots out for the size.
+unsafe impl Backend for PeerBackend {
     fn unique_id(&self, size: usize) -> Result<Vec<u8>> {
         Ok(self.file.reserve(Counters::bytes(size))?.to_le_bytes().to_vec())
     }

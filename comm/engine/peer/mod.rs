@@ -59,7 +59,8 @@ impl PeerEngine {
     }
 }
 
-impl Engine for PeerEngine {
+// SAFETY: all copies and kernels cover the described elements, on the call's stream.
+unsafe impl Engine for PeerEngine {
     fn reduce(
         &mut self,
         call: &Call<'_>,

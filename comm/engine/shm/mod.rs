@@ -32,7 +32,8 @@ use crate::kernels::Reduction;
 
 pub(crate) struct ShmBackend(pub(crate) Arc<JobFile>);
 
-impl Backend for ShmBackend {
+// SAFETY: it is chosen only for the CPU, and lays its slots out for the size.
+unsafe impl Backend for ShmBackend {
     fn unique_id(&self, size: usize) -> Result<Vec<u8>> {
         Ok(self.0.reserve(Layout::bytes(size))?.to_le_bytes().to_vec())
     }
@@ -108,7 +109,8 @@ impl ShmEngine {
     }
 }
 
-impl Engine for ShmEngine {
+// SAFETY: it copies and reduces the described elements, and no peer writes them after a call.
+unsafe impl Engine for ShmEngine {
     fn reduce(
         &mut self,
         call: &Call<'_>,

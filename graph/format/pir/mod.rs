@@ -206,7 +206,7 @@ fn constant(op: &Op, spec: TensorSpec) -> Option<Attr> {
     match (op.name(), op.attribute("value")?) {
         ("full_int_array", Attr::List(values)) => {
             let integers = values.iter().all(|value| matches!(value, Attr::Int(_)));
-            (integers && values.len() <= Shape::MAX_RANK).then_some(Attr::List(values))
+            (integers && values.len() <= Shape::MAX_DIMS).then_some(Attr::List(values))
         }
         ("full", Attr::Float(value)) if spec.shape.numel() == Some(1) => {
             let stored = with_element!(spec.dtype, T => Convert::to_f64(<T as Convert>::from_f64(value)));
