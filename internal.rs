@@ -1,14 +1,17 @@
 //! What only benchmarks, bindings and fuzz targets need. It is outside the compatibility promise.
 
 use std::net::{IpAddr, TcpStream};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use crate::comm::control::Monitor;
+pub use crate::comm::control::interrupt::interrupt_waits_when;
 use crate::comm::store::{COUNT_VARIABLES, JOB_VARIABLE, Seat, rendezvous};
 use crate::device::cuda::CudaDevice;
 use crate::error::list;
 pub use crate::kernels::cpu::reduce::reduce_slices;
 use crate::operator::OpDef;
-use crate::{Program, Registry, Result, Runtime, RuntimeOptions};
+use crate::{Error, Invocation, OutputShapes, Program, Registry, Result, Ring, Runtime, RuntimeOptions};
 
 /// Reads a program as [`Program::load`] would from a file with this extension and these contents.
 pub fn parse_program(extension: &str, bytes: &[u8]) -> Result<Program> {
@@ -34,6 +37,56 @@ pub fn rank_environment(
 /// How often a rank has allocated on its GPU, or copied between that and the host.
 pub fn gpu_host_steps(runtime: &Runtime) -> u64 {
     runtime.calc_stream().device().and_then(CudaDevice::of).map_or(0, CudaDevice::host_steps)
+}
+
+/// Aborts a rank from any thread, even while another is inside a call.
+pub struct Aborter(Weak<Monitor>);
+
+impl Aborter {
+    /// It does not keep the runtime alive.
+    pub fn new(runtime: &Runtime) -> Self {
+        Self(Arc::downgrade(&runtime.monitor))
+    }
+
+    /// As [`Runtime::abort`].
+    pub fn abort(&self, cause: &Error) {
+        self.0.upgrade().inspect(|monitor| monitor.abort(cause));
+    }
+}
+
+/// Makes the calc stream's later work wait for what is queued on `stream`. The host does not wait.
+///
+/// # Safety
+/// `stream` is a live `CUstream` on the runtime's GPU, or 0 for its default stream.
+pub unsafe fn follow_cuda_stream(runtime: &Runtime, stream: usize) -> Result<()> {
+    // SAFETY: the caller vouches for the stream.
+    unsafe { runtime.calc_stream().follow_foreign(stream) }
+}
+
+/// Makes `stream`'s later work wait for what is queued on the calc stream. The host does not wait.
+///
+/// # Safety
+/// As for [`follow_cuda_stream`].
+pub unsafe fn lead_cuda_stream(runtime: &Runtime, stream: usize) -> Result<()> {
+    // SAFETY: the caller vouches for the stream.
+    unsafe { runtime.calc_stream().lead_foreign(stream) }
+}
+
+/// The same ring, whose calls on a device's tensors are only queued on the calc stream. Their
+/// failures surface in a later call or wait.
+///
+/// # Safety
+/// Those tensors stay valid, and nothing else uses them, until the calc stream has passed the call.
+pub unsafe fn queued(ring: Ring<'_>) -> Ring<'_> {
+    ring.queued()
+}
+
+/// As [`Invocation::run`], but on a device it only queues the operator on the calc stream.
+///
+/// # Safety
+/// As for [`queued`].
+pub unsafe fn queue(call: Invocation<'_>) -> Result<OutputShapes> {
+    call.queue()
 }
 
 /// A job name that no other job has.

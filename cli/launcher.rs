@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::io::{BufRead, BufReader};
 use std::ops::Range;
-use std::os::unix::process::ExitStatusExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
@@ -103,6 +103,8 @@ impl Launch<'_> {
     fn command(&self, job: &str, rank: usize) -> anyhow::Result<Command> {
         let Share { ranks, size, master } = &self.share;
         let mut command = Command::new(env::current_exe()?);
+        // An interpreter's own name, unlike its executable, tells which environment it is in.
+        command.arg0(env::args_os().next().unwrap_or_default());
         command.args(self.arguments).env(LAUNCHER_VARIABLE, std::process::id().to_string());
         let Some(master) = master else {
             command

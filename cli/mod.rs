@@ -60,6 +60,11 @@ struct Usage(String);
 
 /// Runs a command line, and returns the exit status: 0 done, 1 failed, 2 bad usage.
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
+    main_in_interpreter(&[], arguments)
+}
+
+/// As [`main`], in a process whose executable runs this command only if `prelude` comes first.
+pub fn main_in_interpreter(prelude: &[OsString], arguments: impl IntoIterator<Item = OsString>) -> u8 {
     let arguments: Vec<_> = arguments.into_iter().collect();
     let command = match Arguments::try_parse_from(&arguments) {
         Ok(parsed) => parsed.command,
@@ -68,7 +73,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
             return refusal.exit_code() as u8;
         }
     };
-    match start_log().and_then(|()| dispatch(command, &arguments[1..])) {
+    match start_log().and_then(|()| dispatch(command, &[prelude, &arguments[1..]].concat())) {
         Ok(status) => status,
         // A reader such as `head` has seen enough.
         Err(cause)

@@ -9,6 +9,7 @@ mod deadline;
 mod flights;
 mod hosts;
 mod inherited;
+pub(crate) mod interrupt;
 mod lanes;
 mod monitor;
 mod ranks;

@@ -9,7 +9,7 @@ use std::{hint, thread};
 use super::deadline::Stopwatch;
 use super::stall::{CycleSearch, Stall};
 use super::watchdog::Supervision;
-use super::{Arena, Bell, Board, RankSet, Relay, RingControl};
+use super::{Arena, Bell, Board, RankSet, Relay, RingControl, interrupt};
 use crate::device::lock;
 use crate::error::{Error, ErrorKind, Result, error};
 
@@ -185,6 +185,7 @@ impl Monitor {
     }
 
     fn find_fault(&self, subject: Subject<'_>, waited: Duration, search: &mut CycleSearch<'_>) -> Result<()> {
+        interrupt::check(self.board.rank).inspect_err(|cause| self.abort(cause))?;
         self.board.rouse();
         match subject {
             Subject::Call(ring) | Subject::Background(ring) | Subject::Launch(ring) => {

@@ -22,7 +22,9 @@ use serde::{Deserialize, Serialize};
 
 use super::rendezvous::{Arrival, disagreement, meet};
 use super::{LocalStore, Seat};
-use crate::comm::control::{Board, Identity, JobFile, Monitor, Purpose, RankSet, Relay, Subject, Uplink};
+use crate::comm::control::{
+    Board, Identity, JobFile, Monitor, Purpose, RankSet, Relay, Subject, Uplink, interrupt,
+};
 use crate::device::lock;
 use crate::error::{Error, Result, error};
 
@@ -179,6 +181,7 @@ fn ask_to_join(
         } else if start.elapsed() > timeout {
             return Err(late("has not started on this host, or has gone on without this rank"));
         }
+        interrupt::check(rank)?;
         std::thread::sleep((start.elapsed() / 8).clamp(RETRY, 25 * RETRY));
     }
     if !is_own_user(&socket) {
@@ -193,7 +196,8 @@ fn ask_to_join(
             Received::Message(Err(refusal), _) => return Err(error!(Mismatch, "{refusal}")),
             Received::NothingYet => {
                 let rest = timeout.checked_sub(start.elapsed()).ok_or_else(|| late("is stopped"))?;
-                wait_readable([&socket].into_iter(), rest);
+                wait_readable([&socket].into_iter(), rest.min(interrupt::CHECK_EVERY));
+                interrupt::check(rank)?;
             }
             _ => {
                 return Err(error!(

@@ -117,7 +117,11 @@ pub(super) fn reason(failure: &libloading::Error) -> String {
 fn folders() -> Vec<String> {
     let variable = |name| env::var_os(name).map(PathBuf::from);
     let path = env::var_os("PATH").unwrap_or_default();
-    let pythons = env::split_paths(&path).filter(|bin| bin.join("python3").exists());
+    // An environment's interpreter can be run by its path, without activating it.
+    let program = env::args_os().next().map(PathBuf::from).filter(|program| program.is_absolute());
+    let own_bin = program.and_then(|program| program.parent().map(Path::to_owned));
+    let pythons =
+        own_bin.into_iter().chain(env::split_paths(&path)).filter(|bin| bin.join("python3").exists());
     let prefixes = (["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(variable))
         .chain(pythons.filter_map(|bin| bin.parent().map(Path::to_owned)))
         .chain(variable("HOME").map(|home| home.join(".local")))

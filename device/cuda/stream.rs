@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::Recording;
 use super::api::{self, CUevent, CUstream, Status, cuda};
 use super::driver::{Context, checked, obtain};
-use crate::device::{CopyDirection, DeviceEvent, DeviceStream};
+use crate::device::{CopyDirection, DeviceEvent, DeviceStream, Stream};
 use crate::error::{Result, error};
 
 pub(crate) struct CudaStream {
@@ -39,6 +39,33 @@ impl CudaStream {
         }
         // SAFETY: the stream lives.
         is_finished(unsafe { cuda!(cuStreamQuery, self.bind()?) })
+    }
+}
+
+impl Stream {
+    /// Makes this stream's later work wait for the work that another library has queued on `theirs`.
+    ///
+    /// # Safety
+    /// `theirs` is a live `CUstream` on the same GPU, or 0 for its default stream.
+    pub(crate) unsafe fn follow_foreign(&self, theirs: usize) -> Result<()> {
+        let event = self.event()?;
+        self.native::<CudaStream>()?.bind()?;
+        let handle = event.native().map(CudaEvent::handle_of).transpose()?.unwrap_or_default();
+        // SAFETY: the event lives, and the caller vouches for the stream.
+        checked("record an event", unsafe { cuda!(cuEventRecord, handle, CUstream(theirs)) })?;
+        self.wait(&event)
+    }
+
+    /// The reverse of [`Stream::follow_foreign`].
+    ///
+    /// # Safety
+    /// As there.
+    pub(crate) unsafe fn lead_foreign(&self, theirs: usize) -> Result<()> {
+        self.native::<CudaStream>()?;
+        let event = self.mark()?;
+        let handle = event.native().map(CudaEvent::handle_of).transpose()?.unwrap_or_default();
+        // SAFETY: the event lives, and the caller vouches for the stream.
+        checked("order two streams", unsafe { cuda!(cuStreamWaitEvent, CUstream(theirs), handle, 0) })
     }
 }
 

@@ -1,8 +1,22 @@
-//! The extension module behind the `ringops` Python package.
+//! The extension module behind the `ringops` Python package. `ringops/_native.pyi` is its stub.
+//!
+//! A call borrows its tensors as [`dlpack::Array`]s, does its work in [`rank::Rank::run`], and
+//! returns an [`error::Outcome`]. On a GPU, [`stream::CallerStream`] orders that work.
+
+mod command;
+pub mod dlpack;
+pub mod error;
+pub mod fork;
+pub mod rank;
+pub mod stream;
+pub mod waiting;
 
 use pyo3::prelude::*;
 
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    fork::count_forks();
+    ringops::internal::interrupt_waits_when(waiting::is_interrupted);
+    module.add_function(wrap_pyfunction!(command::run_command, module)?)?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))
 }

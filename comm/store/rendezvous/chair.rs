@@ -9,6 +9,7 @@ use super::gate::Gate;
 use super::messages::{Hello, Order, Reply};
 use super::wire::{Deadline, Wire, readable};
 use super::{Arrival, GRACE, disagreement};
+use crate::comm::control::interrupt;
 use crate::comm::control::{Hosts, MAX_HOST_RANKS, RankSet};
 use crate::comm::store::Seat;
 use crate::comm::store::environment::TOKEN_VARIABLE;
@@ -112,6 +113,7 @@ impl Chair {
 
     /// Returns the replies that have come. A rank that has gone is an error.
     fn hear(&mut self, patience: Duration) -> Result<Vec<(usize, u16)>> {
+        interrupt::check(0)?;
         let ready = readable(self.guests.values().map(|guest| guest.wire.stream.as_fd()), patience);
         let mut replies = Vec::new();
         for ((&rank, guest), _) in self.guests.iter_mut().zip(ready).filter(|(_, is_ready)| *is_ready) {
@@ -137,7 +139,7 @@ impl Chair {
             } else if self.deadline.has_passed() {
                 return Err(self.late(missing, "link to the other hosts"));
             }
-            replies.extend(self.hear(self.deadline.rest())?);
+            replies.extend(self.hear(self.deadline.rest().min(interrupt::CHECK_EVERY))?);
         }
     }
 

@@ -11,6 +11,7 @@ use super::messages::{FromHost, Hello, Order, Reply};
 use super::wire::{Deadline, Wire, readable};
 use super::{Arrival, GRACE};
 use crate::comm::control::Hosts;
+use crate::comm::control::interrupt;
 use crate::comm::store::{Endpoint, Seat};
 use crate::error::{Result, error};
 
@@ -36,7 +37,8 @@ pub(super) fn attend(seat: &Seat, chair: Wire, mut hello: Hello, deadline: Deadl
     let deadline = Deadline::new(deadline.rest().saturating_add(GRACE));
     let mut guest = Guest { seat, chair, deadline, listener: None, links: BTreeMap::new() };
     loop {
-        let reply = match guest.chair.receive(deadline.rest()) {
+        interrupt::check(rank)?;
+        let reply = match guest.chair.receive(deadline.rest().min(interrupt::CHECK_EVERY)) {
             Ok(Order::Listen { address }) => listen_anywhere(&address.to_string()).map(|(listener, port)| {
                 guest.listener = Some(listener);
                 port
@@ -48,6 +50,7 @@ pub(super) fn attend(seat: &Seat, chair: Wire, mut hello: Hello, deadline: Deadl
                 return Ok(guest.arrive(&session, Hosts::new(of_rank, address)));
             }
             Ok(Order::Fail(cause)) => return Err(cause),
+            Err(cause) if cause.kind() == ErrorKind::TimedOut && !deadline.has_passed() => continue,
             Err(cause) if cause.kind() == ErrorKind::TimedOut => {
                 return Err(error!(
                     Timeout,

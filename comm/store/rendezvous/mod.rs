@@ -22,6 +22,7 @@ use wire::{Deadline, Wire};
 
 use super::seat::Venue;
 use super::{Endpoint, Seat};
+use crate::comm::control::interrupt;
 use crate::comm::control::{Hosts, MAX_HOST_RANKS};
 use crate::error::{Error, Result, ensure, error};
 
@@ -144,6 +145,7 @@ impl Meeting<'_> {
     fn seek(self, mut attempt: impl FnMut() -> Result<Result<Wire, Miss>>) -> Result<Arrival> {
         let (rank, timeout) = (self.seat.rank, self.deadline.length);
         loop {
+            interrupt::check(rank)?;
             match attempt()? {
                 Ok(chair) => return self.attend(chair),
                 Err(Miss::Refused(place)) => {

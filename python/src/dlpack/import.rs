@@ -1,0 +1,91 @@
+//! Getting a DLPack capsule from a Python object.
+
+use std::ptr::{self, NonNull};
+use std::sync::Mutex;
+
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use pyo3::types::{PyCapsule, PyDict, PyType};
+use pyo3::{ffi, intern};
+
+use super::abi::{EXCHANGE_CAPSULE, Exchange, MAJOR_VERSION, VERSIONED_CAPSULE, Versioned};
+
+/// A failed search for an attribute is slow, so the first few classes' answers are kept.
+static CLASSES: Mutex<Vec<(Py<PyType>, Option<&'static Exchange>)>> = Mutex::new(Vec::new());
+const CLASSES_KEPT: usize = 16;
+
+/// Returns the capsule, and the table that it came through. Without one, the tensor is ready for
+/// the GPU's default stream.
+pub fn capsule_of<'py>(
+    object: &Bound<'py, PyAny>,
+    name: &str,
+) -> PyResult<(Bound<'py, PyAny>, Option<&'static Exchange>)> {
+    match exchange_of(&object.get_type())? {
+        Some(exchange) => Ok((through_table(object, exchange)?, Some(exchange))),
+        None if object.is_instance_of::<PyCapsule>() => Ok((object.clone(), None)),
+        None => Ok((through_method(object, name)?, None)),
+    }
+}
+
+fn exchange_of(class: &Bound<'_, PyType>) -> PyResult<Option<&'static Exchange>> {
+    // Trying, since a fork can leave the lock taken for good.
+    let find = |classes: &[(Py<PyType>, _)]| Some(classes.iter().find(|(known, _)| known.is(class))?.1);
+    if let Some(exchange) = CLASSES.try_lock().ok().and_then(|classes| find(&classes)) {
+        return Ok(exchange);
+    }
+    let offered = class.getattr_opt("__dlpack_c_exchange_api__")?;
+    let table =
+        offered.and_then(|it| it.cast::<PyCapsule>().ok()?.pointer_checked(Some(EXCHANGE_CAPSULE)).ok());
+    let exchange = table.and_then(|table| {
+        // SAFETY: DLPack has the table live as long as the process, and start with its version.
+        unsafe { (table.cast::<u32>().read() == MAJOR_VERSION).then(|| table.cast::<Exchange>().as_ref()) }
+    });
+    if let Some(mut classes) = CLASSES.try_lock().ok().filter(|classes| classes.len() < CLASSES_KEPT) {
+        classes.push((class.clone().unbind(), exchange));
+    }
+    Ok(exchange)
+}
+
+fn through_table<'py>(object: &Bound<'py, PyAny>, exchange: &Exchange) -> PyResult<Bound<'py, PyAny>> {
+    let mut exported = ptr::null_mut();
+    // SAFETY: the object is of the table's class, and the GIL is held.
+    let status = unsafe { (exchange.export)(object.as_ptr(), &mut exported) };
+    let exported = NonNull::new(exported).filter(|_| status == 0).ok_or_else(|| PyErr::fetch(object.py()))?;
+    // SAFETY: the tensor is ours to delete.
+    unsafe { wrap(object.py(), exported) }
+}
+
+/// Makes the capsule that DLPack describes: it deletes the tensor, unless a consumer has renamed it.
+///
+/// # Safety
+/// `tensor` is valid, and nothing else deletes it.
+pub unsafe fn wrap(py: Python<'_>, tensor: NonNull<Versioned>) -> PyResult<Bound<'_, PyAny>> {
+    unsafe extern "C" fn delete(capsule: *mut ffi::PyObject) {
+        let name = VERSIONED_CAPSULE.as_ptr();
+        // SAFETY: under this name, the capsule still owns the tensor that it was made with.
+        unsafe {
+            if ffi::PyCapsule_IsValid(capsule, name) == 1 {
+                let tensor = ffi::PyCapsule_GetPointer(capsule, name);
+                (*tensor.cast::<Versioned>()).managed.deleter.inspect(|deleter| deleter(tensor));
+            }
+        }
+    }
+    // SAFETY: the caller vouches for the pointer.
+    unsafe { PyCapsule::new_with_pointer_and_destructor(py, tensor.cast(), VERSIONED_CAPSULE, Some(delete)) }
+        .map(Bound::into_any)
+}
+
+fn through_method<'py>(object: &Bound<'py, PyAny>, name: &str) -> PyResult<Bound<'py, PyAny>> {
+    let py = object.py();
+    let Some(method) = object.getattr_opt(intern!(py, "__dlpack__"))? else {
+        let class = object.get_type().name()?;
+        return Err(PyTypeError::new_err(format!("{name} must be a tensor with `__dlpack__`, not {class}")));
+    };
+    let options = PyDict::new(py);
+    options.set_item(intern!(py, "stream"), py.None())?;
+    options.set_item(intern!(py, "max_version"), (MAJOR_VERSION, 0))?;
+    method.call((), Some(&options)).or_else(|refusal| {
+        // DLPack has a consumer ask again if the producer is older than its versions.
+        if refusal.is_instance_of::<PyTypeError>(py) { method.call0() } else { Err(refusal) }
+    })
+}
