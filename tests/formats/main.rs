@@ -5,6 +5,7 @@ mod mutations;
 mod paddle;
 mod program_file;
 mod tensors;
+mod version1;
 
 use std::fmt::Debug;
 use std::path::{Path, PathBuf};
