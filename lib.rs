@@ -1,5 +1,31 @@
 //! Collective operators for static ML graphs, with PaddlePaddle's names and meanings, and the
 //! executor that runs them.
+//!
+//! This sums a vector over the ranks that torchrun, `mpiexec`, `srun` or Paddle's launcher has
+//! started. Without a launcher, it is a job of one.
+//!
+//! ```
+//! use ringops::{Reduction, Runtime};
+//!
+//! let runtime = Runtime::from_env()?;
+//! let mut gradients = vec![0.5_f32; 1024];
+//! runtime.world()?.all_reduce(&mut gradients, Reduction::Sum)?;
+//! assert_eq!(gradients[0], 0.5 * runtime.size() as f32);
+//! # Ok::<(), ringops::Error>(())
+//! ```
+//!
+//! When ranks disagree on a call, wait for each other or die, the call returns an [`Error`] that
+//! names them.
+//!
+//! | To | Start at |
+//! |---|---|
+//! | Join a job, on the CPU or a GPU | [`Runtime`], [`RuntimeOptions`] |
+//! | Communicate, and wait for it | [`Ring`], [`TensorView`] |
+//! | Communicate in the background | [`ProcessGroup`], [`Task`], [`Tensor`] |
+//! | Use Paddle's communication layer | [`CommContextManager`], [`LegacyTable`], [`ParallelContext`], [`Flag`] |
+//! | Call an operator by name | [`Registry`], [`Invocation`] |
+//! | Load, check and run a program | [`Program`], [`Verifier`], [`Executor`] |
+//! | Add an operator, or hardware | [`operator`], [`vendor`] |
 
 // Some of the crate's own items serve only the command.
 #![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
@@ -27,6 +53,7 @@ pub use device::{Allocator, AllocatorKind, DeviceContext, Place, Stream};
 pub use error::{Error, ErrorKind, Result};
 pub use flags::{Flag, Flags};
 pub use graph::{Executor, Plan, PlanOptions, Program, Verifier, VerifierReport};
+#[doc(no_inline)]
 pub use half::{bf16, f16};
 pub use kernels::Reduction;
 pub use ops::{Attr, Invocation, Op, OpDesc, Output, OutputShapes, Registry};

@@ -18,6 +18,16 @@ thread_local! {
 /// Sends and receives that progress together, so that two ranks can both send first.
 ///
 /// Transfers with one peer pair up in order. There can be 256 each way with each peer.
+///
+/// ```
+/// let runtime = ringops::Runtime::from_env()?;
+/// let ring = runtime.world()?;
+/// let (next, previous) = ((ring.rank() + 1) % ring.size(), (ring.rank() + ring.size() - 1) % ring.size());
+/// let (own, mut received) = ([ring.rank() as i32], [-1]);
+/// ring.exchange().send(&own, next)?.recv(&mut received, previous)?.run()?;
+/// assert_eq!(received, [previous as i32]);
+/// # Ok::<(), ringops::Error>(())
+/// ```
 #[must_use = "nothing is sent until it is run"]
 pub struct Exchange<'r, 't> {
     ring: &'r Ring<'r>,

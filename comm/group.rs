@@ -15,6 +15,17 @@ use crate::tensor::{DType, InOut, Shape, Tensor, TensorSpec};
 /// work, and return a [`Task`]. It belongs to neither path, so the flag does not affect it.
 ///
 /// A bad argument is refused before the call is queued, and leaves the group usable.
+///
+/// ```
+/// use ringops::{Reduction, Runtime};
+///
+/// let runtime = Runtime::from_env()?;
+/// let group = runtime.new_group(&Vec::from_iter(0..runtime.size()))?;
+/// let task = group.all_reduce(runtime.upload(&[1_i32, 2])?, Reduction::Max)?;
+/// // Other work overlaps the call here.
+/// assert_eq!(task.wait()?.as_slice::<i32>()?, [1, 2]);
+/// # Ok::<(), ringops::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct ProcessGroup<'rt>(CommContext<'rt>);
 
@@ -31,7 +42,7 @@ impl Runtime {
     pub fn split(&self, ring: &Ring<'_>, color: Option<u32>, key: i64) -> Result<Option<ProcessGroup<'_>>> {
         let own = [color.map_or(-1, i64::from), key];
         let mut all = vec![[0; 2]; ring.size()];
-        ring.all_gather((&own[..], all.as_flattened_mut()))?;
+        ring.all_gather((&own, all.as_flattened_mut()))?;
         let mut chosen: Vec<_> =
             all.into_iter().zip(ring.members()).filter(|(choice, _)| choice[0] == own[0]).collect();
         chosen.sort_by_key(|(choice, _)| choice[1]);

@@ -24,6 +24,13 @@ const GPU_DEFAULT: &str = "peer or nccl";
 type OpenDevice = dyn Fn(u32) -> Result<Arc<dyn Device>> + Send + Sync;
 
 /// Settings for one rank's [`Runtime`].
+///
+/// ```no_run
+/// let options = ringops::RuntimeOptions::from_env()?;
+/// let gpu = options.local_gpu()?;
+/// let runtime = options.place(gpu).timeout(std::time::Duration::from_secs(60)).start()?;
+/// # Ok::<(), ringops::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct RuntimeOptions {
     seat: Seat,
@@ -72,6 +79,20 @@ impl RuntimeOptions {
     }
 
     /// Options for every rank of a new job, to start on a thread each.
+    ///
+    /// ```
+    /// use ringops::{Reduction, RuntimeOptions};
+    ///
+    /// let count = |options: RuntimeOptions| {
+    ///     let mut ranks = [1_i32];
+    ///     options.start()?.world()?.all_reduce(&mut ranks, Reduction::Sum).map(|()| ranks)
+    /// };
+    /// let job = RuntimeOptions::local_job(3)?.into_iter();
+    /// for thread in Vec::from_iter(job.map(|options| std::thread::spawn(move || count(options)))) {
+    ///     assert_eq!(thread.join().unwrap()?, [3]);
+    /// }
+    /// # Ok::<(), ringops::Error>(())
+    /// ```
     pub fn local_job(size: usize) -> Result<Vec<Self>> {
         let job = Seat::new_job()?;
         Seat::local(job.clone(), 0, size).validate()?;

@@ -32,6 +32,22 @@ pub(crate) enum Issue {
 /// it, on a device. Host tensors can be used on any place, at the cost of copies and a wait.
 ///
 /// After an error that involves other ranks, the ring stays failed and returns that error.
+///
+/// A call takes slices, arrays, vectors, [`Tensor`]s and views, and works on their memory. Where it
+/// takes an [`InOut`], one `&mut` means in place, and a pair is the input and the output.
+///
+/// ```
+/// use ringops::{Reduction, Runtime};
+///
+/// let runtime = Runtime::from_env()?;
+/// let ring = runtime.world()?;
+/// let (own, mut all) = ([ring.rank() as i64], vec![0_i64; ring.size()]);
+/// ring.all_gather((&own, &mut all))?;
+/// ring.all_reduce(&mut all, Reduction::Max)?;
+/// ring.broadcast(&mut all[..1], 0)?;
+/// assert!(all.into_iter().eq(0..ring.size() as i64));
+/// # Ok::<(), ringops::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Ring<'a> {
     pub(super) home: Home,

@@ -31,7 +31,7 @@ const TEARDOWN: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(20)
 ///
 /// let runtime = Runtime::from_env()?;
 /// let mut gradients = [runtime.rank() as f32 + 1.0; 4];
-/// runtime.world()?.all_reduce(&mut gradients[..], Reduction::Sum)?;
+/// runtime.world()?.all_reduce(&mut gradients, Reduction::Sum)?;
 /// assert_eq!(gradients[0], (1..=runtime.size()).sum::<usize>() as f32);
 /// # Ok::<(), ringops::Error>(())
 /// ```

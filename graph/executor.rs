@@ -25,7 +25,7 @@ use crate::tensor::{Tensor, TensorSpec, TensorView};
 ///
 /// let runtime = Runtime::from_env()?;
 /// let mut executor = Executor::new(Plan::new(&runtime, &program, &["peak"])?);
-/// executor.feed("x", &[1.5_f32, -2.0][..])?;
+/// executor.feed("x", &[1.5_f32, -2.0])?;
 /// executor.run()?;
 /// assert_eq!(executor.fetch("peak")?.as_slice::<f32>()?, [1.5, -2.0]);
 /// # Ok::<(), ringops::Error>(())

@@ -19,7 +19,7 @@ use crate::tensor::{Shape, TensorSpec, TensorView, TensorViewMut};
 /// let ranks = runtime.world()?.size();
 /// let gather = Registry::builtin().create(&OpDesc::new("c_allgather").attr("ring_id", 0))?;
 /// let (own, mut all) = ([7_i64, 8], vec![0_i64; 2 * ranks]);
-/// gather.call(&runtime).input("X", &own[..]).output("Out", &mut all[..]).run()?;
+/// gather.call(&runtime).input("X", &own).output("Out", &mut all).run()?;
 /// assert_eq!(all[..2], own);
 /// # Ok::<(), ringops::Error>(())
 /// ```

@@ -95,7 +95,7 @@ impl Traffic {
         Self { member: Some(position), ..self }
     }
 
-    /// Adds an attribute that ranks must agree on.
+    /// Names the one attribute, if any, that ranks must also agree on.
     #[must_use]
     pub fn setting(self, name: &'static str, value: i64) -> Self {
         Self { setting: Some((name, value)), ..self }

@@ -8,6 +8,14 @@ use crate::error::{Result, ensure};
 ///
 /// The constructors here make tensors on the CPU. [`Runtime::upload`](crate::Runtime::upload) and
 /// [`Runtime::download`](crate::Runtime::download) move them to a device and back.
+///
+/// ```
+/// let mut matrix = ringops::Tensor::zeros(ringops::DType::F32, &[2, 2])?;
+/// matrix.as_mut_slice::<f32>()?[3] = 1.0;
+/// assert_eq!(matrix.as_slice::<f32>()?, [0.0, 0.0, 0.0, 1.0]);
+/// assert!(matrix.as_slice::<i32>().is_err());
+/// # Ok::<(), ringops::Error>(())
+/// ```
 pub struct Tensor {
     spec: TensorSpec,
     /// At least as large as `spec` needs.

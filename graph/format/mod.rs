@@ -20,6 +20,12 @@ const TOML_VERSION: i64 = 1;
 impl Program {
     /// Reads a program in the format that its extension names: `.toml`, Paddle 3's `.json`, or
     /// Paddle 2's `.pdmodel` (also a file with no extension, such as `__model__`).
+    ///
+    /// ```
+    /// let program = ringops::Program::load("examples/five_families.toml")?;
+    /// assert!(program.to_toml().contains("c_allreduce_sum"));
+    /// # Ok::<(), ringops::Error>(())
+    /// ```
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         read_file(path, |file, len| {

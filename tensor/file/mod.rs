@@ -37,6 +37,15 @@ pub(crate) fn load_npy(path: &Path) -> Result<Tensor> {
 }
 
 /// Writes tensors that are on the CPU as a safetensors file, which appears whole or not at all.
+///
+/// ```
+/// # let folder = tempfile::tempdir().unwrap();
+/// # let path = folder.path().join("weights.safetensors");
+/// let bias = ringops::Tensor::from_slice(&[0.5_f32, 1.5], &[1, 2])?;
+/// ringops::save_tensors(&path, [("bias", bias.view())])?;
+/// assert_eq!(ringops::load_tensors(&path)?["bias"].dims(), [1, 2]);
+/// # Ok::<(), ringops::Error>(())
+/// ```
 pub fn save_tensors<'a>(
     path: impl AsRef<Path>,
     tensors: impl IntoIterator<Item = (&'a str, TensorView<'a>)>,
