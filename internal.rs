@@ -1,5 +1,7 @@
 //! What only benchmarks, bindings and fuzz targets need. It is outside the compatibility promise.
 
+pub mod kernels;
+
 use std::net::{IpAddr, TcpStream};
 use std::sync::{Arc, Weak};
 use std::time::Duration;

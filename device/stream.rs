@@ -38,6 +38,12 @@ impl Stream {
         Self(Arc::new(Queue { place: self.0.place, device, native: OnceLock::new(), host }))
     }
 
+    /// A stream on the same device that queues its work on `native`.
+    pub(crate) fn sibling_on(&self, native: Arc<dyn DeviceStream>) -> Self {
+        let (place, device) = (self.0.place, self.0.device.clone());
+        Self(Arc::new(Queue { place, device, native: OnceLock::from(native), host: None }))
+    }
+
     /// Where its work runs.
     #[inline]
     pub fn place(&self) -> Place {

@@ -18,11 +18,15 @@ use crate::tensor::{DType, InOut, TensorView, TensorViewMut};
 /// Then every column is multiplied by `scale`.
 #[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
-pub(crate) struct Margin {
-    pub(crate) angle_factor: f64,
-    pub(crate) angle_offset: f64,
-    pub(crate) cosine_offset: f64,
-    pub(crate) scale: f64,
+pub struct Margin {
+    /// SphereFace's margin.
+    pub angle_factor: f64,
+    /// ArcFace's.
+    pub angle_offset: f64,
+    /// CosFace's.
+    pub cosine_offset: f64,
+    /// The inverse of the softmax's temperature.
+    pub scale: f64,
 }
 
 impl Margin {
@@ -31,11 +35,13 @@ impl Margin {
 
 /// Which of the two losses.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Loss {
-    /// Rows with the label `ignore_index` have no loss and no gradient.
+pub enum Loss {
+    /// On the logits as they are.
     Softmax {
+        /// Rows with this label have no loss and no gradient.
         ignore_index: i64,
     },
+    /// On cosines.
     Margin(Margin),
 }
 
@@ -102,7 +108,7 @@ pub(super) fn largest_cosine(dtype: DType) -> f64 {
 /// What a rank tells the others about a row; `Summary` in `cuda/loss.cu`.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
-pub(crate) struct Summary {
+pub struct Summary {
     /// The largest scaled logit, or a finite number below all of them.
     pub(super) max: f64,
     /// The sum of `exp(z - max)`.
@@ -114,11 +120,11 @@ pub(crate) struct Summary {
 
 impl Summary {
     /// Its `int64` elements.
-    pub(crate) const WORDS: usize = size_of::<Self>() / size_of::<i64>();
+    pub const WORDS: usize = size_of::<Self>() / size_of::<i64>();
 }
 
 /// What the forward pass keeps for the backward pass.
-pub(crate) enum Keep<'a> {
+pub enum Keep<'a> {
     /// One `float64` for each row: the logarithm of the sum of `exp(z)` over all ranks' columns.
     LogSums(TensorViewMut<'a>),
     /// From the logits, this rank's columns of the softmax.
@@ -127,28 +133,35 @@ pub(crate) enum Keep<'a> {
 
 /// What the forward pass kept.
 #[derive(Clone, Copy)]
-pub(crate) enum Kept<'a> {
+pub enum Kept<'a> {
     /// The gradient is made from the logits.
     LogSums(TensorView<'a>),
-    /// The gradient is made from the softmax. A margin also needs the logits.
-    Softmax { logits: Option<TensorView<'a>> },
+    /// The gradient is made from the softmax.
+    Softmax {
+        /// A margin needs them too.
+        logits: Option<TensorView<'a>>,
+    },
 }
 
 /// One rank's columns of a batch, which has a row for each label.
 #[derive(Clone, Copy)]
-pub(crate) struct Shard<'a> {
-    pub(crate) loss: Loss,
-    /// Of the logits and everything made from them.
-    pub(crate) dtype: DType,
-    pub(crate) classes: usize,
-    pub(crate) labels: TensorView<'a>,
-    pub(crate) rank: usize,
+pub struct Shard<'a> {
+    /// The same on all ranks.
+    pub loss: Loss,
+    /// Of the logits, the softmax and the logits' gradient.
+    pub dtype: DType,
+    /// The number of this rank's columns.
+    pub classes: usize,
+    /// They count all ranks' classes.
+    pub labels: TensorView<'a>,
+    /// Its position in `class_counts`.
+    pub rank: usize,
     /// Every rank's `classes`, as `int64`. A lone rank needs none.
-    pub(crate) class_counts: Option<TensorView<'a>>,
+    pub class_counts: Option<TensorView<'a>>,
 }
 
 /// The bytes of scratch that each step needs.
-pub(crate) fn scratch_bytes(place: Place, dtype: DType, rows: usize, classes: usize) -> usize {
+pub fn scratch_bytes(place: Place, dtype: DType, rows: usize, classes: usize) -> usize {
     match place {
         Place::Cpu => 0,
         _ => cuda::loss::scratch_bytes(dtype, rows, classes),
@@ -174,19 +187,24 @@ impl Shard<'_> {
         expect_scratch(stream, scratch.view(), bytes)
     }
 
-    /// Checks that `view` has `width` floats for each row.
-    fn expect_rows(&self, stream: &Stream, view: &TensorView<'_>, width: usize) -> Result<()> {
+    fn expect_matrix(&self, stream: &Stream, view: &TensorView<'_>) -> Result<()> {
         expect_float(view)?;
-        expect(stream, view, self.dtype, self.rows().saturating_mul(width))
+        expect(stream, view, self.dtype, self.rows().saturating_mul(self.classes))
+    }
+
+    /// Checks that `view` has one float, of any dtype, for each row.
+    fn expect_per_row(&self, stream: &Stream, view: &TensorView<'_>) -> Result<()> {
+        expect_float(view)?;
+        expect(stream, view, view.dtype(), self.rows())
     }
 
     fn expect_matrices(&self, stream: &Stream, data: &InOut<'_>) -> Result<()> {
-        self.expect_rows(stream, data.input(), self.classes)?;
-        self.expect_rows(stream, data.output(), self.classes)
+        self.expect_matrix(stream, data.input())?;
+        self.expect_matrix(stream, data.output())
     }
 
     /// Writes this rank's [`Summary`] of each row.
-    pub(crate) fn summarise(
+    pub fn summarise(
         &self,
         stream: &Stream,
         logits: TensorView<'_>,
@@ -194,7 +212,7 @@ impl Shard<'_> {
         scratch: TensorViewMut<'_>,
     ) -> Result<()> {
         self.check(stream, &scratch)?;
-        self.expect_rows(stream, &logits, self.classes)?;
+        self.expect_matrix(stream, &logits)?;
         expect(stream, summaries.view(), DType::I64, self.rows() * Summary::WORDS)?;
         match stream.place() {
             Place::Cpu => cpu::loss::summarise(Level::detect(), self, logits, summaries),
@@ -204,7 +222,7 @@ impl Shard<'_> {
     }
 
     /// Combines all ranks' `summaries` in their order, so that each rank gets the same `losses`.
-    pub(crate) fn finish(
+    pub fn finish(
         &self,
         stream: &Stream,
         summaries: TensorView<'_>,
@@ -214,7 +232,7 @@ impl Shard<'_> {
     ) -> Result<()> {
         self.check(stream, &scratch)?;
         expect(stream, &summaries, DType::I64, self.ranks().saturating_mul(self.rows() * Summary::WORDS))?;
-        self.expect_rows(stream, losses.view(), 1)?;
+        self.expect_per_row(stream, losses.view())?;
         match &keep {
             Keep::LogSums(log_sums) => expect(stream, log_sums.view(), DType::F64, self.rows())?,
             Keep::Softmax(data) => self.expect_matrices(stream, data)?,
@@ -227,7 +245,7 @@ impl Shard<'_> {
     }
 
     /// Makes the logits' gradient from `data`'s input, which is what `kept` says.
-    pub(crate) fn gradient(
+    pub fn gradient(
         &self,
         stream: &Stream,
         kept: Kept<'_>,
@@ -236,11 +254,11 @@ impl Shard<'_> {
         scratch: TensorViewMut<'_>,
     ) -> Result<()> {
         self.check(stream, &scratch)?;
-        self.expect_rows(stream, &loss_grad, 1)?;
+        self.expect_per_row(stream, &loss_grad)?;
         self.expect_matrices(stream, &data)?;
         match &kept {
             Kept::LogSums(log_sums) => expect(stream, log_sums, DType::F64, self.rows())?,
-            Kept::Softmax { logits: Some(logits) } => self.expect_rows(stream, logits, self.classes)?,
+            Kept::Softmax { logits: Some(logits) } => self.expect_matrix(stream, logits)?,
             Kept::Softmax { logits: None } => {
                 ensure!(matches!(self.loss, Loss::Softmax { .. }), "a margin's gradient needs the logits");
             }

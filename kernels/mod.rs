@@ -3,6 +3,7 @@
 //! Each file checks its views, then runs the kernel for the stream's place from `cpu/` or `cuda/`.
 
 pub(crate) mod blocks;
+pub(crate) mod centres;
 pub(crate) mod copies;
 pub(crate) mod cpu;
 pub(crate) mod cuda;

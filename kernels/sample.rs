@@ -15,11 +15,15 @@ use crate::tensor::{DType, TensorView, TensorViewMut};
 
 /// One rank's part of the classes, and how many of them to sample.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Shard {
-    pub(crate) num_classes: usize,
-    pub(crate) num_samples: usize,
-    pub(crate) rank: usize,
-    pub(crate) nranks: usize,
+pub struct Shard {
+    /// This rank's.
+    pub num_classes: usize,
+    /// The same on all ranks.
+    pub num_samples: usize,
+    /// Its position among the shards.
+    pub rank: usize,
+    /// The number of shards.
+    pub nranks: usize,
 }
 
 impl Shard {
@@ -55,7 +59,7 @@ impl Shard {
     }
 
     /// The `int64` elements of scratch that [`Sampler::new`] needs.
-    pub(crate) fn scratch_words(&self, place: Place, batch: usize) -> usize {
+    pub fn scratch_words(&self, place: Place, batch: usize) -> usize {
         match place {
             Place::Cpu => cpu::sample::scratch_words(batch),
             _ => cuda::sample::scratch_words(self, batch),
@@ -71,7 +75,7 @@ impl Shard {
 /// What a rank tells the others; `Header` in `cuda/sample.cu`.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
-pub(crate) struct Header {
+pub struct Header {
     pub(super) num_classes: i64,
     pub(super) num_samples: i64,
     pub(super) batch: i64,
@@ -81,7 +85,7 @@ pub(crate) struct Header {
 
 impl Header {
     /// Its `int64` elements.
-    pub(crate) const WORDS: usize = size_of::<Self>() / size_of::<i64>();
+    pub const WORDS: usize = size_of::<Self>() / size_of::<i64>();
 }
 
 /// The errors that kernels find, on either place, each from three numbers.
@@ -115,7 +119,7 @@ fn check_labels(stream: &Stream, shard: &Shard, labels: &TensorView<'_>) -> Resu
 }
 
 /// Writes this rank's [`Header`].
-pub(crate) fn describe(
+pub fn describe(
     stream: &Stream,
     shard: &Shard,
     labels: TensorView<'_>,
@@ -134,7 +138,7 @@ pub(crate) fn describe(
 }
 
 /// A batch whose positives have been found.
-pub(crate) struct Sampler<'a> {
+pub struct Sampler<'a> {
     stream: &'a Stream,
     shard: Shard,
     labels: TensorView<'a>,
@@ -148,7 +152,7 @@ enum Tally<'a> {
 
 impl<'a> Sampler<'a> {
     /// Checks the labels and `headers`, which are all ranks' in order; a lone rank needs none.
-    pub(crate) fn new(
+    pub fn new(
         stream: &'a Stream,
         shard: Shard,
         labels: TensorView<'a>,
@@ -182,7 +186,7 @@ impl<'a> Sampler<'a> {
     ///
     /// Unless [`Shard::holds_all_positives`], a GPU is asked. That blocks with no deadline, so
     /// wait for the stream's collectives first.
-    pub(crate) fn sample_count(&self) -> Result<usize> {
+    pub fn sample_count(&self) -> Result<usize> {
         let positives = match &self.tally {
             _ if self.shard.holds_all_positives(self.labels.numel()) => 0,
             Tally::Cpu(tally, _) => tally.positives.len(),
@@ -195,7 +199,7 @@ impl<'a> Sampler<'a> {
     ///
     /// The negatives depend only on `seed`, the shard and its positives. Without a seed, each
     /// run draws anew.
-    pub(crate) fn draw(
+    pub fn draw(
         &self,
         seed: Option<u64>,
         remapped: TensorViewMut<'_>,

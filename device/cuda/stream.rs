@@ -5,14 +5,15 @@ use std::ffi::c_int;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::Recording;
 use super::api::{self, CUevent, CUstream, Status, cuda};
 use super::driver::{Context, checked, obtain};
+use super::{CudaDevice, Recording};
 use crate::device::{CopyDirection, DeviceEvent, DeviceStream, Stream};
 use crate::error::{Result, error};
 
 pub(crate) struct CudaStream {
     handle: CUstream,
+    is_ours: bool,
     context: Arc<Context>,
 }
 
@@ -23,7 +24,7 @@ impl CudaStream {
         let handle = obtain("make a stream", |handle| unsafe {
             cuda!(cuStreamCreate, handle, api::CU_STREAM_NON_BLOCKING)
         })?;
-        Ok(Self { handle, context: Arc::clone(context) })
+        Ok(Self { handle, is_ours: true, context: Arc::clone(context) })
     }
 
     /// Selects the stream's GPU on this thread and returns the handle to queue work on.
@@ -66,6 +67,14 @@ impl Stream {
         let handle = event.native().map(CudaEvent::handle_of).transpose()?.unwrap_or_default();
         // SAFETY: the event lives, and the caller vouches for the stream.
         checked("order two streams", unsafe { cuda!(cuStreamWaitEvent, CUstream(theirs), handle, 0) })
+    }
+}
+
+impl CudaDevice {
+    /// # Safety
+    /// `handle` is a stream of this GPU's primary context, and lives while the result does.
+    pub(crate) unsafe fn borrow_stream(&self, handle: usize) -> CudaStream {
+        CudaStream { handle: CUstream(handle), is_ours: false, context: Arc::clone(&self.context) }
     }
 }
 
@@ -125,6 +134,9 @@ fn is_pinned(address: u64) -> bool {
 
 impl Drop for CudaStream {
     fn drop(&mut self) {
+        if !self.is_ours {
+            return;
+        }
         let _ = self.context.bind();
         // SAFETY: made in `new`. Queued work still finishes.
         unsafe { cuda!(cuStreamDestroy_v2, self.handle) };

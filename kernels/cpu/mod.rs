@@ -1,5 +1,6 @@
 //! Kernels for the host, with the widest SIMD that the processor has.
 
+pub(super) mod centres;
 pub(super) mod elementwise;
 mod level;
 pub(super) mod loss;

@@ -4,7 +4,8 @@ use crate::device::Stream;
 use crate::device::cuda::{Argument, CudaDevice, Grid, Kernel, Source};
 use crate::error::Result;
 
-/// `THREADS` in `numbers.cuh`.
+/// As in `numbers.cuh`.
+pub(super) const WARP: usize = 32;
 pub(super) const THREADS: usize = 256;
 /// Enough to fill any GPU several times over; past it, threads take several items.
 const MOST_BLOCKS: usize = 1 << 14;

@@ -5,8 +5,6 @@
 // handle the label's column, once for each row and in float64, so one of each serves every dtype.
 #include "numbers.cuh"
 
-constexpr int WARP = 32;
-constexpr uint32 ALL_LANES = 0xffffffff;
 // As in loss.rs. It is fixed, so that a row's result does not depend on how many rows there are.
 constexpr int SEGMENT_BYTES = 16384;
 // The 16-byte loads that a thread has in flight.
@@ -23,18 +21,19 @@ struct Shard {
     const void *labels;
     const int64 *class_counts;  // Null with one rank.
     DType dtype;
+    DType loss_dtype;  // Of the losses, or of their gradient.
     int64 rows, classes, segments, rank, ranks, label_bytes, ignores, ignore_index;
     double angle_factor, angle_offset, cosine_offset, scale, largest_cosine;
     Fault bad_label, labels_differ;
 
-    __device__ double load(const void *floats, int64 at) const {
+    __device__ static double load(DType dtype, const void *floats, int64 at) {
         if (dtype == FLOAT16) return to_double(static_cast<const float16 *>(floats)[at]);
         if (dtype == BFLOAT16) return to_double(static_cast<const bfloat16 *>(floats)[at]);
         if (dtype == FLOAT32) return static_cast<const float *>(floats)[at];
         return static_cast<const double *>(floats)[at];
     }
 
-    __device__ void store(void *floats, int64 at, double value) const {
+    __device__ static void store(DType dtype, void *floats, int64 at, double value) {
         if (dtype == FLOAT16) static_cast<float16 *>(floats)[at] = rounded<float16>(value);
         if (dtype == BFLOAT16) static_cast<bfloat16 *>(floats)[at] = rounded<bfloat16>(value);
         if (dtype == FLOAT32) static_cast<float *>(floats)[at] = value;
@@ -132,11 +131,6 @@ struct Recipe {
     int64 column;
     double shift, factor, at_column;
 };
-
-// Visits 0..count across the whole grid, with all lanes of a warp on the same index.
-#define WARP_LOOP(index, count)                                                              \
-    for (int64 index = (int64(blockIdx.x) * blockDim.x + threadIdx.x) / WARP; index < (count); \
-         index += int64(gridDim.x) * (blockDim.x / WARP))
 
 template <typename T> struct Pack {
     static constexpr int SIZE = 16 / sizeof(T);
@@ -240,7 +234,7 @@ extern "C" __global__ void loss_summarise(
             int64 column = shard.checked_column(row);
             double target = 0;
             if (column >= 0) {
-                target = shard.target(shard.load(logits, row * shard.classes + column));
+                target = shard.target(shard.load(shard.dtype, logits, row * shard.classes + column));
                 mass.add(target, 1);
             }
             summaries[row] = {mass.max, mass.sum, target, shard.label(row)};
@@ -263,7 +257,7 @@ extern "C" __global__ void loss_finish(
         }
         int64 column = shard.column(row);
         double log_mass = log(mass.sum);
-        shard.store(losses, row, column == IGNORED ? 0 : log_mass - (target - mass.max));
+        shard.store(shard.loss_dtype, losses, row, column == IGNORED ? 0 : log_mass - (target - mass.max));
         if (log_sums) {
             log_sums[row] = mass.max + log_mass;
         } else {
@@ -280,7 +274,7 @@ extern "C" __global__ void loss_derive(
     Recipe *recipes
 ) {
     GRID_LOOP(row, shard.rows) {
-        double weight = shard.load(loss_grad, row) * shard.scale;
+        double weight = shard.load(shard.loss_dtype, loss_grad, row) * shard.scale;
         Recipe recipe = {shard.checked_column(row), 0, weight, 0};
         if (log_sums) {
             recipe.shift = shard.as_streamed(log_sums[row]);
@@ -288,8 +282,9 @@ extern "C" __global__ void loss_derive(
         }
         if (recipe.column >= 0) {
             int64 at = row * shard.classes + recipe.column;
-            double cosine = logits ? shard.load(logits, at) : 0;
-            double share = log_sums ? exp(shard.target(cosine) - log_sums[row]) : shard.load(softmax, at);
+            double cosine = logits ? shard.load(shard.dtype, logits, at) : 0;
+            double share =
+                log_sums ? exp(shard.target(cosine) - log_sums[row]) : shard.load(shard.dtype, softmax, at);
             recipe.at_column = (share - 1) * weight * shard.slope(cosine);
         }
         recipes[row] = recipe;

@@ -2,7 +2,7 @@
 
 use arrayvec::ArrayVec;
 
-use super::each::launch_each;
+use super::each::{WARP, launch_each};
 use super::sources::LOSS;
 use crate::device::Stream;
 use crate::device::cuda::{Argument, CudaDevice, Fault};
@@ -11,7 +11,6 @@ use crate::kernels::loss::{Keep, Kept, Margin, Shard, largest_cosine};
 use crate::tensor::{DType, InOut, TensorView, TensorViewMut};
 
 /// As in `loss.cu`.
-const WARP: usize = 32;
 const SEGMENT_BYTES: usize = 16384;
 /// The sizes of its `Mass<double>` and `Recipe`.
 const MASS_BYTES: usize = 16;
@@ -25,8 +24,9 @@ const NULL: u64 = 0;
 struct Parameters {
     labels: u64,
     class_counts: u64,
-    /// Counted from `float16`.
+    /// Both are counted from `float16`.
     dtype: u64,
+    loss_dtype: u64,
     rows: usize,
     classes: usize,
     segments: usize,
@@ -57,13 +57,14 @@ struct Launcher<'a> {
 }
 
 impl<'a> Launcher<'a> {
-    fn new(stream: &'a Stream, shard: &Shard<'_>) -> Result<Self> {
+    fn new(stream: &'a Stream, shard: &Shard<'_>, loss_dtype: DType) -> Result<Self> {
         let gpu = CudaDevice::behind(stream)?;
         let ignored = shard.loss.ignored_label();
         let parameters = Parameters {
             labels: shard.labels.address(),
             class_counts: shard.class_counts.map_or(NULL, |counts| counts.address()),
             dtype: shard.dtype as u64 - DType::F16 as u64,
+            loss_dtype: loss_dtype as u64 - DType::F16 as u64,
             rows: shard.rows(),
             classes: shard.classes,
             segments: segments(shard.dtype, shard.classes),
@@ -107,7 +108,7 @@ pub(in crate::kernels) unsafe fn summarise(
     summaries: TensorViewMut<'_>,
     scratch: TensorViewMut<'_>,
 ) -> Result<()> {
-    let launcher = Launcher::new(stream, shard)?;
+    let launcher = Launcher::new(stream, shard, shard.dtype)?;
     let (logits, masses) = (logits.address(), scratch.view().address());
     // SAFETY: the scratch holds a mass for each segment.
     unsafe {
@@ -124,7 +125,7 @@ pub(in crate::kernels) unsafe fn finish(
     keep: Keep<'_>,
     scratch: TensorViewMut<'_>,
 ) -> Result<()> {
-    let launcher = Launcher::new(stream, shard)?;
+    let launcher = Launcher::new(stream, shard, losses.view().dtype())?;
     let (summaries, losses, recipes) =
         (summaries.address(), losses.view().address(), scratch.view().address());
     // SAFETY: the scratch holds a recipe for each row.
@@ -150,7 +151,7 @@ pub(in crate::kernels) unsafe fn gradient(
     data: InOut<'_>,
     scratch: TensorViewMut<'_>,
 ) -> Result<()> {
-    let launcher = Launcher::new(stream, shard)?;
+    let launcher = Launcher::new(stream, shard, loss_grad.dtype())?;
     let (input, recipes) = (data.input().address(), scratch.view().address());
     let (writer, logits, softmax, log_sums) = match kept {
         Kept::LogSums(log_sums) => ("loss_from_logits", input, NULL, log_sums.address()),

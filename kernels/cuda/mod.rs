@@ -3,6 +3,7 @@
 pub(super) mod sample;
 
 pub(super) mod blocks;
+pub(super) mod centres;
 pub(super) mod copies;
 mod each;
 pub(super) mod elementwise;

@@ -5,6 +5,13 @@
 using uint16 = unsigned short;
 
 constexpr int THREADS = 256;
+constexpr int WARP = 32;
+constexpr uint32 ALL_LANES = 0xffffffff;
+
+// Visits 0..count across the whole grid, with all lanes of a warp on the same index.
+#define WARP_LOOP(index, count)                                                              \
+    for (int64 index = (int64(blockIdx.x) * blockDim.x + threadIdx.x) / WARP; index < (count); \
+         index += int64(gridDim.x) * (blockDim.x / WARP))
 
 #define FOR_FLOATS(define) define(float16) define(bfloat16) define(float32) define(float64)
 #define FOR_INTEGERS(define) define(int8) define(uint8) define(int32) define(int64)

@@ -1,11 +1,9 @@
 // Means and L2 norms. No atomics, so every run adds in the same order.
 #include "numbers.cuh"
 
-constexpr int WARP = 32;
-
 // The sum over a team of 1 or WARP neighbouring threads, in all of them.
 __device__ inline double team_sum(double value, int team) {
-    for (int distance = team / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(~0u, value, distance);
+    for (int distance = team / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(ALL_LANES, value, distance);
     return value;
 }
 

@@ -163,7 +163,7 @@ pub(in crate::kernels) fn finish(
     keep: Keep<'_>,
 ) -> Result<()> {
     let summaries = bytemuck::cast_slice(summaries.as_slice::<i64>()?);
-    with_float!(shard.dtype, T => finish_as::<T>(level, shard, summaries, losses.into_slice()?, keep))
+    with_float!(shard.dtype, T => finish_as::<T>(level, shard, summaries, losses, keep))
 }
 
 /// The mass and the target of a row over all ranks.
@@ -183,7 +183,7 @@ fn finish_as<T: Float>(
     level: Level,
     shard: &Shard<'_>,
     summaries: &[Summary],
-    losses: &mut [T],
+    mut losses: TensorViewMut<'_>,
     keep: Keep<'_>,
 ) -> Result<()> {
     let locator = Locator::new(shard)?;
@@ -191,10 +191,11 @@ fn finish_as<T: Float>(
         Keep::LogSums(log_sums) => (Some(log_sums.into_slice::<f64>()?), None),
         Keep::Softmax(data) => (None, Some(Matrices::<T>::new(data, shard.classes)?)),
     };
-    for (row, loss) in losses.iter_mut().enumerate() {
+    for row in 0..shard.rows() {
         let (Mass { max, sum }, target) = combine(shard, summaries, row)?;
         let column = locator.column(row)?;
-        *loss = T::from_f64(if column == Column::Ignored { 0.0 } else { sum.ln() - (target - max) });
+        let loss = if column == Column::Ignored { 0.0 } else { sum.ln() - (target - max) };
+        with_float!(losses.view().dtype(), L => losses.reborrow().into_slice()?[row] = <L as Convert>::from_f64(loss));
         if let Some(log_sums) = &mut log_sums {
             log_sums[row] = max + sum.ln();
         }
@@ -218,7 +219,7 @@ pub(in crate::kernels) fn gradient(
     data: InOut<'_>,
 ) -> Result<()> {
     with_float!(shard.dtype, T => {
-        gradient_as::<T>(level, shard, kept, loss_grad.as_slice()?, Matrices::new(data, shard.classes)?)
+        gradient_as::<T>(level, shard, kept, loss_grad, Matrices::new(data, shard.classes)?)
     })
 }
 
@@ -226,7 +227,7 @@ fn gradient_as<T: Float>(
     level: Level,
     shard: &Shard<'_>,
     kept: Kept<'_>,
-    loss_grad: &[T],
+    loss_grad: TensorView<'_>,
     mut data: Matrices<'_, T>,
 ) -> Result<()> {
     let (locator, margin) = (Locator::new(shard)?, shard.loss.margin());
@@ -234,8 +235,9 @@ fn gradient_as<T: Float>(
         Kept::LogSums(log_sums) => (Some(log_sums.as_slice::<f64>()?), None),
         Kept::Softmax { logits } => (None, logits.map(|logits| logits.as_slice::<T>()).transpose()?),
     };
-    for (row, loss_grad) in loss_grad.iter().enumerate() {
-        let weight = loss_grad.to_f64() * margin.scale;
+    for row in 0..shard.rows() {
+        let weight =
+            with_float!(loss_grad.dtype(), L => loss_grad.as_slice::<L>()?[row].to_f64()) * margin.scale;
         let log_sum = log_sums.map(|log_sums| log_sums[row]);
         let label = match locator.column(row)? {
             Column::Ignored => {
