@@ -8,6 +8,7 @@ pub mod dlpack;
 pub mod error;
 pub mod fork;
 pub mod rank;
+mod sharded;
 pub mod stream;
 pub mod waiting;
 
@@ -18,5 +19,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     fork::count_forks();
     ringops::internal::interrupt_waits_when(waiting::is_interrupted);
     module.add_function(wrap_pyfunction!(command::run_command, module)?)?;
+    module.add_class::<sharded::Kernels>()?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))
 }

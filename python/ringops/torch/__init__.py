@@ -1,0 +1,13 @@
+"""ringops for PyTorch."""
+
+from ._partial_fc import PartialFC
+from ._sharded import class_center_sample, margin_cross_entropy, vocab_parallel_cross_entropy
+from ._sparse_sgd import SparseSGD
+
+__all__ = [
+    "PartialFC",
+    "SparseSGD",
+    "class_center_sample",
+    "margin_cross_entropy",
+    "vocab_parallel_cross_entropy",
+]

@@ -1,0 +1,175 @@
+"""What one process shows of PartialFC: refusals, stored checkpoints, and the kernels on a GPU."""
+
+import copy
+import json
+import shutil
+from itertools import product
+from pathlib import Path
+
+import pytest
+import torch
+from sharded.rig import close, head_loss
+from torch import nn
+
+from ringops import InvalidError, IoError
+from ringops.torch import PartialFC, SparseSGD, _kernels, class_center_sample, margin_cross_entropy
+
+# Two ranks wrote it. It must never be written again: every release has to read it.
+VERSION_1 = Path(__file__).parent / "fixtures" / "partial_fc_v1"
+
+FEATURES, LABELS = torch.linspace(-1, 1, 8).view(2, 4), torch.tensor([1, 3])
+
+
+@pytest.mark.parametrize(
+    ("message", "call"),
+    {
+        "in_features is 0": lambda: PartialFC(0, 5),
+        "num_classes is 0": lambda: PartialFC(4, 0),
+        "sample_rate is 0": lambda: PartialFC(4, 5, sample_rate=0),
+        "sample_rate is nan": lambda: PartialFC(4, 5, sample_rate=float("nan")),
+        "scale is inf": lambda: PartialFC(4, 5, scale=float("inf")),
+        "use torch.autocast": lambda: PartialFC(4, 5).bfloat16()(FEATURES, LABELS),
+        r"must be floats \[batch, 3\]": lambda: PartialFC(3, 5)(FEATURES, LABELS),
+        "features are torch.int64": lambda: PartialFC(4, 5).predict(FEATURES.long()),
+        "features are on meta": lambda: PartialFC(4, 5)(FEATURES.to("meta"), LABELS),
+        "labels are on meta": lambda: PartialFC(4, 5)(FEATURES, LABELS.to("meta")),
+        "only on the CPU or a CUDA GPU": lambda: PartialFC(4, 5, device="meta").predict(FEATURES.to("meta")),
+        r"shape \[1\], and must have \[2\]": lambda: PartialFC(4, 5)(FEATURES, LABELS[:1]),
+        "int32 or int64, not torch.float32": lambda: margin_cross_entropy(FEATURES, LABELS.float()),
+        "logits are floats": lambda: margin_cross_entropy(FEATURES.long(), LABELS),
+        "not 'max'": lambda: margin_cross_entropy(FEATURES, LABELS, reduction="max"),
+        "num_samples is -1": lambda: class_center_sample(LABELS, 5, -1),
+        r"limit of 2\^48": lambda: class_center_sample(LABELS, 2**60, 1),
+        "lr is -1": lambda: SparseSGD([nn.Parameter(FEATURES)], -1),
+        "nesterov needs a momentum": lambda: SparseSGD([nn.Parameter(FEATURES)], 1, nesterov=True),
+    }.items(),
+)
+def test_a_bad_argument_is_named(message, call):
+    with pytest.raises(InvalidError, match=message):
+        call()
+
+
+def test_rows_of_zeros_have_the_gradient_that_torch_gives():
+    head, features = PartialFC(4, 5, scale=16, dtype=torch.float64), FEATURES.double()
+    head.weight.detach()[2] = features[0] = 0
+    centres = head.weight.detach().clone().requires_grad_()
+    found = torch.autograd.grad(head(features.requires_grad_(), LABELS), [features, head.weight])
+    wanted = torch.autograd.grad(head_loss(features, centres, LABELS), [features, centres])
+    torch.testing.assert_close(found, wanted)
+
+
+def test_a_large_sample_is_a_multiple_of_eight():
+    head = PartialFC(4, 10_070, sample_rate=0.5)
+    head(FEATURES, LABELS).backward()
+    assert head.weight.grad._nnz() == 5032
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_head_survives_copying_and_compiling():
+    head = PartialFC(4, 5)
+    compiled = torch.compile(copy.deepcopy(head), backend="eager")
+    assert compiled(FEATURES, LABELS) == head(FEATURES, LABELS)
+
+
+def test_sparse_sgd_trains_an_embedding_and_refuses_scattered_elements():
+    table = nn.Embedding(5, 4, sparse=True)
+    optimizer, before = SparseSGD(table.parameters(), 0.5), table.weight.detach().clone()
+    optimizer.step(lambda: table(torch.tensor([3, 0, 3])).sum().backward())
+    close(before - table.weight, torch.tensor([0.5, 0, 0, 1, 0])[:, None].expand(5, 4), 1e-6)
+    table.weight.grad = before.to_sparse()
+    with pytest.raises(InvalidError, match="whole rows"):
+        optimizer.step()
+
+
+def test_a_checkpoint_of_version_1_loads():
+    head = PartialFC(2, 5)
+    optimizer = SparseSGD(head.parameters(), 1.0)
+    head.load_checkpoint(VERSION_1, optimizer)
+    assert torch.equal(head.weight, torch.arange(10.0).view(5, 2))
+    assert torch.equal(optimizer.state[head.weight]["momentum_buffer"], -head.weight)
+    assert (optimizer.param_groups[0]["lr"], optimizer.param_groups[0]["momentum"]) == (0.125, 0.5)
+
+
+def test_a_checkpoint_holds_settings_of_any_number_type(tmp_path):
+    head = PartialFC(2, 5)
+    head.save_checkpoint(tmp_path, SparseSGD(head.parameters(), torch.tensor(0.25)))
+    optimizer = SparseSGD(head.parameters(), 1.0)
+    head.load_checkpoint(str(tmp_path), optimizer)
+    assert optimizer.param_groups[0]["lr"] == 0.25
+
+
+@pytest.mark.parametrize(
+    ("message", "change"),
+    {
+        "is version 2 of": lambda index, _: index.update(version=2),
+        "num_classes is 6 in": lambda index, _: index.update(num_classes=6),
+        "in_features is 3 in": lambda index, _: index.update(in_features=3),
+        "each class once": lambda index, _: index["shards"].pop(),
+        "KeyError": lambda index, _: index.pop("shards"),
+        "state of no optimizer": lambda index, _: index.update(optimizer=None),
+        "state of Adam, not of SparseSGD": lambda index, _: index["optimizer"].update(type="Adam"),
+        r"shape is not \[3, 2\]": lambda index, _: index["shards"][1].update(file=index["shards"][0]["file"]),
+        r"cannot read .*\.pt": lambda _, shard: shard.write_bytes(shard.read_bytes()[:500]),
+        "No such file": lambda _, shard: shard.unlink(),
+    }.items(),
+)
+def test_a_checkpoint_that_does_not_fit_is_named_and_changes_nothing(message, change, tmp_path):
+    folder = shutil.copytree(VERSION_1, tmp_path / "copy")
+    index = json.loads((folder / "partial_fc.json").read_text())
+    change(index, folder / index["shards"][1]["file"])
+    (folder / "partial_fc.json").write_text(json.dumps(index))
+    head = PartialFC(2, 5)
+    before = head.weight.detach().clone()
+    with pytest.raises((InvalidError, IoError), match=message):
+        head.load_checkpoint(folder, SparseSGD(head.parameters(), 1.0))
+    assert torch.equal(head.weight, before)
+
+
+def test_an_optimizer_whose_state_cannot_be_sharded_is_refused(tmp_path):
+    head = PartialFC(4, 5, sample_rate=0.5)
+    with pytest.raises(InvalidError, match="does not train"):
+        head.save_checkpoint(tmp_path, SparseSGD([nn.Parameter(FEATURES)], 1.0))
+    optimizer = torch.optim.SGD(head.parameters(), 0.1, momentum=0.9)
+    optimizer.step(lambda: head(FEATURES, LABELS).backward())
+    with pytest.raises(InvalidError, match="momentum_buffer is neither"):
+        head.save_checkpoint(tmp_path, optimizer)
+
+
+@pytest.mark.gpu
+def test_the_gpu_gives_the_bits_of_the_cpu():
+    def passes(device, dtype, width, offset):
+        def draw(rows, dtype):
+            return torch.randn(offset + rows * width).to(device, dtype)[offset:].view(rows, width)
+
+        torch.manual_seed(width)
+        table, velocity = (draw(50, torch.promote_types(dtype, torch.float32)) for _ in range(2))
+        rows = torch.randint(50, [70]).to(device)
+        table[rows[0]] = 0
+        outputs = [_kernels.normalise(table, chosen, dtype) for chosen in (rows, None)]
+        grad = _kernels.normalise_grad(table, rows, draw(70, dtype))
+        for nesterov, buffer in [(False, velocity), (True, velocity), (False, None)]:
+            _kernels.descend((0.1, 0.9, 0.01, nesterov), rows, grad, table, buffer)
+        outputs += [grad, table, velocity, *class_center_sample(rows, 1000, 100, seed=1)]
+        return [output.cpu() for output in outputs]
+
+    dtypes = torch.float16, torch.bfloat16, torch.float32, torch.float64
+    for case in product(dtypes, [1, 4, 131, 512, 772], [0, 1]):
+        torch.testing.assert_close(passes("cuda", *case), passes("cpu", *case), rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+def test_a_step_on_a_gpu_runs_in_the_order_of_the_current_stream():
+    def step(stream):
+        torch.manual_seed(0)
+        head = PartialFC(4, 1000, sample_rate=0.1, device="cuda")
+        optimizer, features, labels = SparseSGD(head.parameters(), 0.1), FEATURES.cuda(), LABELS.cuda()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(10**8)
+            loss = head(features.neg_(), labels.add_(1))
+            torch.cuda._sleep(10**8)
+            (2 * loss).backward()
+            optimizer.step()
+            return head.weight.cpu()
+
+    assert torch.equal(step(torch.cuda.Stream()), step(torch.cuda.default_stream()))

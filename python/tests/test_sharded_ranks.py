@@ -1,0 +1,93 @@
+"""Runs the checks in `sharded/` without a process group, and on each backend."""
+
+import os
+import re
+import runpy
+import sys
+import traceback
+from contextlib import redirect_stdout
+from datetime import timedelta
+from functools import partial
+from io import StringIO
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from sharded import checkpoints, functions, head
+from sharded.rig import Rig
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "partial_fc_digits.py"
+
+
+def named(prefix):
+    modules = (functions, head, checkpoints)
+    return {
+        name: check for module in modules for name, check in vars(module).items() if name.startswith(prefix)
+    }
+
+
+def on_gpu(*values):
+    return pytest.param(*values, marks=pytest.mark.gpu)
+
+
+@pytest.mark.parametrize("device", ["cpu", on_gpu("cuda:0")])
+@pytest.mark.parametrize("name", named("check_"))
+def test_without_a_group(name, device, tmp_path):
+    torch.manual_seed(0)
+    named("check_")[name](Rig(torch.device(device), tmp_path))
+
+
+def failures(backend, device, folder):
+    """Most checks run on all ranks but the first, so that ranks in the group differ from those in the job."""
+    device, size = torch.device(device), int(os.environ["WORLD_SIZE"])
+    # NCCL lets ranks share a GPU only if it takes them for different hosts.
+    os.environ |= {
+        "NCCL_HOSTID": f"host{os.environ['RANK']}",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "NCCL_IB_DISABLE": "1",
+    }
+    os.environ |= {"NCCL_RAS_ENABLE": "0", "GLOO_SOCKET_IFNAME": "lo"}
+    dist.init_process_group(backend, timeout=timedelta(seconds=120))
+    members = range(min(1, size - 1), size)
+    world, group = Rig(device, folder), dist.new_group(list(members))
+    rig = Rig(device, folder, group) if world.rank in members else None
+    checks = named("check_") | (named("across_ranks_") if len(members) > 1 else {})
+    calls = {name: partial(check, rig) for name, check in checks.items() if rig}
+    found = []
+    for name, call in {"a checkpoint moves": partial(checkpoints.move, world, rig), **calls}.items():
+        torch.manual_seed(0)
+        try:
+            call()
+        except (Exception, pytest.fail.Exception):  # noqa: BLE001
+            found.append(f"{name} on rank {world.rank}: {traceback.format_exc()}")
+            # At once too, since the other ranks may now wait for this one.
+            print(found[-1], file=sys.stderr, flush=True)
+    dist.barrier()
+    dist.destroy_process_group()
+    return found
+
+
+@pytest.mark.parametrize(
+    ("backend", "device", "ranks"),
+    [
+        ("gloo", "cpu", 4),
+        on_gpu("nccl", "cuda:0", 1),
+        on_gpu("nccl", "cuda:0", 4),
+        on_gpu("gloo", "cuda:0", 4),
+    ],
+)
+def test_on_a_backend(backend, device, ranks, launch, tmp_path):
+    assert launch(failures, ranks, backend, device, tmp_path) == [[]] * ranks
+
+
+def example_output():
+    sys.argv[1:] = ["--backend=gloo"]
+    with redirect_stdout(StringIO()) as output:
+        runpy.run_path(str(EXAMPLE), run_name="__main__")
+    return output.getvalue()
+
+
+def test_the_example_is_as_accurate_as_the_full_softmax(launch):
+    sharded, full = map(float, re.findall(r"([\d.]+)%", launch(example_output, 2)[0]))
+    assert sharded >= full - 1 and full > 95
