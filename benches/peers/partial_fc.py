@@ -102,7 +102,7 @@ def torch_step(problem: Problem, compiled: bool) -> Step:
 
 def run(step: Step, batches: list[tuple[Tensor, Tensor]]) -> list[float]:
     losses = [step(features.detach().requires_grad_(), labels).detach() for features, labels in batches]
-    return torch.stack(losses).tolist()
+    return list(torch.stack(losses).tolist())
 
 
 def check(makers: list[Callable[[Problem], Step]], device: torch.device) -> None:
@@ -115,7 +115,7 @@ def check(makers: list[Callable[[Problem], Step]], device: torch.device) -> None
 
 def taken_outside_torch() -> int:
     free, total = torch.cuda.mem_get_info()
-    return total - free - torch.cuda.memory_reserved()
+    return int(total - free - torch.cuda.memory_reserved())
 
 
 def measure(make: Callable[[Problem], Step], problem: Problem) -> tuple[float, int]:
