@@ -13,7 +13,9 @@ use crate::device::cuda::CudaDevice;
 use crate::error::list;
 pub use crate::kernels::cpu::reduce::reduce_slices;
 use crate::operator::OpDef;
-use crate::{Error, Invocation, OutputShapes, Program, Registry, Result, Ring, Runtime, RuntimeOptions};
+use crate::{
+    Error, Invocation, Op, OutputShapes, Program, Registry, Result, Ring, Runtime, RuntimeOptions, Stream,
+};
 
 /// Reads a program as [`Program::load`] would from a file with this extension and these contents.
 pub fn parse_program(extension: &str, bytes: &[u8]) -> Result<Program> {
@@ -89,6 +91,26 @@ pub unsafe fn queued(ring: Ring<'_>) -> Ring<'_> {
 /// As for [`queued`].
 pub unsafe fn queue(call: Invocation<'_>) -> Result<OutputShapes> {
     call.queue()
+}
+
+/// Blocks until every library's work on the stream's GPU is done, so that its memory can be freed.
+pub fn wait_for_gpu(stream: &Stream) -> Result<()> {
+    CudaDevice::behind(stream)?.wait_for_all_streams()
+}
+
+/// The output slots that a call of the operator must bind.
+pub fn required_outputs(op: &Op) -> impl Iterator<Item = &'static str> {
+    op.def.outputs.iter().filter(|slot| !slot.optional).map(|slot| slot.name)
+}
+
+/// The input and the output that [`Invocation::in_place`] binds.
+pub fn in_place_slots(op: &Op) -> Option<(&'static str, &'static str)> {
+    op.def.in_place.map(|(input, output)| (op.def.inputs[input].name, op.def.outputs[output].name))
+}
+
+/// The variables that `startup` writes, and that `main` reads or is asked for.
+pub fn handed_on(startup: &Program, main: &Program, fetch: &[String]) -> Vec<String> {
+    startup.hands_on_to(main, fetch)
 }
 
 /// A job name that no other job has.

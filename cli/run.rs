@@ -1,6 +1,6 @@
 //! `ringops run`
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -180,15 +180,8 @@ fn run_startup<'rt>(
     fetch: &[String],
     inputs: &mut Tensors,
 ) -> Result<()> {
-    let read =
-        main.ops.iter().flat_map(|op| op.inputs.values().flatten()).chain(fetch).collect::<HashSet<_>>();
-    let written = startup.ops.iter().flat_map(|op| op.outputs.values().flatten());
-    let handed_on: Vec<_> = written
-        .filter(|name| read.contains(name) && !inputs.contains_key(*name))
-        .collect::<BTreeSet<_>>()
-        .into_iter()
-        .cloned()
-        .collect();
+    let mut handed_on = startup.hands_on_to(main, fetch);
+    handed_on.retain(|name| !inputs.contains_key(name));
     let mut executor = prepare(startup, &handed_on)?;
     let given: Vec<_> = executor.plan().inputs().filter_map(|name| inputs.get_key_value(name)).collect();
     given.into_iter().try_for_each(|(name, tensor)| executor.feed(name, tensor))?;

@@ -1,4 +1,4 @@
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use crate::ops::OpDesc;
 use crate::tensor::TensorSpec;
@@ -45,6 +45,14 @@ impl Program {
     /// The variables that the file names as its results.
     pub fn default_fetch(&self) -> &[String] {
         &self.fetch
+    }
+
+    /// The variables that this startup program writes, and that `main` reads or is asked for.
+    pub(crate) fn hands_on_to(&self, main: &Program, fetch: &[String]) -> Vec<String> {
+        let read: HashSet<_> =
+            main.ops.iter().flat_map(|op| op.inputs.values().flatten()).chain(fetch).collect();
+        let written = self.ops.iter().flat_map(|op| op.outputs.values().flatten());
+        written.filter(|name| read.contains(name)).collect::<BTreeSet<_>>().into_iter().cloned().collect()
     }
 
     /// Appends an operator.

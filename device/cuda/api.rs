@@ -93,6 +93,7 @@ driver_functions! {
     cuDevicePrimaryCtxRetain(*mut CUcontext, Ordinal);
     cuDevicePrimaryCtxRelease_v2(Ordinal);
     cuCtxSetCurrent(CUcontext);
+    cuCtxSynchronize();
 
     cuMemAlloc_v2(*mut Address, usize);
     cuMemFree_v2(Address);
@@ -161,9 +162,9 @@ fn open() -> Result<Found> {
 
 /// Calls one of the driver's functions, and gives its [`Status`].
 macro_rules! cuda {
-    ($name:ident, $($argument:expr),+) => {
+    ($name:ident, $($argument:expr),*) => {
         match &*$crate::device::cuda::api::DRIVER {
-            Ok(driver) => (driver.$name)($($argument),+),
+            Ok(driver) => (driver.$name)($($argument),*),
             Err(_) => $crate::device::cuda::api::CUDA_ERROR_NOT_INITIALIZED,
         }
     };

@@ -53,6 +53,13 @@ impl CudaDevice {
         self.context.bind()
     }
 
+    /// Blocks until all of this process's streams on the GPU are idle, other libraries' too.
+    pub(crate) fn wait_for_all_streams(&self) -> Result<()> {
+        self.bind()?;
+        // SAFETY: the GPU is selected.
+        checked("finish queued work", unsafe { cuda!(cuCtxSynchronize,) })
+    }
+
     /// The allocations and the copies to or from the host so far. A graph can repeat neither.
     pub(crate) fn host_steps(&self) -> u64 {
         self.context.host_steps.load(Relaxed)

@@ -7,7 +7,11 @@ mod command;
 pub mod dlpack;
 pub mod error;
 pub mod fork;
+pub mod job;
+mod op;
+mod program;
 pub mod rank;
+mod ring;
 mod sharded;
 pub mod stream;
 pub mod waiting;
@@ -20,5 +24,15 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     ringops::internal::interrupt_waits_when(waiting::is_interrupted);
     module.add_function(wrap_pyfunction!(command::run_command, module)?)?;
     module.add_class::<sharded::Kernels>()?;
+    module.add_function(wrap_pyfunction!(job::get_flag, module)?)?;
+    module.add_function(wrap_pyfunction!(job::set_flag, module)?)?;
+    module.add_function(wrap_pyfunction!(job::launched_as, module)?)?;
+    module.add_function(wrap_pyfunction!(program::check, module)?)?;
+    module.add_class::<dlpack::Tensor>()?;
+    module.add_class::<job::Job>()?;
+    module.add_class::<op::Operator>()?;
+    module.add_class::<program::Program>()?;
+    module.add_class::<program::Runner>()?;
+    module.add_class::<ring::Ring>()?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))
 }

@@ -56,10 +56,28 @@ impl Rank {
         self.0.get().map(|shared| shared.aborter.abort(cause))
     }
 
+    /// Aborts the rank if another thread is inside a call.
+    pub fn abort_if_busy(&self) {
+        if let Some(shared) = self.0.get().ok().filter(|shared| shared.try_turn().is_none()) {
+            let cause = format!("rank {} ended while one of its threads was in a call", shared.number);
+            shared.aborter.abort(&Error::new(ErrorKind::PeerLost, cause));
+        }
+    }
+
     /// Leaves the job now, instead of when dropped. In a forked child it does nothing.
     pub fn close(&self, py: Python<'_>) -> Outcome<()> {
+        self.close_after(py, || {})
+    }
+
+    /// As [`Rank::close`], and in the same turn first ends what borrows the runtime.
+    pub fn close_after(&self, py: Python<'_>, release: impl FnOnce() + Send) -> Outcome<()> {
         let Ok(shared) = self.0.get() else { return Ok(()) };
-        detach(py, || shared.turn().map(|mut runtime| *runtime = None))
+        detach(py, || {
+            let mut runtime = shared.turn()?;
+            release();
+            *runtime = None;
+            Ok(())
+        })
     }
 }
 

@@ -8,4 +8,5 @@ from pathlib import Path
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     function, arguments = pickle.loads((folder / "call").read_bytes())
-    (folder / os.environ["RANK"]).write_bytes(pickle.dumps(function(*arguments)))
+    result = folder / os.environ["RANK"]
+    result.write_bytes(pickle.dumps(function(*arguments)))

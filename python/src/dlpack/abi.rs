@@ -55,6 +55,12 @@ const DTYPES: [(DType, u8); 9] = [
     (DType::Bool, 6),
 ];
 
+impl From<DType> for DataType {
+    fn from(dtype: DType) -> Self {
+        Self::of(DTYPES.into_iter().find(|(known, _)| *known == dtype).expect("every dtype has a code"))
+    }
+}
+
 impl DataType {
     fn of((dtype, code): (DType, u8)) -> Self {
         Self { code, bits: 8 * dtype.size() as u8, lanes: 1 }

@@ -4,6 +4,7 @@
 //! can be dropped on any thread without waiting for the GIL.
 
 mod abi;
+mod export;
 mod import;
 
 use std::ops::Deref;
@@ -11,9 +12,10 @@ use std::slice;
 
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
-use ringops::{InOut, Place, Result, TensorView, TensorViewMut};
+use ringops::{InOut, Place, Result, Runtime, TensorView, TensorViewMut};
 
 use self::abi::{Exchange, LEGACY_CAPSULE, MAJOR_VERSION, VERSIONED_CAPSULE};
+pub use self::export::Tensor;
 use crate::error::{Outcome, invalid};
 use crate::stream::CallerStream;
 
@@ -52,6 +54,35 @@ impl Array {
     /// exchange table says, and else the default stream. A capsule says nothing, so know its stream.
     pub fn stream(&self) -> Option<CallerStream> {
         self.stream
+    }
+
+    /// Orders the runtime's later work after that on this array's stream. Refuses another GPU.
+    #[inline]
+    pub fn hand_to(&self, runtime: &Runtime) -> Result<()> {
+        let Some(stream) = self.stream else { return Ok(()) };
+        let (theirs, ours) = (self.view.place(), runtime.place());
+        if theirs != ours {
+            return Err(invalid(format!("a tensor lies on {theirs}, but this rank is on {ours}")));
+        }
+        stream.precede(runtime)
+    }
+
+    /// As [`Array::hand_to`] for all of a call's arrays, and refuses outputs that overlap another.
+    pub fn hand_all_to<'a>(
+        runtime: &Runtime,
+        inputs: impl Iterator<Item = &'a Array>,
+        outputs: impl Iterator<Item = &'a ArrayMut>,
+    ) -> Result<()> {
+        let mut all: Vec<_> = inputs.collect();
+        for output in outputs {
+            if all.iter().any(|earlier| earlier.overlaps(output)) {
+                return Err(invalid(
+                    "an output overlaps another tensor of the call in memory; pass a copy of one",
+                ));
+            }
+            all.push(output);
+        }
+        all.into_iter().try_for_each(|array| array.hand_to(runtime))
     }
 
     /// Whether the two have a byte in common.

@@ -1,0 +1,130 @@
+"""Tensors that cross through DLPack."""
+
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from tensor_checks import check_library, raises, total, values
+
+import ringops
+
+
+@pytest.mark.parametrize(("library", "nproc"), [("numpy", 2), ("numpy", 3), ("torch", 2)])
+def test_a_library(launch, unified, library, nproc):
+    launch(check_library, nproc, library)
+
+
+@pytest.mark.paddle
+def test_paddle(launch, unified):
+    launch(check_library, 2, "paddle", python=os.environ["PADDLE_PYTHON"])
+
+
+class Legacy:
+    """A producer from before DLPack had versions."""
+
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+    def __dlpack__(self, stream=None):
+        return self.tensor.__dlpack__(stream=stream)
+
+    def __dlpack_device__(self):
+        return self.tensor.__dlpack_device__()
+
+
+class Copying(Legacy):
+    def __dlpack__(self, **options):
+        return self.tensor.__dlpack__(copy=True, **options)
+
+
+def unusual_producers():
+    ring = ringops.world()
+    fixed, out = values(ring.rank, 6), np.zeros(6, "float32")
+    fixed.flags.writeable = False
+    ring.all_reduce(fixed, out=Legacy(out))
+    np.testing.assert_array_equal(out, total(2, 6))
+    misaligned = np.zeros(9, "uint8")[1:].view("float32")
+    for tensor, reason in [
+        (fixed, "tensor is read-only"),
+        (Copying(out), "handed over as a copy"),
+        (out[::-1], "reversed"),
+        (np.zeros((2, 3), order="F"), "transposed"),
+        (misaligned, "no address of float32"),
+        (np.zeros((1,) * 10), "dimensions"),
+    ]:
+        with raises(ringops.InvalidError, reason):
+            ring.all_reduce(tensor)
+    with raises(TypeError, "out must be a tensor with `__dlpack__`, not list"):
+        ring.all_gather(out, [0.0] * 12)
+    with raises(ringops.InvalidError, "needs an output of 12 float32"):
+        ring.all_gather(fixed, out)
+
+    references = sys.getrefcount(out)
+    ring.all_reduce(out)
+    result = ringops.Op("scale", scale=2.0)({"X": fixed}, {"Out": out})["Out"]
+    assert np.shares_memory(np.from_dlpack(Legacy(result)), out)
+    unused = [result.__dlpack__(), result.__dlpack__(max_version=(1, 0))]
+    del result, unused
+    assert sys.getrefcount(out) == references
+    np.testing.assert_array_equal(out, 2 * fixed)
+
+
+def test_unusual_producers(launch, unified):
+    launch(unusual_producers, 2)
+
+
+def in_stream_order(engine):
+    import torch
+
+    ringops.init("cuda", engine=engine, timeout=60)
+    ring = ringops.world()
+    step = ringops.Executor(ringops.Program.load(Path(__file__).with_name("sum.toml")))
+    calls = [
+        lambda x: ring.all_reduce(x) or x,
+        lambda x: ring.all_reduce(Forwarding(x)) or x,
+        lambda x: torch.from_dlpack(ringops.Op("c_allreduce_sum")({"X": x})["Out"]),
+        lambda x: torch.from_dlpack(step.run({"x": x})["total"]),
+    ]
+    for stream in [torch.cuda.default_stream(), torch.cuda.Stream()]:
+        # The first round loads kernels, which waits for the whole GPU.
+        for call in calls * 2:
+            with torch.cuda.stream(stream):
+                tensor = torch.zeros(1 << 16, dtype=torch.float32, device="cuda")
+                source = torch.tensor(values(ring.rank, 1 << 16), device="cuda")
+                torch.cuda._sleep(50_000_000)
+                tensor.add_(source)
+                np.testing.assert_array_equal(call(tensor).cpu().numpy(), total(2, 1 << 16))
+    on_host = values(ring.rank, 9)
+    ring.all_reduce(on_host)
+    np.testing.assert_array_equal(on_host, total(2, 9))
+    with raises(ringops.MismatchError, "rank 1"):
+        ring.all_reduce(torch.ones(4 + ring.rank, device="cuda"))
+
+
+class Forwarding(Legacy):
+    """Hides the C table of torch's class, so that the method is used."""
+
+    def __dlpack__(self, **options):
+        return self.tensor.__dlpack__(**options)
+
+
+def on_one_gpu(check, engine, *arguments):
+    if engine == "nccl":
+        # NCCL lets ranks share a GPU only if it takes them for different hosts.
+        os.environ |= {"NCCL_HOSTID": os.environ["RANK"], "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+        os.environ["NCCL_RAS_ENABLE"] = "0"
+    check(*arguments, engine)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("engine", ["peer", "nccl"])
+def test_torch_on_a_gpu(launch, unified, engine):
+    launch(on_one_gpu, 2, check_library, engine, "torch", "cuda")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("engine", ["peer", "nccl"])
+def test_calls_follow_the_callers_gpu_stream(launch, engine):
+    launch(on_one_gpu, 2, in_stream_order, engine)
