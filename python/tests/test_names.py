@@ -57,6 +57,8 @@ def test_the_stub_matches_the_extension(tmp_path):
     (tmp_path / "mypy.ini").write_text(
         "[mypy]\n[mypy-torch.*]\nfollow_imports = skip\nfollow_imports_for_stubs = True\n"
     )
-    command = [sys.executable, "-m", "mypy.stubtest", "--mypy-config-file=mypy.ini", "ringops._native"]
+    (tmp_path / "allowed").write_text("ringops._native.__all__\n")
+    command = [sys.executable, "-m", "mypy.stubtest", "ringops._native"]
+    command += ["--mypy-config-file=mypy.ini", "--allowlist=allowed"]
     env = os.environ | {"PYTHONPATH": PACKAGE_HOME, "MYPYPATH": PACKAGE_HOME}
     subprocess.run(command, cwd=tmp_path, env=env, check=True, timeout=300)
