@@ -25,7 +25,7 @@ def describe(name, value):
     if isinstance(value, str):
         yield name
         return
-    assert value.__doc__ or name.endswith("__"), f"{name} has no docstring"
+    assert inspect.getdoc(value) or name.endswith("__"), f"{name} has no docstring"
     if inspect.isroutine(value):
         yield name + signature(value)
     elif not inspect.isclass(value):

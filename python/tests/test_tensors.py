@@ -75,6 +75,25 @@ def test_unusual_producers(launch, unified):
     launch(unusual_producers, 2)
 
 
+def torchs_own_kinds():
+    import torch
+
+    ring = ringops.world()
+    halves = torch.tensor(values(ring.rank, 9), dtype=torch.bfloat16)
+    result = torch.from_dlpack(ringops.Op("c_allreduce_sum")({"X": halves})["Out"])
+    assert result.dtype == torch.bfloat16
+    assert result.tolist() == total(2, 9).tolist()
+    with raises(Exception, "(?i)meta|cannot pack"):
+        ring.all_reduce(torch.zeros(3, device="meta"))
+    with raises(Exception, "(?i)storage|strided|sparse"):
+        ring.all_reduce(torch.eye(3).to_sparse())
+    ring.barrier()
+
+
+def test_bfloat16_and_tensors_without_dense_memory(launch):
+    launch(torchs_own_kinds, 2)
+
+
 def in_stream_order(engine):
     import torch
 
