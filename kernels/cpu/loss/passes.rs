@@ -2,7 +2,7 @@
 
 use crate::kernels::cpu::Level;
 use crate::kernels::cpu::simd::{
-    Float, Holds, Isa, Lanes, Real, Scalar, Twice, exp, exp_times, prefetch_ahead, with_isa,
+    Float, Holds, Isa, Lanes, Real, Scalar, Twice, add_exp, exp, exp_times, prefetch_ahead, with_isa,
 };
 use crate::tensor::Convert;
 
@@ -53,20 +53,25 @@ unsafe fn scan_lanes<T, V: Holds<T>>(mass: Mass, logits: &[T], scale: V::Real) -
     if logits.is_empty() {
         return mass;
     }
+    let keeps_order = scale >= Real::ZERO;
     // SAFETY: the caller vouches for the instructions.
     let scale = unsafe { V::splat(scale) };
     let (mut max, mut sum) = (scale.filled(Real::LOWEST), scale.filled(Real::ZERO));
     for group in logits.chunks(VECTORS_PER_MAXIMUM * V::WIDTH) {
         let before = max;
+        // SAFETY: as above, and a group is whole vectors.
+        let mut extreme = unsafe { V::load(group.as_ptr()) };
         for vector in group.chunks_exact(V::WIDTH) {
-            // SAFETY: as above, and the chunk is a whole vector.
-            max = (unsafe { V::load(vector.as_ptr()) } * scale).larger(max);
+            // SAFETY: as above.
+            let next = unsafe { V::load(vector.as_ptr()) };
+            extreme = if keeps_order { next.larger(extreme) } else { next.smaller(extreme) };
         }
+        max = (extreme * scale).larger(max);
         let mut added = scale.filled(Real::ZERO);
         for vector in group.chunks_exact(V::WIDTH) {
             prefetch_ahead(vector.as_ptr(), V::WIDTH);
             // SAFETY: as above.
-            added = added + exp(unsafe { V::load(vector.as_ptr()) } * scale - max);
+            added = add_exp(added, unsafe { V::load(vector.as_ptr()) } * scale - max);
         }
         sum = sum.mul_add(exp(before - max), added);
     }

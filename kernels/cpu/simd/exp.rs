@@ -13,9 +13,12 @@ const LN_2_LOW: f64 = -2.121_944_400_546_905_8e-4;
 /// their products with small gradients, from being subnormal, which is slow on many processors.
 const HEADROOM: u32 = 26;
 
-/// The Taylor series' coefficients, times 2^HEADROOM.
-const SERIES: [f64; 14] = {
-    let mut series = [(1 << HEADROOM) as f64; 14];
+/// The polynomial that starts with 1 and is nearest to e^r, relatively, for |r| <= ln 2 / 2.
+const SINGLE_SERIES: [f64; 6] = [1.0, 0.999_999_7, 0.499_991_48, 0.166_676_37, 0.041_898_023, 0.008_290_297];
+
+/// Taylor's.
+const DOUBLE_SERIES: [f64; 14] = {
+    let mut series = [1.0; 14];
     let mut degree = 1;
     while degree < series.len() {
         series[degree] = series[degree - 1] / degree as f64;
@@ -38,7 +41,22 @@ pub(crate) fn exp<V: Lanes>(x: V) -> V {
 /// [`exp`] times a factor under 2^100, which costs nothing if it is the same throughout a loop.
 #[inline(always)]
 pub(crate) fn exp_times<V: Lanes>(x: V, factor: V) -> V {
-    let (exponent_bias, degree) = if size_of::<V::Real>() == 4 { (127, 6) } else { (1023, 13) };
+    let (series, power) = exp_parts(x, factor);
+    series * power
+}
+
+/// `sum` plus [`exp`].
+#[inline(always)]
+pub(crate) fn add_exp<V: Lanes>(sum: V, x: V) -> V {
+    let (series, power) = exp_parts(x, constant(x, 1.0));
+    series.mul_add(power, sum)
+}
+
+/// Two factors of [`exp_times`], of which the second is a power of two.
+#[inline(always)]
+fn exp_parts<V: Lanes>(x: V, factor: V) -> (V, V) {
+    let (exponent_bias, coefficients): (_, &[f64]) =
+        if size_of::<V::Real>() == 4 { (127, &SINGLE_SERIES) } else { (1023, &DOUBLE_SERIES) };
     let bias = f64::from(exponent_bias - HEADROOM);
     let x = constant(x, -bias * LN_2).larger(x);
 
@@ -48,11 +66,19 @@ pub(crate) fn exp_times<V: Lanes>(x: V, factor: V) -> V {
     let n = rounded - rounder;
     let r = n.mul_add(constant(x, -LN_2_LOW), n.mul_add(constant(x, -LN_2_HIGH), x));
 
-    let mut series = constant(x, SERIES[degree]) * factor;
-    for &coefficient in SERIES[..degree].iter().rev() {
-        series = series.mul_add(r, constant(x, coefficient) * factor);
+    // Terms go in pairs, since the length of the chain of products sets the pace.
+    let (square, factor) = (r * r, factor * constant(x, f64::from(1 << HEADROOM)));
+    let mut series = pair(coefficients, coefficients.len() - 2, r, factor);
+    for first in (0..coefficients.len() / 2 - 1).rev() {
+        series = series.mul_add(square, pair(coefficients, 2 * first, r, factor));
     }
-    series * rounded.low_bits_as_exponent()
+    (series, rounded.low_bits_as_exponent())
+}
+
+/// `(coefficients[first] + coefficients[first + 1] * r) * factor`
+#[inline(always)]
+fn pair<V: Lanes>(coefficients: &[f64], first: usize, r: V, factor: V) -> V {
+    (constant(r, coefficients[first + 1]) * factor).mul_add(r, constant(r, coefficients[first]) * factor)
 }
 
 #[cfg(test)]

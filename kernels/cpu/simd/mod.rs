@@ -14,7 +14,7 @@ use std::ops::{Add, Div, Mul, Sub};
 use half::{bf16, f16};
 
 pub(crate) use self::arrays::{Portable, Scalar};
-pub(crate) use self::exp::{exp, exp_times};
+pub(crate) use self::exp::{add_exp, exp, exp_times};
 pub(crate) use self::twice::Twice;
 #[cfg(target_arch = "x86_64")]
 pub(crate) use self::x86::{Avx2, Avx512};
@@ -141,7 +141,7 @@ pub(crate) trait Float: Element {
 }
 
 /// `f32` or `f64`.
-pub(crate) trait Real: Float<Wide = Self> + Arithmetic {
+pub(crate) trait Real: Float<Wide = Self> + Arithmetic + PartialOrd {
     const ZERO: Self;
     /// The least finite value.
     const LOWEST: Self;

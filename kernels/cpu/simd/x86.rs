@@ -35,6 +35,11 @@ impl Isa for Avx512 {
     }
 }
 
+/// Keeps a branch from becoming a blend.
+#[cold]
+#[inline(always)]
+fn rarely() {}
+
 /// The vector whose registers are `$body` of the named vectors' registers.
 macro_rules! each {
     ($($vector:ident),+ => $body:expr) => {
@@ -61,10 +66,25 @@ macro_rules! vector {
         $add:ident $sub:ident $mul:ident $div:ident $max:ident $min:ident,
         $mul_add:ident $bits:ident $left:ident $floats:ident,
         where_nan($test:ident, $then:ident, $otherwise:ident) = $where_nan:expr,
+        has_nan($low:ident, $high:ident) = $has_nan:expr,
     ) => {
         #[derive(Clone, Copy)]
         #[repr(C)]
         pub(crate) struct $name($register, $register);
+
+        impl $name {
+            /// NaN is rare, so one test of both registers beats a blend of each.
+            #[inline(always)]
+            fn with_nan_as(self, nan: $real) -> Self {
+                let Self($low, $high) = self;
+                // SAFETY: a vector exists, so its instructions do.
+                if unsafe { $has_nan } {
+                    rarely();
+                    return self.where_nan(self.filled(nan), self);
+                }
+                self
+            }
+        }
 
         impl Add for $name { type Output = Self; binary!(add $add); }
         impl Sub for $name { type Output = Self; binary!(sub $sub); }
@@ -117,7 +137,7 @@ macro_rules! vector {
 
             #[inline(always)]
             unsafe fn store(self, to: *mut $real) {
-                let Self(low, high) = self.where_nan(self.filled(Float::NAN), self);
+                let Self(low, high) = self.with_nan_as(Float::NAN);
                 // SAFETY: the caller vouches for the elements.
                 unsafe {
                     $store(to, low);
@@ -134,6 +154,7 @@ vector! {
     _mm256_add_ps _mm256_sub_ps _mm256_mul_ps _mm256_div_ps _mm256_max_ps _mm256_min_ps,
     _mm256_fmadd_ps _mm256_castps_si256 _mm256_slli_epi32 _mm256_castsi256_ps,
     where_nan(x, a, b) = _mm256_blendv_ps(b, a, _mm256_cmp_ps::<_CMP_UNORD_Q>(x, x)),
+    has_nan(a, b) = _mm256_movemask_ps(_mm256_cmp_ps::<_CMP_UNORD_Q>(a, b)) != 0,
 }
 
 vector! {
@@ -142,6 +163,7 @@ vector! {
     _mm256_add_pd _mm256_sub_pd _mm256_mul_pd _mm256_div_pd _mm256_max_pd _mm256_min_pd,
     _mm256_fmadd_pd _mm256_castpd_si256 _mm256_slli_epi64 _mm256_castsi256_pd,
     where_nan(x, a, b) = _mm256_blendv_pd(b, a, _mm256_cmp_pd::<_CMP_UNORD_Q>(x, x)),
+    has_nan(a, b) = _mm256_movemask_pd(_mm256_cmp_pd::<_CMP_UNORD_Q>(a, b)) != 0,
 }
 
 vector! {
@@ -150,6 +172,7 @@ vector! {
     _mm512_add_ps _mm512_sub_ps _mm512_mul_ps _mm512_div_ps _mm512_max_ps _mm512_min_ps,
     _mm512_fmadd_ps _mm512_castps_si512 _mm512_slli_epi32 _mm512_castsi512_ps,
     where_nan(x, a, b) = _mm512_mask_blend_ps(_mm512_cmp_ps_mask::<_CMP_UNORD_Q>(x, x), b, a),
+    has_nan(a, b) = _mm512_cmp_ps_mask::<_CMP_UNORD_Q>(a, b) != 0,
 }
 
 vector! {
@@ -158,14 +181,16 @@ vector! {
     _mm512_add_pd _mm512_sub_pd _mm512_mul_pd _mm512_div_pd _mm512_max_pd _mm512_min_pd,
     _mm512_fmadd_pd _mm512_castpd_si512 _mm512_slli_epi64 _mm512_castsi512_pd,
     where_nan(x, a, b) = _mm512_mask_blend_pd(_mm512_cmp_pd_mask::<_CMP_UNORD_Q>(x, x), b, a),
+    has_nan(a, b) = _mm512_cmp_pd_mask::<_CMP_UNORD_Q>(a, b) != 0,
 }
 
 /// The 16-bit floats, for a vector of `f32`.
 macro_rules! halves {
     (
         $name:ident, f16 in $halves:ty: $widen:ident $narrow:ident,
-        bf16 in $words:ty: $floats:ident $bits:ident $splat:ident $add:ident $and:ident $or:ident
-        $left:ident $right:ident,
+        bf16 in $words:ty: $floats:ident $bits:ident $splat:ident $and:ident $and_not:ident
+        $left:ident $right:ident, $add_16:ident $lower_16:ident $right_16:ident,
+        interleave($even:ident, $odd:ident) = $interleave:expr,
     ) => {
         impl Holds<f16> for $name {
             #[inline(always)]
@@ -180,7 +205,7 @@ macro_rules! halves {
             #[inline(always)]
             unsafe fn store(self, to: *mut f16) {
                 const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT;
-                let Self(low, high) = self.where_nan(self.filled(Float::NAN), self);
+                let Self(low, high) = self.with_nan_as(Float::NAN);
                 // SAFETY: the caller vouches for the elements.
                 unsafe {
                     to.cast::<$halves>().write_unaligned($narrow::<NEAREST>(low));
@@ -202,15 +227,16 @@ macro_rules! halves {
             #[inline(always)]
             unsafe fn store(self, to: *mut bf16) {
                 // The low half of this NaN is clear, so rounding does not carry out of it.
-                let clean = self.where_nan(self.filled(f32::from_bits(0x7fff_0000)), self);
-                let Self(even, odd) = each!(clean => {
-                    let last_kept = $and($right::<16>($bits(clean)), $splat(1));
-                    $floats($add($add($bits(clean), $splat(0x7fff)), last_kept))
-                });
-                // SAFETY: the caller vouches for the elements.
+                let Self(even, odd) = self.with_nan_as(f32::from_bits(0x7fff_0000));
+                // SAFETY: a vector exists, and the caller vouches for the elements.
                 unsafe {
-                    let pairs = $or($right::<16>($bits(even)), $and($bits(odd), $splat(!0xffff)));
-                    to.cast::<$words>().write_unaligned(pairs);
+                    let (even, odd) = ($bits(even), $bits(odd));
+                    let ($even, $odd) = ($right::<16>(even), odd);
+                    let kept = $interleave;
+                    let ($even, $odd) = (even, $left::<16>(odd));
+                    // Lowering the rest by one where the kept half is even sends ties down there.
+                    let rest = $lower_16($interleave, $and_not(kept, $splat(0x1_0001)));
+                    to.cast::<$words>().write_unaligned($add_16(kept, $right_16::<15>(rest)));
                 }
             }
         }
@@ -219,12 +245,14 @@ macro_rules! halves {
 
 halves! {
     F32x16, f16 in __m128i: _mm256_cvtph_ps _mm256_cvtps_ph,
-    bf16 in __m256i: _mm256_castsi256_ps _mm256_castps_si256 _mm256_set1_epi32 _mm256_add_epi32
-    _mm256_and_si256 _mm256_or_si256 _mm256_slli_epi32 _mm256_srli_epi32,
+    bf16 in __m256i: _mm256_castsi256_ps _mm256_castps_si256 _mm256_set1_epi32 _mm256_and_si256
+    _mm256_andnot_si256 _mm256_slli_epi32 _mm256_srli_epi32, _mm256_add_epi16 _mm256_subs_epu16 _mm256_srli_epi16,
+    interleave(even, odd) = _mm256_blend_epi16::<0xaa>(even, odd),
 }
 
 halves! {
     F32x32, f16 in __m256i: _mm512_cvtph_ps _mm512_cvtps_ph,
-    bf16 in __m512i: _mm512_castsi512_ps _mm512_castps_si512 _mm512_set1_epi32 _mm512_add_epi32
-    _mm512_and_si512 _mm512_or_si512 _mm512_slli_epi32 _mm512_srli_epi32,
+    bf16 in __m512i: _mm512_castsi512_ps _mm512_castps_si512 _mm512_set1_epi32 _mm512_and_si512
+    _mm512_andnot_si512 _mm512_slli_epi32 _mm512_srli_epi32, _mm512_add_epi16 _mm512_subs_epu16 _mm512_srli_epi16,
+    interleave(even, odd) = _mm512_mask_blend_epi16(0xaaaa_aaaa, even, odd),
 }
