@@ -128,8 +128,11 @@ impl<'rt> Plan<'rt> {
             streams::choose(&mut lowered, &survey, runtime, spare_cores);
             let lenders = arena::lenders(&lowered, &survey, runtime);
             let hosts = buffers::share(&mut lowered, survey, &fetched);
-            for step in lenders.into_iter().map(|index| &lowered.steps[index]) {
-                lent.extend(step.inputs.iter().chain(&step.outputs).flatten().copied());
+            for (index, pushes) in lenders {
+                let step = &lowered.steps[index];
+                lent.extend(
+                    step.inputs.iter().chain(step.outputs.iter().filter(|_| pushes)).flatten().copied(),
+                );
             }
             results.values_mut().for_each(|variable| *variable = hosts[*variable]);
             lowered.steps.retain(|step| step.op.is_some());

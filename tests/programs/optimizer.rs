@@ -177,7 +177,8 @@ fn large_communicated_tensors_lie_in_the_arena_and_keep_their_bits() {
         let program = "x = relu big; x = c_allreduce_sum x; y = c_allgather x; z = c_allreduce_max a";
         let mut executors = [true, false].map(|optimize| {
             let plan = plan(runtime, program, &["y"], PlanOptions::default().optimize(optimize));
-            assert_eq!(plan.to_string().contains("in the shared arena: 2\n"), optimize, "{plan}");
+            // No peer touches `y`, and `a` is small.
+            assert_eq!(plan.to_string().contains("in the shared arena: 1\n"), optimize, "{plan}");
             Executor::new(plan)
         });
         for round in 0..3 {
