@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 
-use crate::comm::engine::{nccl, spanning};
+use crate::comm::engine::{gloo_network, nccl};
 use crate::comm::store::Seat;
 use crate::device::cuda::{cublas, gpu_count, gpu_name, nvrtc};
 use crate::error::list;
@@ -27,7 +27,7 @@ pub(super) fn examine() -> String {
                 list(Level::supported().map(Level::name))
             )),
         ),
-        ("Gloo", spanning::gloo(Ipv4Addr::LOCALHOST.into()).map(|_| "built in".to_owned())),
+        ("Gloo", gloo_network(Ipv4Addr::LOCALHOST.into()).map(|_| "built in".to_owned())),
         ("GPUs", gpus),
         ("NCCL", nccl::describe()),
         ("NVRTC", nvrtc::describe()),

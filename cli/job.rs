@@ -7,8 +7,9 @@ use std::time::Duration;
 use clap::{Args, ValueEnum};
 
 use super::Usage;
-use super::launcher::{self, Launch, Share};
+use super::launcher::{Launch, Share};
 use super::report::Reporter;
+use super::report::is_launched;
 use crate::comm::control::{MAX_HOST_RANKS, MAX_RANKS};
 use crate::comm::store::Endpoint;
 use crate::device::cuda::gpu_count;
@@ -56,7 +57,7 @@ fn seconds(text: &str) -> Result<Duration, String> {
 impl Job {
     /// The ranks that this process has to start, unless it is a rank itself.
     pub(super) fn ranks_to_launch(&self) -> Result<Option<Share>, Usage> {
-        let Some(count) = self.nproc.filter(|_| !launcher::is_launched()).map(usize::from) else {
+        let Some(count) = self.nproc.filter(|_| !is_launched()).map(usize::from) else {
             return Ok(None);
         };
         let (nodes, node) = (self.nnodes.map_or(1, NonZeroU16::get), self.node_rank.unwrap_or(0));

@@ -9,8 +9,8 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
-use anyhow::{Context, ensure};
-use rustix::process::{Signal, getppid, set_parent_process_death_signal};
+use anyhow::Context;
+use rustix::process::Signal;
 
 use super::report::{Message, Screen};
 use crate::comm::engine::nccl::shared_gpu_environment;
@@ -20,18 +20,6 @@ use crate::{Error, ErrorKind, internal};
 
 /// After a failure, how long ranks get to write their traces; and otherwise, to name a first cause.
 const GRACE: [Duration; 2] = [Duration::from_secs(3), Duration::from_millis(300)];
-
-pub(super) fn is_launched() -> bool {
-    env::var_os(LAUNCHER_VARIABLE).is_some()
-}
-
-/// Has the kernel kill this rank when the launcher ends, however that happens.
-pub(super) fn end_with_launcher() -> anyhow::Result<()> {
-    set_parent_process_death_signal(Some(Signal::KILL))?;
-    let parent = getppid().map(|pid| pid.as_raw_pid().to_string());
-    ensure!(parent == env::var(LAUNCHER_VARIABLE).ok(), "the launcher has ended");
-    Ok(())
-}
 
 /// This host's ranks of a job.
 pub(super) struct Share {

@@ -1,12 +1,15 @@
 //! What a rank has to say, and how it reaches the user: directly, or through the launcher.
 
+use std::env;
 use std::io::{self, Write};
 
+use anyhow::ensure;
 use indicatif::ProgressBar;
+use rustix::process::{Signal, getppid, set_parent_process_death_signal};
 use serde::{Deserialize, Serialize};
 
-use super::launcher;
 use crate::Error;
+use crate::comm::store::LAUNCHER_VARIABLE;
 
 /// A launched rank writes these to its standard output, as a line of JSON each.
 #[derive(Serialize, Deserialize)]
@@ -43,6 +46,18 @@ impl Screen {
     }
 }
 
+pub(super) fn is_launched() -> bool {
+    env::var_os(LAUNCHER_VARIABLE).is_some()
+}
+
+/// Has the kernel kill this rank when the launcher ends, however that happens.
+fn end_with_launcher() -> anyhow::Result<()> {
+    set_parent_process_death_signal(Some(Signal::KILL))?;
+    let parent = getppid().map(|pid| pid.as_raw_pid().to_string());
+    ensure!(parent == env::var(LAUNCHER_VARIABLE).ok(), "the launcher has ended");
+    Ok(())
+}
+
 /// One rank's voice.
 pub(super) struct Reporter {
     /// Absent under the launcher.
@@ -53,11 +68,8 @@ pub(super) struct Reporter {
 
 impl Reporter {
     pub(super) fn new() -> anyhow::Result<Self> {
-        let screen = if launcher::is_launched() {
-            launcher::end_with_launcher().map(|()| None)?
-        } else {
-            Some(Screen::default())
-        };
+        let screen =
+            if is_launched() { end_with_launcher().map(|()| None)? } else { Some(Screen::default()) };
         Ok(Self { screen, written: Ok(()) })
     }
 

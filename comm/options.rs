@@ -7,10 +7,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::control::Monitor;
+use super::engine::gloo_network;
 use super::engine::nccl::NcclBackend;
 use super::engine::peer::PeerBackend;
 use super::engine::shm::ShmBackend;
-use super::engine::spanning::{self, SharedStore, SpanningBackend};
+use super::engine::spanning::{SharedStore, SpanningBackend};
 use super::store::{Seat, join};
 use super::{Backend, Runtime};
 use crate::device::cuda::{CudaDevice, gpu_count};
@@ -207,7 +208,7 @@ impl RuntimeOptions {
             ("shm", Place::Cpu) if hosts.count() == 1 => shm(),
             ("shm", Place::Cpu) => {
                 let far = match self.engine {
-                    None => spanning::gloo(hosts.address),
+                    None => gloo_network(hosts.address),
                     Some(_) => {
                         Err(error!(Invalid, "the shm engine stays on one host; name no engine, or gloo"))
                     }
@@ -215,7 +216,7 @@ impl RuntimeOptions {
                 Arc::new(SpanningBackend::new(Some((shm(), hosts.clone())), far, store, board.rank))
             }
             ("gloo", Place::Cpu) => {
-                Arc::new(SpanningBackend::new(None, Ok(spanning::gloo(hosts.address)?), store, board.rank))
+                Arc::new(SpanningBackend::new(None, Ok(gloo_network(hosts.address)?), store, board.rank))
             }
             ("nccl", Place::Cuda(_)) => Arc::new(NcclBackend::open()?),
             ("peer" | GPU_DEFAULT, Place::Cuda(_)) => match PeerBackend::open(monitor, &*store, calc)? {

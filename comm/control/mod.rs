@@ -5,6 +5,7 @@
 
 mod arena;
 mod board;
+mod cells;
 mod deadline;
 mod flights;
 mod hosts;
@@ -20,7 +21,9 @@ mod segment;
 mod signal;
 mod signature;
 mod stall;
+mod stall_record;
 mod sync;
+mod uplink;
 mod watchdog;
 
 pub(crate) use arena::{Arena, Location};
@@ -31,10 +34,11 @@ pub(crate) use inherited::copy_inherited;
 pub(crate) use lanes::{LANE_DEPTH, Lane};
 pub(crate) use monitor::{Monitor, Purpose, Subject};
 pub(crate) use ranks::{MAX_HOST_RANKS, MAX_RANKS, RankSet};
-pub(crate) use relay::{Notice, Relay, Replica, StoreEntry, Uplink};
+pub(crate) use relay::{Relay, Replica, StoreEntry};
 pub(crate) use ring_control::{Abortable, RingControl};
 pub(crate) use ring_memory::RingShape;
 pub(crate) use segment::{JobFile, Mapping, Region, Shareable};
 pub(crate) use signal::{Bell, CHANNEL_SLOTS, COLLECTIVE_SLOTS, Inflow, Outflow, Receipt, Stamp, Steps};
 pub use signature::CallKind;
 pub(crate) use signature::{Label, Signature};
+pub(crate) use uplink::{Notice, Uplink};

@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
-use super::board::ErrorCell;
+use super::cells::ErrorCell;
 use super::lanes::Log;
 use super::{Board, LANE_DEPTH, Lane, Region, Shareable};
 use crate::error::{Result, error};

@@ -9,76 +9,13 @@
 //! A rank on another host may only seem to lack us, because our news is still on its way. So each
 //! also posts in which epochs it has seen those that it lacks, and these must be their present ones.
 
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicU64, fence};
+use std::sync::atomic::Ordering::SeqCst;
 
-use serde::{Deserialize, Serialize};
-
-use super::board::Note;
-use super::{Board, MAX_RANKS, RankSet};
+use super::{Board, RankSet};
 use crate::error::{Error, error};
 
 /// The most ranks that a message describes.
 pub(super) const RANKS_SHOWN: usize = 8;
-
-#[repr(C)]
-pub(super) struct StallRecord {
-    /// Odd while the rank is stalled.
-    epoch: AtomicU64,
-    beats: AtomicU64,
-    /// The [`view`] of the lacked ranks that it had before it last found itself still stalled.
-    view: AtomicU64,
-    lacks: [AtomicU64; MAX_RANKS / 64],
-    calls: Note<500>,
-}
-
-/// A [`StallRecord`]'s counters at one time.
-#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-pub(super) struct Pulse {
-    epoch: u64,
-    beats: u64,
-    view: u64,
-}
-
-/// The rest of a [`StallRecord`].
-pub(super) type StallCopy = (RankSet, String);
-
-impl StallRecord {
-    fn lacks(&self) -> RankSet {
-        RankSet(self.lacks.each_ref().map(|word| word.load(Relaxed)))
-    }
-
-    /// Only while the epoch is even.
-    fn describe(&self, lacks: RankSet, calls: &str) {
-        self.view.store(0, SeqCst);
-        self.lacks.iter().zip(lacks.0).for_each(|(to, from)| to.store(from, Relaxed));
-        self.calls.write(calls);
-    }
-
-    /// Its counters, and the stall if that has begun since they stood at `sent`.
-    pub(super) fn copy_since(&self, sent: Pulse) -> (Pulse, Option<StallCopy>) {
-        let epoch = self.epoch.load(SeqCst);
-        let stall = (epoch % 2 == 1 && epoch != sent.epoch).then(|| (self.lacks(), self.calls.read()));
-        let pulse = Pulse { epoch, beats: self.beats.load(SeqCst), view: self.view.load(SeqCst) };
-        fence(SeqCst);
-        if self.epoch.load(SeqCst) == epoch {
-            (pulse, stall)
-        } else {
-            (Pulse { epoch: epoch.next_multiple_of(2), ..pulse }, None)
-        }
-    }
-
-    /// Writes to the record of a rank on another host, in the order that it would.
-    pub(super) fn replay(&self, pulse: Pulse, stall: Option<&StallCopy>) {
-        if let Some((lacks, calls)) = stall {
-            self.epoch.store(pulse.epoch & !1, SeqCst);
-            self.describe(*lacks, calls);
-        }
-        self.epoch.store(pulse.epoch, SeqCst);
-        self.view.store(pulse.view, SeqCst);
-        self.beats.store(pulse.beats, SeqCst);
-    }
-}
 
 /// A hash of the epochs of some ranks.
 fn view(ranks: RankSet, epoch: impl Fn(usize) -> u64) -> u64 {

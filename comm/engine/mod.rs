@@ -204,3 +204,14 @@ impl Call<'_> {
         self.monitor.wait_at(bell, self.subject, ready)
     }
 }
+
+/// Gloo on this host's address, if the build has it.
+pub(crate) fn gloo_network(_address: std::net::IpAddr) -> Result<Box<spanning::Network>> {
+    #[cfg(feature = "gloo")]
+    return Ok(gloo::network(_address));
+    #[cfg(not(feature = "gloo"))]
+    Err(crate::error::error!(
+        Unavailable,
+        "this build has no gloo engine; install Gloo (libgloo-dev on Debian) and build ringops with `--features gloo`"
+    ))
+}

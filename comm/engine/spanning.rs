@@ -1,7 +1,6 @@
 //! Rings of CPU ranks that do not all share memory.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -17,17 +16,6 @@ pub(crate) type SharedStore = Arc<dyn Store + Send + Sync>;
 /// and the engine of those on this host unless this rank is alone there.
 pub(crate) type Network =
     dyn Fn(&Meeting<'_>, Vec<Vec<usize>>, Option<Box<dyn Engine>>) -> Result<Box<dyn Engine>> + Send + Sync;
-
-/// Gloo on this host's address, if the build has it.
-pub(crate) fn gloo(_address: IpAddr) -> Result<Box<Network>> {
-    #[cfg(feature = "gloo")]
-    return Ok(super::gloo::network(_address));
-    #[cfg(not(feature = "gloo"))]
-    Err(error!(
-        Unavailable,
-        "this build has no gloo engine; install Gloo (libgloo-dev on Debian) and build ringops with `--features gloo`"
-    ))
-}
 
 pub(crate) struct SpanningBackend {
     /// The engine within a host. Without one, each rank counts as a host.

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use sha2::{Digest, Sha256};
 
 use super::rendezvous::pmi;
-use super::seat::Venue;
+use super::seat::{TOKEN_VARIABLE, Venue};
 use super::{Endpoint, Seat};
 use crate::error::{Result, ensure, error};
 
@@ -18,7 +18,6 @@ pub(crate) const LAUNCHER_VARIABLE: &str = "RINGOPS_LAUNCHER";
 pub(crate) const MASTER_VARIABLE: &str = "RINGOPS_MASTER";
 /// The rank, the size, the local rank and the local size, as torchrun names them.
 pub(crate) const COUNT_VARIABLES: [&str; 4] = ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"];
-pub(super) const TOKEN_VARIABLE: &str = "RINGOPS_TOKEN";
 
 /// The names that one launcher gives to things.
 struct Launcher {

@@ -7,6 +7,9 @@ use super::Endpoint;
 use crate::comm::control::MAX_RANKS;
 use crate::error::{Error, Result, ensure};
 
+/// Holds the secret that admits a host to the job.
+pub(super) const TOKEN_VARIABLE: &str = "RINGOPS_TOKEN";
+
 /// Where a job's ranks meet.
 #[derive(Clone)]
 pub(super) enum Venue {

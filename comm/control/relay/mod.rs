@@ -9,8 +9,8 @@
 
 mod link;
 mod ranks;
+mod reach;
 mod rings;
-mod uplink;
 
 use std::net::TcpStream;
 use std::os::fd::OwnedFd;
@@ -28,12 +28,10 @@ use serde::{Deserialize, Serialize};
 use link::{Link, Links};
 use ranks::{RankUpdate, Told};
 use rings::{Claim, RingUpdate, Rings};
-use uplink::Pace;
-pub(super) use uplink::PaceCell;
-pub(crate) use uplink::{Notice, Uplink};
 
-use super::Board;
 use super::board::Fate;
+use super::uplink::Pace;
+use super::{Board, Notice};
 use crate::error::{Error, Result};
 
 /// How often the relay looks unasked, until [`BUSY_FOR`] has passed with no change.

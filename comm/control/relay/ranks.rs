@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::comm::control::Board;
 use crate::comm::control::board::Fate;
-use crate::comm::control::stall::{Pulse, StallCopy};
+use crate::comm::control::stall_record::{Pulse, StallCopy};
 use crate::error::Error;
 
 /// The part of a record that is cheap to compare.

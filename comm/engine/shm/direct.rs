@@ -7,7 +7,7 @@ use super::choice::streams_output;
 use super::copy::{deliver, finish_deliveries, start_delivery};
 use super::layout::{LINE, Layout};
 use super::loans::{self, Lent};
-use super::meeting::{Meeting, Piece};
+use super::meeting::{Meeting, Piece, block};
 use super::reducer::Reducer;
 use crate::comm::control::Steps;
 use crate::comm::engine::Buffers;
@@ -64,22 +64,21 @@ impl Direct<'_> {
     }
 
     pub(super) fn reduce_scatter(self, buffers: &Buffers, reducer: Reducer) -> Result<()> {
-        let block = buffers.bytes();
-        let source =
-            |rank: usize| (self.lent[rank].input as *mut u8).wrapping_add(self.meeting.layout.rank * block);
+        let bytes = buffers.bytes();
+        let source = |rank: usize| block(self.lent[rank].input, self.meeting.layout.rank, buffers);
         // SAFETY: see the module.
-        unsafe { reducer.reduce(source, buffers.output as *mut u8, block, streams_output(block)) };
+        unsafe { reducer.reduce(source, buffers.output as *mut u8, bytes, streams_output(bytes)) };
         self.end_loans()
     }
 
     /// Joins the `index`-th block of every rank's input: an all-gather or an all-to-all.
     pub(super) fn gather(self, buffers: &Buffers, index: usize) -> Result<()> {
-        let block = buffers.bytes();
-        let nth = |address: u64, index: usize| (address as *mut u8).wrapping_add(index * block);
+        let bytes = buffers.bytes();
         for rank in self.own_first() {
-            let (from, to) = (nth(self.lent[rank].input, index), nth(buffers.output, rank));
+            let (from, to) =
+                (block(self.lent[rank].input, index, buffers), block(buffers.output, rank, buffers));
             // SAFETY: see the module.
-            unsafe { deliver(from, to, block, streams_output(block * self.lent.len())) }
+            unsafe { deliver(from, to, bytes, streams_output(bytes * self.lent.len())) }
         }
         self.end_loans()
     }

@@ -2,7 +2,7 @@
 
 use super::layout::{Layout, Slot};
 use crate::comm::control::Steps;
-use crate::comm::engine::Call;
+use crate::comm::engine::{Buffers, Call};
 use crate::error::Result;
 
 #[derive(Clone, Copy)]
@@ -77,4 +77,10 @@ impl Piece {
     pub(super) fn of(self, address: u64) -> *mut u8 {
         (address as *mut u8).wrapping_add(self.offset)
     }
+}
+
+/// The address of a buffer's `index`-th block.
+#[inline(always)]
+pub(super) fn block(address: u64, index: usize, buffers: &Buffers) -> *mut u8 {
+    (address as *mut u8).wrapping_add(index * buffers.bytes())
 }

@@ -67,12 +67,12 @@ enum Route<'a> {
 
 impl ShmEngine {
     #[inline]
-    fn staged<'a>(&'a mut self, call: &'a Call<'a>) -> Result<Staged<'a>> {
+    fn commit(&mut self) -> Result<()> {
         if !self.committed {
             self.layout.commit_collectives()?;
             self.committed = true;
         }
-        Ok(Staged { steps: &mut self.steps, meeting: Meeting { layout: &self.layout, call } })
+        Ok(())
     }
 
     #[inline(always)]
@@ -95,7 +95,7 @@ impl ShmEngine {
         body: impl FnOnce(Route<'_>) -> Result<()>,
     ) -> Result<()> {
         let [input_bytes, output_bytes] = blocks.map(|blocks| blocks * buffers.bytes());
-        self.staged(call)?;
+        self.commit()?;
         let (steps, meeting) = (&mut self.steps, Meeting { layout: &self.layout, call });
         let own = Lent { input: buffers.input, output: buffers.output };
         let bytes = [input_bytes, if push { output_bytes } else { 0 }];
@@ -178,7 +178,8 @@ unsafe impl Engine for ShmEngine {
     }
 
     fn barrier(&mut self, call: &Call<'_>) -> Result<()> {
-        self.staged(call)?.barrier()
+        self.commit()?;
+        Meeting { layout: &self.layout, call }.synchronize(self.steps.take(1))
     }
 
     /// Nothing runs in the background, and waiting peers see the ring's failure themselves.

@@ -4,7 +4,7 @@
 //! Safety, throughout: the buffers hold what [`Buffers`] says, and a block fits a slot.
 
 use super::copy::deliver;
-use super::meeting::Meeting;
+use super::meeting::{Meeting, block};
 use super::reducer::Reducer;
 use crate::comm::engine::Buffers;
 use crate::error::Result;
@@ -13,12 +13,6 @@ use crate::error::Result;
 pub(super) struct Pair<'a> {
     pub(super) meeting: Meeting<'a>,
     pub(super) step: u64,
-}
-
-/// The address of a buffer's `index`-th block.
-#[inline(always)]
-fn block(address: u64, index: usize, buffers: &Buffers) -> *mut u8 {
-    (address as *mut u8).wrapping_add(index * buffers.bytes())
 }
 
 impl Pair<'_> {

@@ -87,11 +87,6 @@ impl Staged<'_> {
     }
 
     #[inline]
-    pub(super) fn barrier(self) -> Result<()> {
-        self.meeting.synchronize(self.steps.take(1))
-    }
-
-    #[inline]
     pub(super) fn broadcast(self, buffers: &Buffers, root: usize) -> Result<()> {
         let (meeting, total) = (self.meeting, buffers.bytes());
         let (is_root, stager) = (meeting.layout.rank == root, &meeting.layout.stager);

@@ -12,7 +12,7 @@ use super::{Arrival, GRACE, disagreement};
 use crate::comm::control::interrupt;
 use crate::comm::control::{Hosts, MAX_HOST_RANKS, RankSet};
 use crate::comm::store::Seat;
-use crate::comm::store::environment::TOKEN_VARIABLE;
+use crate::comm::store::seat::TOKEN_VARIABLE;
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 
 struct Guest {

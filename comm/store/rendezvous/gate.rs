@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 use sha2::Sha256;
 
 use super::wire::{ATTEMPT, Deadline, Message, Wire, connect, readable};
-use crate::comm::store::environment::TOKEN_VARIABLE;
+use crate::comm::store::seat::TOKEN_VARIABLE;
 use crate::comm::store::{Endpoint, Seat};
 use crate::error::{Error, Result};
 
