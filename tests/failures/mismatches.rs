@@ -285,3 +285,27 @@ fn dropping_a_task_does_not_hide_that_a_joined_one_failed() {
         }
     });
 }
+
+#[test]
+fn the_output_of_a_failed_call_is_not_passed_on_through_another_ring() {
+    let queued = std::sync::Barrier::new(2);
+    on_ranks(vendor::PLACE, 2, |runtime| {
+        let [group, other] =
+            [(); 2].map(|()| runtime.split(&runtime.world().unwrap(), Some(0), 0).unwrap().unwrap());
+        let values = |count| runtime.upload(&vec![1.5 + runtime.rank() as f32; count]).unwrap();
+        let sum = |count| group.all_reduce(values(count), Reduction::Sum);
+        let passed_on = if runtime.rank() == 0 {
+            let (first, second) = (sum(4).unwrap(), sum(4).unwrap());
+            let output = first.join_calc_stream().unwrap();
+            queued.wait();
+            drop(second);
+            output
+        } else {
+            queued.wait();
+            assert_fails(sum(5).and_then(ringops::Task::wait), ErrorKind::Mismatch, &["count"]);
+            values(4)
+        };
+        let outcome = other.all_reduce(passed_on, Reduction::Sum).and_then(ringops::Task::wait);
+        assert!(outcome.err().expect("no result").to_string().contains("count"));
+    });
+}
