@@ -76,4 +76,5 @@ pub mod vendor {
 
 #[cfg(doctest)]
 #[doc = include_str!("docs/library.md")]
+#[doc = include_str!("docs/flags.md")]
 struct Manual;
