@@ -53,6 +53,8 @@ def unusual_producers():
         (np.zeros((2, 3), order="F"), "transposed"),
         (misaligned, "no address of float32"),
         (np.zeros((1,) * 10), "dimensions"),
+        (np.zeros(3, ">f4"), "tensor is not lent by its library: .*byte order"),
+        (np.zeros(3, "f4,u1")["f0"], "strides"),
     ]:
         with raises(ringops.InvalidError, reason):
             ring.all_reduce(tensor)
@@ -78,15 +80,26 @@ def test_unusual_producers(launch, unified):
 def torchs_own_kinds():
     import torch
 
+    class Hollow(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, *_):
+            return NotImplemented
+
     ring = ringops.world()
     halves = torch.tensor(values(ring.rank, 9), dtype=torch.bfloat16)
     result = torch.from_dlpack(ringops.Op("c_allreduce_sum")({"X": halves})["Out"])
     assert result.dtype == torch.bfloat16
     assert result.tolist() == total(2, 9).tolist()
-    with raises(Exception, "(?i)meta|cannot pack"):
+    with raises(ringops.InvalidError, "(?i)meta|cannot pack"):
         ring.all_reduce(torch.zeros(3, device="meta"))
-    with raises(Exception, "(?i)storage|strided|sparse"):
+    with raises(ringops.InvalidError, "(?i)storage|strided|sparse"):
         ring.all_reduce(torch.eye(3).to_sparse())
+    # Its address is that of no memory, and not null.
+    with raises(ringops.InvalidError, "tensor is a Hollow; pass the plain tensor"):
+        ring.all_reduce(Hollow._make_wrapper_subclass(Hollow, [4], [1], storage_offset=16))
+    parameter = torch.nn.Parameter(torch.tensor(values(ring.rank, 9)), requires_grad=False)
+    ring.all_reduce(parameter)
+    assert parameter.tolist() == total(2, 9).tolist()
     ring.barrier()
 
 

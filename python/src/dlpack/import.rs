@@ -3,12 +3,13 @@
 use std::ptr::{self, NonNull};
 use std::sync::Mutex;
 
-use pyo3::exceptions::PyTypeError;
+use pyo3::exceptions::{PyException, PyTypeError};
 use pyo3::prelude::*;
-use pyo3::types::{PyCapsule, PyDict, PyType};
+use pyo3::types::{PyCFunction, PyCapsule, PyDict, PyType};
 use pyo3::{ffi, intern};
 
 use super::abi::{EXCHANGE_CAPSULE, Exchange, MAJOR_VERSION, VERSIONED_CAPSULE, Versioned};
+use crate::error::{Raised, invalid};
 
 /// A failed search for an attribute is slow, so the first few classes' answers are kept.
 static CLASSES: Mutex<Vec<(Py<PyType>, Option<&'static Exchange>)>> = Mutex::new(Vec::new());
@@ -20,19 +21,40 @@ pub fn capsule_of<'py>(
     object: &Bound<'py, PyAny>,
     name: &str,
 ) -> PyResult<(Bound<'py, PyAny>, Option<&'static Exchange>)> {
-    match exchange_of(&object.get_type())? {
-        Some(exchange) => Ok((through_table(object, exchange)?, Some(exchange))),
-        None if object.is_instance_of::<PyCapsule>() => Ok((object.clone(), None)),
-        None => Ok((through_method(object, name)?, None)),
-    }
+    let py = object.py();
+    let exchange = exchange_of(&object.get_type(), name)?;
+    let capsule = match exchange {
+        Some(exchange) => through_table(object, exchange),
+        None if object.is_instance_of::<PyCapsule>() => Ok(object.clone()),
+        None => through_method(&object.getattr_opt(intern!(py, "__dlpack__"))?.ok_or_else(|| {
+            let class = object.get_type().name().map(|class| class.to_string()).unwrap_or_default();
+            PyTypeError::new_err(format!("{name} must be a tensor with `__dlpack__`, not {class}"))
+        })?),
+    };
+    Ok((capsule.map_err(|refusal| as_invalid(py, refusal, name))?, exchange))
 }
 
-fn exchange_of(class: &Bound<'_, PyType>) -> PyResult<Option<&'static Exchange>> {
+/// Each library refuses a tensor with an exception of its own choice.
+#[cold]
+fn as_invalid(py: Python<'_>, refusal: PyErr, name: &str) -> PyErr {
+    if !refusal.is_instance_of::<PyException>(py) {
+        return refusal;
+    }
+    // A C++ backtrace may follow.
+    let reason = refusal.value(py).to_string();
+    let reason = reason.lines().next().unwrap_or_default();
+    let error = PyErr::from(Raised::from(invalid(format!("{name} is not lent by its library: {reason}"))));
+    error.set_cause(py, Some(refusal));
+    error
+}
+
+fn exchange_of(class: &Bound<'_, PyType>, name: &str) -> PyResult<Option<&'static Exchange>> {
     // Trying, since a fork can leave the lock taken for good.
     let find = |classes: &[(Py<PyType>, _)]| Some(classes.iter().find(|(known, _)| known.is(class))?.1);
     if let Some(exchange) = CLASSES.try_lock().ok().and_then(|classes| find(&classes)) {
         return Ok(exchange);
     }
+    refuse_wrapper(class, name)?;
     let offered = class.getattr_opt("__dlpack_c_exchange_api__")?;
     let table =
         offered.and_then(|it| it.cast::<PyCapsule>().ok()?.pointer_checked(Some(EXCHANGE_CAPSULE)).ok());
@@ -44,6 +66,16 @@ fn exchange_of(class: &Bound<'_, PyType>) -> PyResult<Option<&'static Exchange>>
         classes.push((class.clone().unbind(), exchange));
     }
     Ok(exchange)
+}
+
+/// A subclass of torch's that implements the operators itself has no memory behind its address,
+/// and torch lends it all the same.
+fn refuse_wrapper(class: &Bound<'_, PyType>, name: &str) -> PyResult<()> {
+    if class.getattr_opt("__torch_dispatch__")?.is_none_or(|it| it.is_instance_of::<PyCFunction>()) {
+        return Ok(());
+    }
+    let advice = "pass the plain tensor in it, such as a DTensor's to_local()";
+    Err(Raised::from(invalid(format!("{name} is a {}; {advice}", class.name()?))).into())
 }
 
 fn through_table<'py>(object: &Bound<'py, PyAny>, exchange: &Exchange) -> PyResult<Bound<'py, PyAny>> {
@@ -75,12 +107,8 @@ pub unsafe fn wrap(py: Python<'_>, tensor: NonNull<Versioned>) -> PyResult<Bound
         .map(Bound::into_any)
 }
 
-fn through_method<'py>(object: &Bound<'py, PyAny>, name: &str) -> PyResult<Bound<'py, PyAny>> {
-    let py = object.py();
-    let Some(method) = object.getattr_opt(intern!(py, "__dlpack__"))? else {
-        let class = object.get_type().name()?;
-        return Err(PyTypeError::new_err(format!("{name} must be a tensor with `__dlpack__`, not {class}")));
-    };
+fn through_method<'py>(method: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    let py = method.py();
     let options = PyDict::new(py);
     options.set_item(intern!(py, "stream"), py.None())?;
     options.set_item(intern!(py, "max_version"), (MAJOR_VERSION, 0))?;

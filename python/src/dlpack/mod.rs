@@ -62,7 +62,9 @@ impl Array {
         let Some(stream) = self.stream else { return Ok(()) };
         let (theirs, ours) = (self.view.place(), runtime.place());
         if theirs != ours {
-            return Err(invalid(format!("a tensor lies on {theirs}, but this rank is on {ours}")));
+            return Err(invalid(format!(
+                "a tensor lies on {theirs}, but this rank is on {ours}; ringops.init chooses its device"
+            )));
         }
         stream.precede(runtime)
     }
