@@ -64,6 +64,8 @@ pub struct Member {
     /// Absent once the rank is leaving.
     executors: Unforked<Mutex<Option<Executors>>>,
     pub rank: Rank,
+    /// The rank's number, the job's size and the device.
+    seat: (usize, usize, Place),
 }
 
 impl Member {
@@ -119,14 +121,17 @@ impl Job {
             None => RuntimeOptions::from_env()?,
         };
         let place = place(device, &options)?;
+        let seat = (options.rank(), options.size(), place);
         let options = options.place(place).timeout(duration(timeout)?).flags(flags()?);
         let rank = Rank::start(py, engine.into_iter().fold(options, RuntimeOptions::engine))?;
-        Ok(Self(Arc::new(Member { executors: Unforked::new(Mutex::new(Some(Executors::default()))), rank })))
+        let executors = Unforked::new(Mutex::new(Some(Executors::default())));
+        Ok(Self(Arc::new(Member { executors, rank, seat })))
     }
 
-    /// The rank, the size and the device.
-    fn seat(&self, py: Python<'_>) -> Outcome<(usize, usize, String)> {
-        self.0.rank.run(py, |runtime| Ok((runtime.rank(), runtime.size(), runtime.place().to_string())))
+    /// It takes no turn, so it also serves a forked child, a signal handler or a second thread.
+    fn seat(&self) -> (usize, usize, String) {
+        let (rank, size, place) = self.0.seat;
+        (rank, size, place.to_string())
     }
 
     fn finish(&self, py: Python<'_>) -> Outcome<()> {

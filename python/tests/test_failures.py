@@ -173,7 +173,8 @@ def fork_workers():
         if ending is None:
             break
         if (child := os.fork()) == 0:
-            for call in [ring.barrier, executor.run, ringops.get_rank]:
+            assert (ringops.get_rank(), ringops.get_world_size()) == (rank, 2)
+            for call in [ring.barrier, executor.run, ringops.world]:
                 with raises(ringops.InvalidError, "forked"):
                     call()
             np.testing.assert_array_equal(np.from_dlpack(result), total(2, 100_000))
