@@ -3,6 +3,7 @@
 import copy
 import json
 import shutil
+import struct
 from itertools import product
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import pytest
 import torch
 from sharded.rig import close, head_loss
 from torch import nn
+from torch.utils.serialization import config as serialization_config
 
 from ringops import InvalidError, IoError
 from ringops.torch import PartialFC, SparseSGD, _kernels, class_center_sample, margin_cross_entropy
@@ -90,6 +92,15 @@ def test_a_checkpoint_of_version_1_loads():
     assert (optimizer.param_groups[0]["lr"], optimizer.param_groups[0]["momentum"]) == (0.125, 0.5)
 
 
+def test_a_checkpoint_has_checksums_even_if_torch_is_told_to_leave_them_out(tmp_path):
+    saved, loaded = PartialFC(2, 5), PartialFC(2, 5)
+    with serialization_config.patch({"save.compute_crc32": False}):
+        saved.save_checkpoint(tmp_path)
+        assert not torch.serialization.get_crc32_options()
+    loaded.load_checkpoint(tmp_path)
+    assert torch.equal(loaded.weight, saved.weight)
+
+
 def test_a_checkpoint_holds_settings_of_any_number_type(tmp_path):
     head = PartialFC(2, 5)
     head.save_checkpoint(tmp_path, SparseSGD(head.parameters(), torch.tensor(0.25)))
@@ -110,6 +121,9 @@ def test_a_checkpoint_holds_settings_of_any_number_type(tmp_path):
         "state of Adam, not of SparseSGD": lambda index, _: index["optimizer"].update(type="Adam"),
         r"shape is not \[3, 2\]": lambda index, _: index["shards"][1].update(file=index["shards"][0]["file"]),
         r"cannot read .*\.pt": lambda _, shard: shard.write_bytes(shard.read_bytes()[:500]),
+        "is damaged": lambda _, shard: shard.write_bytes(
+            shard.read_bytes().replace(struct.pack("<f", 9), struct.pack("<f", 9.5))
+        ),
         "No such file": lambda _, shard: shard.unlink(),
     }.items(),
 )

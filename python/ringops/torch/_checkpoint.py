@@ -5,16 +5,17 @@ Every later release must read what this one writes.
 
 import json
 import os
-import pickle
 import uuid
+import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.serialization import get_crc32_options, set_crc32_options
 
 from .._errors import Error, InvalidError, IoError
 from ._peers import Peers
@@ -41,7 +42,9 @@ def _named(action: str) -> Iterator[None]:
         raise
     except OSError as cause:
         raise IoError(f"cannot {action}: {cause}") from cause
-    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError, pickle.PickleError) as cause:
+    except MemoryError:
+        raise
+    except Exception as cause:
         raise InvalidError(f"cannot {action}: {cause!r}") from cause
 
 
@@ -51,6 +54,35 @@ def _durable(path: Path) -> Iterator[IO[bytes]]:
         yield file
         file.flush()
         os.fsync(file.fileno())
+
+
+def _sync_names(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        # Some network file systems cannot.
+        with suppress(OSError):
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _write_shard(path: Path, contents: dict[str, Any]) -> None:
+    users_choice = get_crc32_options()
+    set_crc32_options(True)
+    try:
+        with _durable(path) as file:
+            torch.save(contents, file)
+    finally:
+        set_crc32_options(users_choice)
+
+
+def _read_shard(path: Path) -> Any:
+    with _named(f"read {path}"):
+        # Torch writes the checksums, and does not read them.
+        with zipfile.ZipFile(path) as archive:
+            if (member := archive.testzip()) is not None:
+                raise InvalidError(f"{path} is damaged: the checksum of {member} is wrong")
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
 
 
 def _locate(optimizer: Optimizer, weight: Tensor) -> tuple[int, int]:
@@ -91,8 +123,7 @@ def save(folder: Path, shard: Shard, optimizer: Optimizer | None, peers: Peers) 
     with peers.together(call), _named(action):
         entry, state = (None, {}) if optimizer is None else _describe(optimizer, shard.weight)
         folder.mkdir(parents=True, exist_ok=True)
-        with _durable(folder / shards[peers.rank]["file"]) as file:
-            torch.save({"weight": shard.weight.detach(), "state": state}, file)
+        _write_shard(folder / shards[peers.rank]["file"], {"weight": shard.weight.detach(), "state": state})
     with peers.together(call), _named(action):
         if peers.rank == 0:
             sizes = {"num_classes": shard.num_classes, "in_features": shard.weight.shape[1]}
@@ -110,6 +141,8 @@ def _commit(folder: Path, index: dict[str, Any]) -> None:
     with _durable(draft) as file:
         file.write(json.dumps(index, indent=2, default=float).encode())
     draft.replace(folder / INDEX)
+    # After a crash, the earlier index must not come back without its files.
+    _sync_names(folder)
     for earlier in set(folder.glob(SHARD_FILE.format("?" * 32, "*"))).difference(files):
         earlier.unlink()
 
@@ -161,8 +194,7 @@ def _read_parts(folder: Path, index: dict[str, Any], shard: Shard) -> Iterator[_
         start, stop = max(own.start, theirs.start), min(own.stop, theirs.stop)
         if start >= stop:
             continue
-        with _named(f"read {path}"):
-            saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        saved = _read_shard(path)
         shape, wanted = (len(theirs), index["in_features"]), slice(start - theirs.start, stop - theirs.start)
         if any(
             each.shape != shape for each in (saved["weight"], *filter(_has_rows, saved["state"].values()))

@@ -3,6 +3,7 @@
 import operator
 import os
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -137,18 +138,15 @@ class PartialFC(nn.Module):
                 f"{self.classes} of {self.num_classes}; use save_checkpoint and load_checkpoint"
             )
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        # Torch would check only after it has overwritten the centres.
+        if (state := state_dict.get(f"{prefix}_extra_state")) is not None:
+            self.set_extra_state(state)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
     def extra_repr(self) -> str:
-        names = (
-            "in_features",
-            "num_classes",
-            "classes",
-            "sample_rate",
-            "margin1",
-            "margin2",
-            "margin3",
-            "scale",
-        )
-        return ", ".join(f"{name}={getattr(self, name)}" for name in names)
+        names = "in_features num_classes classes sample_rate margin1 margin2 margin3 scale"
+        return ", ".join(f"{name}={getattr(self, name)}" for name in names.split())
 
     def _shard(self) -> _checkpoint.Shard:
         return _checkpoint.Shard(self.weight, self.classes, self.num_classes)

@@ -78,6 +78,8 @@ def across_ranks_a_failure_on_one_rank_fails_all_and_changes_nothing(rig):
 def across_ranks_another_rank_s_state_dict_is_refused(rig):
     head = rig.head(draw_centres().detach()[:120])
     head.load_state_dict(head.state_dict())
-    shifted = head.state_dict() | {"_extra_state": head.get_extra_state() + torch.tensor([1, 1, 0])}
+    before = head.weight.detach().clone()
+    shifted = {"weight": -before, "_extra_state": head.get_extra_state() + torch.tensor([1, 1, 0])}
     with pytest.raises(InvalidError, match="use save_checkpoint and load_checkpoint"):
         head.load_state_dict(shifted)
+    assert torch.equal(head.weight, before)
