@@ -1,8 +1,10 @@
 //! Compiled kernels on disk. Whatever is wrong with the cache only costs a compilation.
 
+use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::{env, fs};
+use std::time::{Duration, Instant};
+use std::{env, thread};
 
 use atomic_write_file::AtomicWriteFile;
 use prost::Message;
@@ -11,6 +13,9 @@ use sha2::{Digest, Sha256};
 use super::Source;
 use super::nvrtc::{self, Compiled};
 use crate::error::Result;
+
+/// How long to wait for another process's compilation, which may have been stopped.
+const PATIENCE: Duration = Duration::from_secs(20);
 
 /// Compiles for a compute capability such as 90, unless the user's cache has the result.
 pub(super) fn compile_cached(source: &Source, capability: u32) -> Result<Compiled> {
@@ -26,11 +31,26 @@ fn compile_through(folder: &Path, source: &Source, capability: u32) -> Result<Co
     if let Some(compiled) = load(folder, &key) {
         return Ok(compiled);
     }
+    let _turn = take_turn(folder, &key);
+    if let Some(compiled) = load(folder, &key) {
+        return Ok(compiled);
+    }
     let compiled = nvrtc::compile(source, capability)?;
     if let Err(cause) = store(folder, &key, &compiled) {
         tracing::debug!("cannot cache the kernels of {}: {cause}", source.name);
     }
     Ok(compiled)
+}
+
+/// Lets one rank compile an entry while the others wait for it. Closing the file ends the turn.
+fn take_turn(folder: &Path, key: &str) -> io::Result<File> {
+    let locks = folder.join("locks");
+    fs::create_dir_all(&locks)?;
+    let (file, start) = (File::create(locks.join(key))?, Instant::now());
+    while matches!(file.try_lock(), Err(TryLockError::WouldBlock)) && start.elapsed() < PATIENCE {
+        thread::sleep(Duration::from_millis(20));
+    }
+    Ok(file)
 }
 
 /// An entry starts with this, since the driver would run damaged machine code.
@@ -57,7 +77,6 @@ fn store(folder: &Path, key: &str, compiled: &Compiled) -> io::Result<()> {
 mod tests {
     use std::os::unix::fs::PermissionsExt;
     use std::sync::Barrier;
-    use std::thread;
 
     use tempfile::tempdir;
 
@@ -73,7 +92,11 @@ mod tests {
     const CACHED_ONLY: Source = Source { text: c"?", ..ONE };
 
     fn entries(folder: &Path) -> Vec<PathBuf> {
-        fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect()
+        fs::read_dir(folder)
+            .unwrap()
+            .map(|entry| entry.unwrap().path())
+            .filter(|path| path.is_file())
+            .collect()
     }
 
     #[track_caller]
@@ -133,6 +156,19 @@ mod tests {
         };
         thread::scope(|scope| (0..RANKS).for_each(|_| drop(scope.spawn(rank))));
         assert_eq!(entries(&folder).len(), 1);
+    }
+
+    #[test]
+    #[ignore = "needs NVRTC"]
+    fn nvrtc_waits_for_the_rank_that_is_compiling() {
+        let (home, key) = (tempdir().unwrap(), format!("tiny-{:016x}-{}-sm90", 1, nvrtc::version().unwrap()));
+        let turn = take_turn(home.path(), &key).unwrap();
+        thread::scope(|scope| {
+            let waiter = scope.spawn(|| compile_through(home.path(), &CACHED_ONLY, 90));
+            store(home.path(), &key, &nvrtc::compile(&ONE, 90).unwrap()).unwrap();
+            drop(turn);
+            assert_eq!(waiter.join().unwrap().unwrap().kernels, ["one"]);
+        });
     }
 
     #[test]
