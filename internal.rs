@@ -8,6 +8,8 @@ use std::time::Duration;
 
 use crate::comm::control::Monitor;
 pub use crate::comm::control::interrupt::interrupt_waits_when;
+pub use crate::comm::engine::nccl::shared_gpu_environment;
+pub use crate::comm::hub::{ExtraIssuer, Hub, Link, LinkOptions, Ticket};
 use crate::comm::store::{COUNT_VARIABLES, JOB_VARIABLE, Seat, rendezvous};
 use crate::device::cuda::CudaDevice;
 use crate::error::list;
@@ -33,7 +35,7 @@ pub fn rank_environment(
     variables
         .extend(COUNT_VARIABLES.into_iter().zip([rank, size, rank, size].map(|count| count.to_string())));
     if shares_gpu {
-        variables.extend(crate::comm::engine::nccl::shared_gpu_environment(job, rank));
+        variables.extend(shared_gpu_environment(job, rank));
     }
     variables
 }
@@ -116,6 +118,11 @@ pub fn handed_on(startup: &Program, main: &Program, fetch: &[String]) -> Vec<Str
 /// A job name that no other job has.
 pub fn new_job() -> Result<String> {
     Seat::new_job()
+}
+
+/// Equal for processes that count as being on one host, given their `RINGOPS_HOST`.
+pub fn machine(label: &str) -> Result<u128> {
+    rendezvous::machine(label).map(u128::from_le_bytes)
 }
 
 /// The rank that a process would be if these were its environment variables.

@@ -141,6 +141,12 @@ impl Communicator {
         self.control.size == 1 && self.control.check().is_ok()
     }
 
+    /// On a device, blocks until the stream of the last call is idle.
+    pub(super) fn settle(&self) -> Result<()> {
+        let last_stream = lock(&self.shared.state).last_stream.clone();
+        last_stream.map_or(Ok(()), |stream| self.monitor.synchronize(&stream))
+    }
+
     /// Posts a call and has the engine run it. On a device it is only queued.
     #[inline(always)]
     pub(super) fn submit(
@@ -238,14 +244,8 @@ pub(super) fn check_position(monitor: &Monitor, position: usize, size: usize) ->
 impl Drop for Communicator {
     fn drop(&mut self) {
         if self.calc.device().is_some() {
-            let last_stream = lock(&self.shared.state).last_stream.take();
             let healthy = self.control.check().is_ok()
-                && last_stream.is_none_or(|stream| {
-                    self.monitor
-                        .synchronize(&stream)
-                        .inspect_err(|cause| self.monitor.report_later(cause))
-                        .is_ok()
-                });
+                && self.settle().inspect_err(|cause| self.monitor.report_later(cause)).is_ok();
             // Ending an engine can wait for its peers, which may drop their rings in another order.
             let shared = Arc::clone(&self.shared);
             self.monitor

@@ -32,7 +32,7 @@ pub struct ProcessGroup<'rt>(CommContext<'rt>);
 impl Runtime {
     /// Makes a process group of `members`, in that order. They all call this.
     pub fn new_group(&self, members: &[usize]) -> Result<ProcessGroup<'_>> {
-        let roster = Roster::listed(self, format!("the group of ranks {}", list(members)), members)?;
+        let roster = Roster::listed(&self.monitor, format!("the group of ranks {}", list(members)), members)?;
         let state = ContextState::create(self, self.store(), &format!("group/{}", list(members)), &roster)?;
         Ok(ProcessGroup(CommContext { state, runtime: self }))
     }

@@ -15,6 +15,8 @@ use crate::error::Result;
 pub(crate) enum Home {
     Legacy(Arc<LegacyComm>),
     Context(Arc<ContextState>),
+    /// In neither store: a hub's link, with the stream that stands as its comm stream for a call.
+    Linked(Arc<Communicator>, Stream),
 }
 
 impl Home {
@@ -23,6 +25,7 @@ impl Home {
         match self {
             Self::Legacy(comm) => &comm.communicator,
             Self::Context(context) => &context.communicator,
+            Self::Linked(communicator, _) => communicator,
         }
     }
 
@@ -31,6 +34,7 @@ impl Home {
         match self {
             Self::Legacy(comm) => &comm.stream,
             Self::Context(context) => context.device_context.stream(),
+            Self::Linked(_, stream) => stream,
         }
     }
 
@@ -56,7 +60,7 @@ impl Home {
         let (comm, calc) = (self.comm_stream(), self.calc_stream());
         match self {
             _ if calc.device().is_none() => Ok(()),
-            Self::Legacy(_) => self.monitor().follow(comm, calc, &calc.event()?),
+            Self::Legacy(_) | Self::Linked(..) => self.monitor().follow(comm, calc, &calc.event()?),
             Self::Context(context) => self.monitor().follow(comm, calc, &context.compute_event),
         }
     }
@@ -66,7 +70,7 @@ impl Home {
         let (comm, calc) = (self.comm_stream(), self.calc_stream());
         match self {
             _ if !comm.is_started() => self.monitor().synchronize(comm),
-            Self::Legacy(_) => self.monitor().follow(calc, comm, &comm.event()?),
+            Self::Legacy(_) | Self::Linked(..) => self.monitor().follow(calc, comm, &comm.event()?),
             Self::Context(context) => self.monitor().follow(calc, comm, &context.comm_event),
         }
     }

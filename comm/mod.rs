@@ -6,6 +6,7 @@ pub(crate) mod engine;
 mod exchange;
 mod group;
 mod home;
+pub(crate) mod hub;
 mod legacy;
 mod manager;
 mod notes;

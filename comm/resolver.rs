@@ -28,20 +28,16 @@ impl<'a> Roster<'a> {
         Self { name, position, size, members: None }
     }
 
-    pub(super) fn listed(runtime: &Runtime, name: String, members: &'a [usize]) -> Result<Self> {
+    pub(super) fn listed(monitor: &Monitor, name: String, members: &'a [usize]) -> Result<Self> {
+        let (rank, size) = (monitor.board.rank, monitor.board.size);
         let mut seen = RankSet::default();
         for &member in members {
-            ensure!(
-                member < runtime.size(),
-                "{name} lists rank {member}, but the job has {} ranks",
-                runtime.size()
-            );
+            ensure!(member < size, "{name} lists rank {member}, but the job has {size} ranks");
             ensure!(!seen.contains(member), "{name} lists rank {member} twice");
             seen.insert(member);
         }
-        let position = members.iter().position(|&member| member == runtime.rank());
-        let position =
-            position.ok_or_else(|| error!(Invalid, "{name} does not list this rank, {}", runtime.rank()))?;
+        let position = members.iter().position(|&member| member == rank);
+        let position = position.ok_or_else(|| error!(Invalid, "{name} does not list this rank, {rank}"))?;
         Ok(Self { name, position, size: members.len(), members: Some(members) })
     }
 
@@ -53,6 +49,31 @@ impl<'a> Roster<'a> {
     /// Whether all of those are members.
     pub(super) fn is_known(&self, monitor: &Monitor) -> bool {
         self.members.is_some() || self.size == monitor.board.size
+    }
+
+    /// The id that the first member makes and sets under `key`, and the others wait for.
+    pub(super) fn pass_id(
+        &self,
+        monitor: &Monitor,
+        store: &dyn Store,
+        key: &str,
+        make: impl FnOnce() -> Result<Vec<u8>>,
+    ) -> Result<Vec<u8>> {
+        if self.position == 0 {
+            let id = make()?;
+            return store.set(key, &id).map(|()| id);
+        }
+        let what = || format!("to make {} (store key `{}{key}`)", self.name, store.scope());
+        let lacks = || {
+            self.members.map_or_else(|| monitor.board.others(), |members| RankSet::from_iter([members[0]]))
+        };
+        let subject = Subject::Ranks { what: &what, lacks: &lacks, all_needed: self.is_known(monitor) };
+        let mut id = None;
+        monitor.wait(subject, &mut |nap| {
+            id = store.get(key, nap)?;
+            Ok(id.is_some())
+        })?;
+        Ok(id.unwrap_or_default())
     }
 }
 
@@ -75,7 +96,7 @@ impl Runtime {
 
     /// Makes a ring of `members`, in that order, where the flag points. They all call this.
     pub fn create_ring(&self, ring_id: u32, members: &[usize]) -> Result<()> {
-        let roster = Roster::listed(self, format!("ring {ring_id}"), members)?;
+        let roster = Roster::listed(&self.monitor, format!("ring {ring_id}"), members)?;
         if let Some(home) = self.find(ring_id).1 {
             let same = Ring::blocking(home).members() == members;
             ensure!(same, "ring {ring_id} already exists, with other members than {}", list(members));
@@ -223,23 +244,6 @@ impl Runtime {
         *generation += 1;
         let key = format!("{key}/{generation}");
         drop(generations);
-        if roster.position == 0 {
-            let id = self.unique_id(roster.size)?;
-            return store.set(&key, &id).map(|()| id);
-        }
-        let what = || format!("to make {} (store key `{}{key}`)", roster.name, store.scope());
-        let lacks = || {
-            roster
-                .members
-                .map_or_else(|| self.monitor.board.others(), |members| [members[0]].into_iter().collect())
-        };
-        let subject =
-            Subject::Ranks { what: &what, lacks: &lacks, all_needed: roster.is_known(&self.monitor) };
-        let mut id = None;
-        self.monitor.wait(subject, &mut |nap| {
-            id = store.get(&key, nap)?;
-            Ok(id.is_some())
-        })?;
-        Ok(id.unwrap_or_default())
+        roster.pass_id(&self.monitor, store, &key, || self.unique_id(roster.size))
     }
 }

@@ -47,7 +47,7 @@ pub struct Runtime {
     pub(crate) ran_startup: Cell<bool>,
     /// Temporaries of operators that are called outside a plan.
     pub(crate) scratch: RefCell<Vec<Tensor>>,
-    store: Arc<LocalStore>,
+    pub(super) store: Arc<LocalStore>,
     flags: Cell<Flags>,
     devices: Devices,
     /// The calc stream of each open place; the first is the current one.

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::stall::RANKS_SHOWN;
 use super::{Monitor, RankSet, RingControl};
+use crate::device::lock;
 use crate::error::{Error, error};
 
 /// A waiter looks far more often than this, unless it is suspended.
@@ -34,16 +35,27 @@ impl Stopwatch {
 }
 
 impl Monitor {
-    /// The error for a call on `ring` that has reached its deadline.
-    pub(super) fn overdue(&self, ring: &RingControl) -> Error {
+    /// How long a call on `ring` may wait.
+    pub(super) fn timeout_of(&self, ring: &RingControl) -> Duration {
+        lock(&ring.timeout).unwrap_or(self.timeout)
+    }
+
+    /// The error for a call on `ring` that has waited for `timeout`.
+    pub(crate) fn overdue(&self, ring: &RingControl, timeout: Duration) -> Error {
         let (call, late) =
             ring.front().unwrap_or_else(|| (format!("a call on {}", ring.name), RankSet::default()));
-        self.timed_out(late, &format!("in {call}"), &ring.laggards())
+        self.timed_out(timeout, late, &format!("in {call}"), &ring.laggards())
     }
 
     /// `what` completes "waits for rank 1 ...". `peers` pairs the ranks that take part with their
     /// last call, where that is known. If none is `late`, those that do not wait too are at fault.
-    pub(super) fn timed_out(&self, mut late: RankSet, what: &str, peers: &[(usize, String)]) -> Error {
+    pub(super) fn timed_out(
+        &self,
+        timeout: Duration,
+        mut late: RankSet,
+        what: &str,
+        peers: &[(usize, String)],
+    ) -> Error {
         let board = &self.board;
         let silent = self.silent_ranks();
         let peer_ranks = peers.iter().map(|&(rank, _)| rank);
@@ -76,7 +88,7 @@ impl Monitor {
             format!("\n  rank {rank}, which links its host to the others, is stopped or cut off")
         });
         let whom = if late.is_empty() { String::new() } else { format!(" for {late}") };
-        let (timeout, rank, lines) = (self.timeout, board.rank, relays.chain(lines).collect::<String>());
+        let (rank, lines) = (board.rank, relays.chain(lines).collect::<String>());
         error!(Timeout, "timed out after {timeout:?}: rank {rank} waits{whom} {what}{lines}")
     }
 

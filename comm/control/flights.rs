@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::RingControl;
 use crate::device::cuda::CudaStream;
@@ -17,6 +18,11 @@ pub(crate) struct Marker {
 }
 
 impl Marker {
+    /// Sleeps until a CPU comm stream has passed it. Unlike a wait, this does not count as a stall.
+    pub(crate) fn sleep(&self) {
+        self.stream.host_queue().inspect(|queue| queue.sleep_until(self.ticket, Duration::MAX));
+    }
+
     /// Whether a device has done the work before it. On a GPU, no event means all queued work.
     pub(super) fn is_passed(&self) -> Result<bool> {
         match &self.event {
@@ -57,13 +63,16 @@ impl Flights {
         hold(&mut self.held, stream, self.ticket);
     }
 
-    pub(super) fn launch(&mut self, stream: &Stream, ring: &Arc<RingControl>, call: u64) {
+    /// Returns the call's ticket.
+    pub(super) fn launch(&mut self, stream: &Stream, ring: &Arc<RingControl>, call: u64) -> u64 {
         self.push(stream, What::Call { ring: Arc::clone(ring), call, done: None });
+        self.ticket
     }
 
-    /// Completes the last `launch`.
-    pub(super) fn launched(&mut self, event: Event) {
-        if let Some(Entry { what: What::Call { done, .. }, .. }) = self.entries.back_mut() {
+    /// Completes a `launch`.
+    pub(super) fn launched(&mut self, ticket: u64, event: Event) {
+        let entry = self.entries.iter_mut().rfind(|entry| entry.ticket == ticket);
+        if let Some(Entry { what: What::Call { done, .. }, .. }) = entry {
             *done = Some(event);
         }
     }

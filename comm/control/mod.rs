@@ -7,6 +7,7 @@ mod arena;
 mod board;
 mod cells;
 mod deadline;
+mod errand;
 mod flights;
 mod hosts;
 mod inherited;
@@ -28,6 +29,7 @@ mod watchdog;
 
 pub(crate) use arena::{Arena, Location};
 pub(crate) use board::{Board, Identity};
+pub(crate) use errand::Errand;
 pub(crate) use flights::Marker;
 pub(crate) use hosts::Hosts;
 pub(crate) use inherited::copy_inherited;

@@ -1,12 +1,13 @@
 //! Every wait of a rank: spin, yield, then sleep, looking between naps for a reason to give up.
 
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::{Duration, Instant};
 use std::{hint, thread};
 
 use super::deadline::Stopwatch;
+use super::errand::Errand;
 use super::stall::{CycleSearch, Stall};
 use super::watchdog::Supervision;
 use super::{Arena, Bell, Board, RankSet, Relay, RingControl, interrupt};
@@ -36,6 +37,8 @@ pub(crate) enum Subject<'a> {
     Job,
     /// Work on a device. The closure says whether calls in flight hold it up.
     Device(&'a dyn Fn() -> bool),
+    /// Other ranks, for an errand. Only the issuing thread looks for cycles.
+    Errand { errand: &'a Errand, background: bool },
     /// Other ranks, outside any call. `what` completes "waits for rank 1 ...".
     Ranks {
         what: &'a dyn Fn() -> String,
@@ -52,6 +55,11 @@ pub(crate) struct Monitor {
     pub(super) devices: Supervision,
     /// In the first rank of each host, if there are several.
     pub(crate) relay: Mutex<Option<Relay>>,
+    /// Threads that make calls beside the issuing one. While there are any, a wait is no stall.
+    pub(crate) extra_issuers: AtomicUsize,
+    /// Held by the thread that posts the rank's stall.
+    stall_turn: Mutex<()>,
+    pub(super) errands: Mutex<Vec<Weak<Errand>>>,
     rings: Mutex<Vec<Weak<RingControl>>>,
     crowded: AtomicBool,
     failure: OnceLock<Error>,
@@ -59,13 +67,16 @@ pub(crate) struct Monitor {
 
 impl Monitor {
     pub(crate) fn new(board: Board, timeout: Duration) -> Arc<Self> {
-        let (devices, relay, rings, failure) = Default::default();
+        let (devices, relay, extra_issuers, stall_turn, errands, rings, failure) = Default::default();
         Arc::new(Self {
             arena: Arena::new(&board.file),
             board: Arc::new(board),
             timeout,
             devices,
             relay,
+            extra_issuers,
+            stall_turn,
+            errands,
             rings,
             crowded: AtomicBool::new(true),
             failure,
@@ -155,17 +166,20 @@ impl Monitor {
                 return Ok(());
             }
         }
-        let mut search = CycleSearch::new(&self.board);
+        let mut search = CycleSearch::new(&self.board, &self.stall_turn);
         let (mut nap, mut watch) = (YIELD_FOR, Stopwatch::since(start));
         loop {
             if let Err(cause) = self.find_fault(subject, watch.lap(), &mut search) {
-                let between_calls = matches!(subject, Subject::Ranks { .. });
+                let between_calls = matches!(subject, Subject::Ranks { .. } | Subject::Errand { .. });
                 // A rank may have done its part and ended since the last look.
                 if between_calls && attempt(Duration::ZERO)? {
                     return Ok(());
                 }
                 // Where no one ring keeps the error, the other ranks hear of it from the board.
-                if between_calls || cause.kind() == ErrorKind::Deadlock {
+                // An errand's other ranks see a lost rank for themselves.
+                let is_seen =
+                    matches!(subject, Subject::Errand { .. }) && cause.kind() == ErrorKind::PeerLost;
+                if (between_calls && !is_seen) || cause.kind() == ErrorKind::Deadlock {
                     self.abort(&cause);
                 }
                 return Err(cause);
@@ -190,8 +204,9 @@ impl Monitor {
         match subject {
             Subject::Call(ring) | Subject::Background(ring) | Subject::Launch(ring) => {
                 ring.inspect()?;
-                if waited > self.timeout {
-                    return Err(ring.fail(self.overdue(ring)));
+                let timeout = self.timeout_of(ring);
+                if waited > timeout {
+                    return Err(ring.fail(self.overdue(ring, timeout)));
                 }
             }
             Subject::Connecting(ring) => {
@@ -201,26 +216,38 @@ impl Monitor {
                 if waited > self.timeout {
                     let members = (0..ring.size).filter_map(|position| ring.rank_at(position));
                     let members: Vec<_> = members.map(|rank| (rank, String::new())).collect();
-                    return Err(self.timed_out(RankSet::default(), &what(), &members));
+                    return Err(self.timed_out(self.timeout, RankSet::default(), &what(), &members));
                 }
             }
             Subject::Ranks { what, lacks, all_needed } => {
-                self.failure.get().map_or(Ok(()), |cause| Err(cause.clone()))?;
-                self.find_lost_rank(what, lacks, all_needed)?;
-                if waited > self.timeout {
-                    return Err(self.timed_out(lacks(), &what(), &[]));
-                }
+                self.check_ranks(what, lacks, all_needed, waited, self.timeout)?;
+            }
+            Subject::Errand { errand: Errand { what, lacks, all_needed, timeout }, .. } => {
+                self.check_ranks(&|| what.clone(), lacks, *all_needed, waited, *timeout)?;
             }
             Subject::Device(held) if waited > self.timeout && !held() => {
-                return Err(self.timed_out(RankSet::default(), "for work on its device", &[]));
+                return Err(self.timed_out(self.timeout, RankSet::default(), "for work on its device", &[]));
             }
             Subject::Job | Subject::Device(_) => {}
         }
-        if let Subject::Background(_) = subject {
+        if let Subject::Background(_) | Subject::Errand { background: true, .. } = subject {
             return Ok(());
         }
         self.supervise();
         search.look(self.stall(subject, waited)).map_or(Ok(()), Err)
+    }
+
+    fn check_ranks(
+        &self,
+        what: &dyn Fn() -> String,
+        lacks: &dyn Fn() -> RankSet,
+        all_needed: bool,
+        waited: Duration,
+        timeout: Duration,
+    ) -> Result<()> {
+        self.failure.get().map_or(Ok(()), |cause| Err(cause.clone()))?;
+        self.find_lost_rank(what, lacks, all_needed)?;
+        if waited > timeout { Err(self.timed_out(timeout, lacks(), &what(), &[])) } else { Ok(()) }
     }
 
     fn find_lost_rank(
@@ -248,8 +275,9 @@ impl Monitor {
     fn stall(&self, subject: Subject<'_>, waited: Duration) -> Option<Stall> {
         let rings = self.rings();
         let progress = rings.iter().map(|ring| ring.progress()).sum();
-        let mut waits = Vec::new();
+        let mut waits = self.errand_waits();
         match subject {
+            _ if self.extra_issuers.load(Acquire) > 0 => return None,
             Subject::Connecting(_) => return None,
             Subject::Launch(_) if waited < SLOW_LAUNCH => return None,
             Subject::Device(held) if !held() => return None,

@@ -2,7 +2,8 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::time::Duration;
 
 use super::lanes::{Log, Posting};
 use super::ring_memory::RingMemory;
@@ -26,6 +27,8 @@ pub(crate) struct RingControl {
     pub(crate) engine: OnceLock<Weak<dyn Abortable>>,
     /// Jobs on the ring's CPU comm stream that have not ended.
     pub(crate) jobs: AtomicU64,
+    /// Replaces the rank's timeout for calls on this ring.
+    pub(crate) timeout: Mutex<Option<Duration>>,
     used: Box<[AtomicBool]>,
     /// The first error, as this rank met it.
     failure: OnceLock<Error>,
@@ -49,9 +52,19 @@ impl RingControl {
         let (memory, size) = (RingMemory::open(board, shape)?, shape.size);
         board.notify(&Notice::claim(shape, &name, position))?;
         let used = (0..Lane::count(size)).map(|_| AtomicBool::new(false)).collect();
-        let (engine, jobs, failure) = Default::default();
-        let ring =
-            Self { name, position, size, engine, jobs, used, failure, memory, board: Arc::clone(board) };
+        let (engine, jobs, timeout, failure) = Default::default();
+        let ring = Self {
+            name,
+            position,
+            size,
+            engine,
+            jobs,
+            timeout,
+            used,
+            failure,
+            memory,
+            board: Arc::clone(board),
+        };
         ring.memory.claim(&ring.name, position, board.rank).map_err(|cause| ring.fail(cause))?;
         board.bell().ring();
         Ok(ring)
@@ -83,6 +96,12 @@ impl RingControl {
     pub(crate) fn has_room(&self, lane: Lane, entries: usize) -> bool {
         !self.used[lane.index()].load(Relaxed)
             || self.log(self.position, lane).unfinished().count() + entries <= self.memory.depth(lane)
+    }
+
+    /// Whether `peer` has posted a send to us that we have posted no receive for.
+    pub(crate) fn has_offer_from(&self, peer: usize) -> bool {
+        let posted = |position, lane| self.log(position, lane).posted.load(Acquire);
+        posted(peer, Lane::To(self.position)) > posted(self.position, Lane::From(peer))
     }
 
     /// Posts one signature of the ring's `call`-th call.

@@ -10,6 +10,7 @@
 //! also posts in which epochs it has seen those that it lacks, and these must be their present ones.
 
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Mutex, MutexGuard};
 
 use super::{Board, RankSet};
 use crate::error::{Error, error};
@@ -43,6 +44,9 @@ struct Sighting {
 /// One wait's search for a cycle. Dropping it ends the stall.
 pub(super) struct CycleSearch<'a> {
     board: &'a Board,
+    /// A rank has one record, which only the holder of this lock writes.
+    turns: &'a Mutex<()>,
+    turn: Option<MutexGuard<'a, ()>>,
     posted: Option<Stall>,
     /// Taken at the last look, so before the wait's last attempt.
     view: u64,
@@ -50,17 +54,20 @@ pub(super) struct CycleSearch<'a> {
 }
 
 impl<'a> CycleSearch<'a> {
-    pub(super) fn new(board: &'a Board) -> Self {
-        Self { board, posted: None, view: 0, suspects: Vec::new() }
+    pub(super) fn new(board: &'a Board, turns: &'a Mutex<()>) -> Self {
+        Self { board, turns, turn: None, posted: None, view: 0, suspects: Vec::new() }
     }
 
     /// Posts this rank's state, and returns the cycle once it is certain.
     pub(super) fn look(&mut self, stall: Option<Stall>) -> Option<Error> {
+        if stall.is_some() && self.turn.is_none() {
+            self.turn = self.turns.try_lock().ok();
+        }
         self.post(stall);
         self.board.beat();
         let lacks = self.posted.as_ref().map(|stall| stall.lacks).unwrap_or_default();
         self.view = view(lacks, |rank| self.board.record(rank).stall.epoch.load(SeqCst));
-        let seen = self.dependencies().unwrap_or_default();
+        let seen = self.posted.as_ref().and_then(|_| self.dependencies()).unwrap_or_default();
         let same =
             |(now, before): (&Sighting, &Sighting)| (now.rank, now.epoch) == (before.rank, before.epoch);
         if seen.len() != self.suspects.len() || !seen.iter().zip(&self.suspects).all(same) {
@@ -73,7 +80,9 @@ impl<'a> CycleSearch<'a> {
 
     fn post(&mut self, stall: Option<Stall>) {
         let record = &self.board.record(self.board.rank).stall;
-        if stall == self.posted {
+        if self.turn.is_none() {
+            return;
+        } else if stall == self.posted {
             return record.view.store(self.view, SeqCst);
         }
         if self.posted.is_some() {

@@ -46,7 +46,7 @@ impl Monitor {
     ) -> Result<()> {
         self.start_watchdog()?;
         let mut state = lock(&self.devices.state);
-        state.flights.launch(stream, ring, call);
+        let ticket = state.flights.launch(stream, ring, call);
         // The call may read what an abandoned one should have written, and must not pass that on.
         let unreported = state.unreported.clone();
         drop(state);
@@ -56,7 +56,7 @@ impl Monitor {
             lock(&self.devices.state).unreported = None;
             first
         })?;
-        lock(&self.devices.state).flights.launched(event);
+        lock(&self.devices.state).flights.launched(ticket, event);
         Ok(())
     }
 
@@ -81,6 +81,12 @@ impl Monitor {
         lock(&self.devices.state).flights.len()
     }
 
+    /// Whether a call on `ring` has yet to end on its device.
+    pub(crate) fn is_in_flight(&self, ring: &Arc<RingControl>) -> bool {
+        self.supervise();
+        lock(&self.devices.state).flights.rings().iter().any(|known| Arc::ptr_eq(known, ring))
+    }
+
     /// Retires the calls that are done. If one cannot finish, abandons them all.
     pub(super) fn supervise(&self) {
         let rings = lock(&self.devices.state).flights.rings();
@@ -102,8 +108,8 @@ impl Monitor {
             let oldest = state.flights.rings().into_iter().next();
             drop(state);
             oldest
-                .filter(|_| waited > self.timeout)
-                .map_or(Ok(()), |ring| Err(ring.fail(self.overdue(&ring))))
+                .filter(|ring| waited > self.timeout_of(ring))
+                .map_or(Ok(()), |ring| Err(ring.fail(self.overdue(&ring, self.timeout_of(&ring)))))
         });
         if let Err(cause) = outcome {
             self.abandon_flights(&cause);
@@ -121,7 +127,7 @@ impl Monitor {
     }
 
     /// Streams tie rings together, so one failure fails every ring that has a call in flight.
-    pub(super) fn abandon_flights(&self, cause: &Error) {
+    pub(crate) fn abandon_flights(&self, cause: &Error) {
         let mut state = lock(&self.devices.state);
         let rings = state.flights.rings();
         // Another thread has already dealt with this failure, and these calls came after it.
@@ -142,6 +148,11 @@ impl Monitor {
     /// Keeps the error of a wait on a device that had no caller to tell, for the next wait.
     pub(crate) fn report_later(&self, cause: &Error) {
         lock(&self.devices.state).unreported.get_or_insert_with(|| cause.clone());
+    }
+
+    /// Returns why calls in flight were abandoned, unless a wait has already.
+    pub(crate) fn take_unreported(&self) -> Result<()> {
+        lock(&self.devices.state).unreported.take().map_or(Ok(()), Err)
     }
 
     /// Runs something that may block on a thread of its own.
@@ -230,19 +241,25 @@ impl Monitor {
 
     /// Blocks until [`Self::has_reached`].
     pub(crate) fn wait_for(&self, marker: &Marker) -> Result<()> {
+        self.wait_for_unless(marker, &|| false)
+    }
+
+    /// Blocks until [`Self::has_reached`], or until `gives_up`.
+    pub(crate) fn wait_for_unless(&self, marker: &Marker, gives_up: &dyn Fn() -> bool) -> Result<()> {
         if let Some(queue) = marker.stream.host_queue() {
             return self
                 .wait(Subject::Job, &mut |nap| {
                     if !nap.is_zero() {
                         queue.sleep_until(marker.ticket, nap);
                     }
-                    Ok(queue.has_finished(marker.ticket))
+                    Ok(queue.has_finished(marker.ticket) || gives_up())
                 })
                 // The job uses the caller's tensors, and ends soon now that its ring has failed.
                 .inspect_err(|_| queue.sleep_until(marker.ticket, self.timeout));
         }
         let held = || lock(&self.devices.state).flights.holds(&marker.stream, marker.ticket);
-        self.wait_polling(Subject::Device(&held), || self.has_reached(marker)).inspect_err(|_| {
+        let is_over = || Ok(self.has_reached(marker)? || gives_up());
+        self.wait_polling(Subject::Device(&held), is_over).inspect_err(|_| {
             lock(&self.devices.state).unreported = None;
             let start = Instant::now();
             while matches!(marker.is_passed(), Ok(false)) && start.elapsed() < DRAIN {

@@ -34,7 +34,7 @@ pub(crate) fn describe() -> Result<String> {
 
 /// The environment with which NCCL accepts a rank that shares its GPU: it takes each rank for a
 /// host of its own, and connects them over loopback.
-pub(crate) fn shared_gpu_environment(job: &str, rank: usize) -> [(&'static str, String); 4] {
+pub fn shared_gpu_environment(job: &str, rank: usize) -> [(&'static str, String); 4] {
     [
         ("NCCL_HOSTID", format!("{job}-{rank}")),
         ("NCCL_SOCKET_IFNAME", "lo".into()),

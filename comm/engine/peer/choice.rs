@@ -22,23 +22,38 @@ pub(crate) struct PeerBackend {
 }
 
 impl PeerBackend {
+    /// It serves only rings that [`PeerBackend::suits`].
+    pub(crate) fn new(monitor: &Monitor, calc: &Stream) -> Result<Self> {
+        let gpu = CudaDevice::behind(calc)?.uuid()?;
+        Ok(Self { file: Arc::clone(&monitor.board.file), gpu, leftovers: Arc::default() })
+    }
+
+    /// This rank's GPU, followed by its process.
+    pub(crate) fn seat(&self) -> Vec<u8> {
+        [&self.gpu, bytemuck::bytes_of(&Identity::own().words())].concat()
+    }
+
+    /// Whether ranks of one host with these seats can use the engine.
+    pub(crate) fn suits(seats: &[Vec<u8>]) -> bool {
+        obstacle(seats).is_none()
+    }
+
     /// All ranks call this. The inner error says why the job does not suit the engine.
     pub(crate) fn open(monitor: &Monitor, store: &dyn Store, calc: &Stream) -> Result<Result<Self, String>> {
         let board = &monitor.board;
         if board.spans_hosts() {
             return Ok(Err(format!("the job spans {} hosts", board.hosts.count())));
         }
-        let (key, gpu) = (|rank| format!("peer engine/{rank}"), CudaDevice::behind(calc)?.uuid()?);
-        store.set(&key(board.rank), &[&gpu, bytemuck::bytes_of(&Identity::own().words())].concat())?;
+        let (key, backend) = (|rank| format!("peer engine/{rank}"), Self::new(monitor, calc)?);
+        store.set(&key(board.rank), &backend.seat())?;
         monitor.meet(Purpose::Start, 0)?;
         let seat = |rank| Ok(store.get(&key(rank), Duration::ZERO)?.unwrap_or_default());
         let seats: Vec<_> = (0..board.size).map(seat).collect::<Result<_>>()?;
-        let backend = Self { file: Arc::clone(&board.file), gpu, leftovers: Arc::default() };
         Ok(obstacle(&seats).map_or(Ok(backend), Err))
     }
 }
 
-/// `seats` has each rank's GPU, followed by its process.
+/// `seats` has each rank's [`PeerBackend::seat`].
 fn obstacle(seats: &[Vec<u8>]) -> Option<String> {
     let gpu = |rank: usize| seats[rank].get(..size_of::<Uuid>());
     if let Some(rank) = (1..seats.len()).find(|&rank| gpu(rank) != gpu(0)) {

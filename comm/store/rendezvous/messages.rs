@@ -29,8 +29,7 @@ pub(super) struct Hello {
 
 impl Hello {
     pub(super) fn new(seat: &Seat, settings: &[(String, String)], deadline: Deadline) -> Result<Self> {
-        let machine =
-            machine(&seat.host_label).map_err(|cause| Error::io("identify this host in /proc", cause))?;
+        let machine = machine(&seat.host_label)?;
         let process = format!("pid {} on {}", std::process::id(), host_name());
         let (rank, size, settings) = (seat.rank, seat.size, settings.to_vec());
         Ok(Self { rank, size, settings, machine, process, address: None, patience: [deadline.length; 2] })
@@ -39,7 +38,11 @@ impl Hello {
 
 /// The job's memory is passed over a socket that belongs to a network namespace, to the same user,
 /// and ranks watch each other by pid.
-fn machine(label: &str) -> std::io::Result<[u8; 16]> {
+pub(crate) fn machine(label: &str) -> Result<[u8; 16]> {
+    read_machine(label).map_err(|cause| Error::io("identify this host in /proc", cause))
+}
+
+fn read_machine(label: &str) -> std::io::Result<[u8; 16]> {
     let mut digest = Sha256::new().chain_update(std::fs::read("/proc/sys/kernel/random/boot_id")?);
     for kind in ["net", "pid", "user"] {
         digest.update(std::fs::metadata(format!("/proc/thread-self/ns/{kind}"))?.ino().to_le_bytes());

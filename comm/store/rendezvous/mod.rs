@@ -18,6 +18,7 @@ use std::time::Duration;
 
 use gate::{Gate, Key, Rebuff, knock, listen, listen_anywhere};
 use messages::Hello;
+pub(crate) use messages::machine;
 use wire::{Deadline, Wire};
 
 use super::seat::Venue;
