@@ -7,6 +7,7 @@ mod command;
 pub mod dlpack;
 pub mod error;
 pub mod fork;
+mod group;
 pub mod job;
 mod op;
 mod program;
@@ -34,5 +35,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<program::Program>()?;
     module.add_class::<program::Runner>()?;
     module.add_class::<ring::Ring>()?;
+    group::register(module)?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))
 }

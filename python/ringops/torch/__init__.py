@@ -1,5 +1,6 @@
-"""ringops for PyTorch."""
+"""ringops for PyTorch. Importing it makes `torch.distributed.init_process_group("ringops")` work."""
 
+from ._group import register as _register
 from ._partial_fc import PartialFC
 from ._sharded import class_center_sample, margin_cross_entropy, vocab_parallel_cross_entropy
 from ._sparse_sgd import SparseSGD
@@ -11,3 +12,5 @@ __all__ = [
     "margin_cross_entropy",
     "vocab_parallel_cross_entropy",
 ]
+
+_register()

@@ -1,0 +1,89 @@
+"""A ring on one device, and how plans run on it."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+
+import torch
+from torch import Tensor
+
+from .._errors import InvalidError, UnavailableError
+from ._job import Job
+from ._plan import Plan
+from ._work import CpuWork, Finisher, GpuWork, Work, handle_of
+
+_ENDED = Work()
+
+
+class Channel:
+    """Its calls run in the order issued. Its first call waits for all its members."""
+
+    def __init__(
+        self, job: Job, name: str, key: str, members: Sequence[int], device: torch.device, timeout: timedelta
+    ) -> None:
+        if device.type not in ("cpu", "cuda"):
+            raise InvalidError(f"the ringops backend takes tensors on the CPU and on CUDA, not on {device}")
+        if device.type == "cpu" and not job.hub.serves_on_cpu(members):
+            raise UnavailableError(
+                f"{name} spans hosts, so tensors on the CPU need the gloo engine, which this build lacks; "
+                "install Gloo (libgloo-dev on Debian), and ringops with MATURIN_PEP517_ARGS='--features gloo'"
+            )
+        gpu = device.index if device.type == "cuda" else None
+        self.link = job.hub.link(name, key, members, gpu, timeout)
+        self.device = device
+        self.only_receives = False
+        self._job = job
+        self._position, self._size = members.index(job.rank), len(members)
+        self._finisher = Finisher()
+        self._stream = None
+        if gpu is not None:
+            # Programs seldom take streams of this priority, and so seldom get the same one.
+            self._stream = torch.cuda.Stream(gpu, priority=-1)  # type: ignore[no-untyped-call]
+            job.gpus.add(gpu)
+        job.channels.append(self)
+
+    def plan(self) -> Plan:
+        return Plan(self._position, self._size, self.device)
+
+    def run(self, label: str, plan: Plan, outputs: Sequence[Tensor], is_async: bool) -> Work:
+        self._job.enlist()
+        if self._stream is not None:
+            with torch.cuda.device(self.device):
+                return self._queue(label, plan, outputs, self._stream if is_async else None)
+        if is_async:
+            ticket = self.link.start(label, plan.calls, plan.tensors)
+            return CpuWork(outputs, ticket, plan, self._job, self._finisher)
+        self.link.run(label, plan.calls)
+        if plan.steps:
+            plan.finish()
+        return _ENDED
+
+    def _queue(
+        self, label: str, plan: Plan, outputs: Sequence[Tensor], stream: torch.cuda.Stream | None
+    ) -> Work:
+        """Without a stream, the calls go on the current one."""
+        if torch.cuda.is_current_stream_capturing():
+            raise InvalidError(
+                f"a CUDA graph cannot hold {label}, since other ranks would not see its replays"
+            )
+        current = handle_of(torch.cuda.current_stream())
+        if stream is None:
+            self.link.queue(label, plan.calls, current)
+            if plan.steps:
+                plan.finish()
+            return _ENDED
+        for tensor in plan.tensors:
+            tensor.record_stream(stream)
+        self.link.queue(label, plan.calls, handle_of(stream), current)
+        if plan.steps:
+            with torch.cuda.stream(stream):
+                plan.finish()
+        return GpuWork(outputs, self.link.mark(handle_of(stream)), stream)
+
+    def settle(self) -> None:
+        # A receive that nobody has waited for may never be met.
+        if not self.only_receives:
+            self.link.settle()
+
+    def close(self) -> None:
+        self.link.close()
+        self._finisher.close()
