@@ -14,7 +14,7 @@ use super::report::{Message, Reporter};
 use super::{Usage, render};
 use crate::error::ensure;
 use crate::graph::trace::Trace;
-use crate::tensor::file::{stage_tensors, write_target};
+use crate::tensor::file::{probe_output, stage_tensors, write_target};
 use crate::{Executor, Place, Plan, PlanOptions, Program, Result, Runtime, Tensor};
 
 /// A run that has taken this long reports its progress, and then every tenth of that.
@@ -92,6 +92,7 @@ impl Run {
                 path.display()
             );
         }
+        self.output.as_ref().map_or(Ok(()), |path| probe_output(&for_rank(path, rank)))?;
         self.trace.as_ref().map_or(Ok(()), |path| Trace::create_file(&for_rank(path, rank)))
     }
 

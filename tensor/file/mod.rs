@@ -62,6 +62,11 @@ pub(crate) fn stage_tensors<'a>(
     Ok(StagedFile { file, path: path.to_owned() })
 }
 
+/// Fails where [`save_tensors`] would for this path, but leaves no file.
+pub(crate) fn probe_output(path: &Path) -> Result<()> {
+    stage_tensors(path, []).map(drop)
+}
+
 fn stage(path: &Path, tensors: Vec<(&str, TensorView<'_>)>) -> Result<AtomicWriteFile> {
     ensure!(
         !matches!(extension(path).as_str(), "npz" | "npy" | "pdiparams"),

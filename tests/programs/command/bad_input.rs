@@ -3,6 +3,7 @@
 use ringops::DType;
 
 use super::Folder;
+use crate::support::sketch::sketch;
 use crate::support::tensor;
 
 const SUM: &str = "input x float32 [-1,2]; y = c_allreduce_sum x";
@@ -101,6 +102,17 @@ fn an_output_goes_through_a_link_and_never_over_the_program() {
 }
 
 #[test]
+fn an_output_that_cannot_be_written_is_refused_before_the_run() {
+    let folder = folder();
+    // The run itself would fail for lack of its input.
+    for ranks in ["", "--nproc 2"] {
+        let run = format!("run sum.toml --fetch y {ranks} --output");
+        folder.fail(1, &format!("{run} out{{rank}}.npz"), &["out0.npz", "safetensors only"]);
+        folder.fail(1, &format!("{run} absent/{{rank}}"), &["absent/0", "No such file"]);
+    }
+}
+
+#[test]
 fn one_rank_that_fails_keeps_all_from_writing() {
     let folder = folder();
     for (rank, rows) in [3, 3, 6].into_iter().enumerate() {
@@ -111,15 +123,26 @@ fn one_rank_that_fails_keeps_all_from_writing() {
     }
     folder.write_program("swap.toml", "y = alltoall x");
     folder.write_program("local.toml", "y = relu x");
-    (0..2).for_each(|rank| std::fs::create_dir(folder.path(&rank.to_string())).unwrap());
+    // Only rank 2's result has a name that cannot be written.
+    for (rank, name) in ["y", "y", "__metadata__"].into_iter().enumerate() {
+        let program = sketch(&format!("{name} = relu x")).to_toml();
+        folder.write(
+            &format!("named{rank}.toml"),
+            program.replacen('\n', &format!("\nfetch = [{name:?}]\n"), 1),
+        );
+    }
+    (0..4).for_each(|rank| std::fs::create_dir(folder.path(&rank.to_string())).unwrap());
     let cases: [(&str, &[&str]); 4] = [
-        ("sum.toml --nproc 3 --input in{rank}.safetensors", &["count", "rank 2", "6 float32", "12 float32"]),
-        ("swap.toml --nproc 3 --input in.safetensors", &["3 ranks do not divide 4"]),
-        ("local.toml --nproc 4 --input in{rank}.safetensors", &["rank 3", "in3.safetensors"]),
-        ("local.toml --nproc 3 --input in.safetensors", &["rank 2", "2/out.safetensors"]),
+        (
+            "sum.toml --fetch y --nproc 3 --input in{rank}.safetensors",
+            &["count", "rank 2", "6 float32", "12 float32"],
+        ),
+        ("swap.toml --fetch y --nproc 3 --input in.safetensors", &["3 ranks do not divide 4"]),
+        ("local.toml --fetch y --nproc 4 --input in{rank}.safetensors", &["rank 3", "in3.safetensors"]),
+        ("named{rank}.toml --nproc 3 --input in.safetensors", &["rank 2", "2/out.safetensors"]),
     ];
     for (arguments, parts) in cases {
-        folder.fail(1, &format!("run {arguments} --fetch y --output {{rank}}/out.safetensors"), parts);
+        folder.fail(1, &format!("run {arguments} --output {{rank}}/out.safetensors"), parts);
         assert!(!folder.path("0/out.safetensors").exists() && !folder.path("1/out.safetensors").exists());
     }
 }
