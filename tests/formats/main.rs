@@ -72,5 +72,7 @@ fn field(tag: u8, contents: impl AsRef<[u8]>) -> Vec<u8> {
 
 /// A PIR file with these operators, which are joined by commas.
 fn pir(ops: &str) -> String {
-    format!(r#"{{"base_code":{{"magic":"pir"}},"program":{{"regions":[{{"blocks":[{{"ops":[{ops}]}}]}}]}}}}"#)
+    format!(
+        r#"{{"base_code":{{"magic":"pir","version":4}},"program":{{"regions":[{{"blocks":[{{"ops":[{ops}]}}]}}]}}}}"#
+    )
 }

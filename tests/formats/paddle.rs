@@ -151,6 +151,16 @@ fn a_pir_operand_is_folded_only_while_it_is_constant() {
 }
 
 #[test]
+fn a_newer_pir_version_is_refused() {
+    let name = "paddle3/collectives.json";
+    let text = String::from_utf8(fixture_bytes(name)).unwrap();
+    let with_version =
+        |version| load("p.json", text.replace(r#""version":4"#, &format!(r#""version":{version}"#)));
+    assert_eq!(with_version(1).unwrap(), program(name));
+    assert_refused(with_version(5), &["p.json", "PIR version 5 is newer", "up to version 4"]);
+}
+
+#[test]
 fn parameters_take_the_names_of_the_persistable_variables() {
     for name in ["paddle2/inference.pdmodel", "paddle3/inference.json"] {
         let tensors = program(name).load_inputs(fixture(name).with_extension("pdiparams")).unwrap();

@@ -11,6 +11,9 @@ use crate::graph::format::limits;
 use crate::ops::Attr;
 use crate::tensor::{DType, Shape, TensorSpec};
 
+/// The newest `version` that is read, which Paddle 3.3 writes.
+const NEWEST_VERSION: u64 = 4;
+
 /// The operators of a file's main block.
 pub(super) fn read(bytes: &[u8]) -> Result<Vec<Op>> {
     limits::check_items(bytes.iter().filter(|byte| matches!(byte, b',' | b'[' | b'{')).count())?;
@@ -25,7 +28,13 @@ fn main_block<'a, O: Deserialize<'a>>(bytes: &'a [u8]) -> Result<Vec<O>> {
             if cause.is_eof() { "the file is truncated" } else { "not a program saved by Paddle 3" };
         error!(Invalid, "{verdict}: {cause}")
     })?;
-    ensure!(file.base_code.magic == "pir", "its magic is `{}`, not `pir`", file.base_code.magic);
+    let BaseCode { magic, version } = file.base_code;
+    ensure!(magic == "pir", "its magic is `{magic}`, not `pir`");
+    // A new version can move an operator's operands and rename its attributes.
+    ensure!(
+        version <= NEWEST_VERSION,
+        "PIR version {version} is newer than this ringops, which reads up to version {NEWEST_VERSION}"
+    );
     let block = file.program.regions.into_iter().flat_map(|region| region.blocks).next();
     Ok(block.ok_or_else(|| error!(Invalid, "the program has no block"))?.ops)
 }
@@ -39,6 +48,7 @@ struct File<O> {
 #[derive(Deserialize)]
 struct BaseCode {
     magic: String,
+    version: u64,
 }
 
 #[derive(Deserialize)]
