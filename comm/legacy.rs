@@ -36,6 +36,7 @@ impl LegacyTable<'_> {
     }
 
     /// Joins a ring as member `rank`, as `c_comm_init` does. Returns once all members have.
+    /// An id that no rank of this job has made is refused.
     pub fn create_comm(&self, id: &[u8], ring_id: u32, rank: usize, size: usize) -> Result<()> {
         self.create(id, ring_id, &Roster::unlisted(format!("ring {ring_id}"), rank, size))
     }

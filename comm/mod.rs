@@ -15,6 +15,7 @@ mod parallel;
 mod resolver;
 mod ring;
 mod runtime;
+mod seal;
 pub(crate) mod store;
 mod task;
 

@@ -178,7 +178,7 @@ impl RuntimeOptions {
         let flags = self.flags.map_or_else(Flags::from_env, Ok)?;
         let mut settings = vec![("the engine".to_owned(), self.engine_name().to_owned())];
         settings.extend(Flag::all().map(|flag| (flag.name().to_owned(), flags.get(flag).to_string())));
-        let (monitor, store) = join(&self.seat, settings, self.timeout)?;
+        let (monitor, store, seal) = join(&self.seat, settings, self.timeout)?;
         let store = Arc::new(store);
 
         let opened = self
@@ -186,7 +186,7 @@ impl RuntimeOptions {
             .open(self.place)
             .and_then(|calc| Ok((self.backend(&monitor, store.clone(), &calc)?, calc)));
         let (backend, calc) = opened.inspect_err(|cause| monitor.abort(cause))?;
-        Ok(Runtime::assemble(monitor, store, flags, backend, self.devices, calc))
+        Ok(Runtime::assemble(monitor, store, seal, flags, backend, self.devices, calc))
     }
 
     fn engine_name(&self) -> &str {

@@ -222,9 +222,11 @@ impl Runtime {
 
     pub(super) fn unique_id(&self, size: usize) -> Result<Vec<u8>> {
         Communicator::unique_id(&self.monitor, &*self.backend, size, self.flag(Flag::DeterministicReduce))
+            .map(|id| self.seal.close(&id))
     }
 
     pub(super) fn connect(&self, id: &[u8], roster: &Roster<'_>) -> Result<Communicator> {
+        let id = self.seal.open(id)?;
         Communicator::connect(&self.monitor, &*self.backend, self.calc_stream(), id, roster).inspect_err(
             |cause| {
                 // The other members may be waiting for this one, and no ring is left to tell them.

@@ -11,6 +11,7 @@ use super::control::{Monitor, Purpose};
 use super::legacy::LegacyComms;
 use super::manager::{ContextState, Contexts};
 use super::options::Devices;
+use super::seal::Seal;
 use super::store::LocalStore;
 use super::{Backend, CommContextManager, LegacyTable, RuntimeOptions, Store};
 use crate::device::{Allocator, AllocatorKind, DeviceContext, Place, Stream};
@@ -38,6 +39,7 @@ const TEARDOWN: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(20)
 pub struct Runtime {
     pub(crate) monitor: Arc<Monitor>,
     pub(super) backend: Arc<dyn Backend>,
+    pub(super) seal: Seal,
     pub(super) legacy: RefCell<LegacyComms>,
     pub(super) contexts: RefCell<Contexts>,
     pub(super) groups: RefCell<BTreeMap<u32, Arc<ContextState>>>,
@@ -63,6 +65,7 @@ impl Runtime {
     pub(super) fn assemble(
         monitor: Arc<Monitor>,
         store: Arc<LocalStore>,
+        seal: Seal,
         flags: Flags,
         backend: Arc<dyn Backend>,
         devices: Devices,
@@ -73,6 +76,7 @@ impl Runtime {
         Self {
             monitor,
             backend,
+            seal,
             legacy,
             contexts,
             groups,

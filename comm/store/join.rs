@@ -25,6 +25,7 @@ use super::{LocalStore, Seat};
 use crate::comm::control::{
     Board, Identity, JobFile, Monitor, Purpose, RankSet, Relay, Subject, Uplink, interrupt,
 };
+use crate::comm::seal::Seal;
 use crate::device::lock;
 use crate::error::{Error, Result, error};
 
@@ -50,8 +51,14 @@ struct Hello {
 type Answer = Result<u64, String>;
 
 /// Returns once all ranks of the job are there and agree on `settings`.
-pub(crate) fn join(seat: &Seat, settings: Settings, timeout: Duration) -> Result<(Arc<Monitor>, LocalStore)> {
+pub(crate) fn join(
+    seat: &Seat,
+    settings: Settings,
+    timeout: Duration,
+) -> Result<(Arc<Monitor>, LocalStore, Seal)> {
     seat.validate()?;
+    // Votes are joined by OR, so all ranks get rank 0's.
+    let Seal(vote) = if seat.rank == 0 { Seal::random()? } else { Seal(0) };
     let mut all = vec![
         ("the ringops protocol version".to_owned(), PROTOCOL.to_string()),
         ("the rank count".to_owned(), seat.size.to_string()),
@@ -94,10 +101,10 @@ pub(crate) fn join(seat: &Seat, settings: Settings, timeout: Duration) -> Result
             let replica = Box::new(LocalStore::open(board, store_offset)?);
             *lock(&monitor.relay) = Some(Relay::start(board, replica, connections, links, timeout)?);
         }
-        admitted.and_then(|()| monitor.meet(Purpose::Start, 0)).map(|_| store)
+        admitted.and_then(|()| monitor.meet(Purpose::Start, vote)).map(|votes| (store, Seal(votes)))
     });
-    let store = met.inspect_err(|cause| monitor.abort(cause))?;
-    Ok((monitor, store))
+    let (store, seal) = met.inspect_err(|cause| monitor.abort(cause))?;
+    Ok((monitor, store, seal))
 }
 
 fn address(job: &str) -> Result<SocketAddrUnix> {

@@ -3,7 +3,7 @@
 use std::io::Read;
 use std::thread;
 
-use ringops::{DType, ErrorKind, OpDesc, Place};
+use ringops::{DType, ErrorKind, OpDesc, Place, RuntimeOptions, Tensor};
 
 use crate::calls::gathered;
 use crate::families::{assert_all_same, run_all};
@@ -68,6 +68,26 @@ fn the_legacy_table_takes_an_id_that_the_caller_passes_round() {
         assert_eq!(gathered(&runtime.ring(7).unwrap(), rank), [1, 0]);
         assert!(table.release(7) && !table.release(7));
     });
+}
+
+#[test]
+fn an_id_that_is_damaged_or_from_another_job_is_refused() {
+    let start = || RuntimeOptions::local_job(1).unwrap().remove(0).start().unwrap();
+    let (foreign, runtime) = (start().legacy_table().unique_id(1).unwrap(), start());
+    // It lies where the other job's ring would.
+    let zeros = Tensor::zeros_in(&runtime.shared_allocator(), DType::U8, &[1 << 20]).unwrap();
+    let table = runtime.legacy_table();
+    let own = table.unique_id(1).unwrap();
+    let damaged = (0..own.len()).map(|index| {
+        let mut id = own.clone();
+        id[index] ^= 1;
+        id
+    });
+    for id in damaged.chain([foreign]) {
+        assert_mentions(table.create_comm(&id, 7, 0, 1).unwrap_err(), &["no ring's id in this job"]);
+    }
+    table.create_comm(&own, 7, 0, 1).unwrap();
+    assert!(zeros.as_slice::<u8>().unwrap().iter().all(|&byte| byte == 0));
 }
 
 #[test]
