@@ -92,11 +92,12 @@ pub(super) struct Bench {
     /// The rows of a loss's logits
     #[arg(long, value_name = "R", default_value = "512")]
     rows: NonZeroUsize,
-    #[command(flatten)]
-    sampler: sampler::Sizes,
     /// Print one JSON object a line
     #[arg(long)]
     json: bool,
+    // Its heading would take in any later option too.
+    #[command(flatten)]
+    sampler: sampler::Sizes,
 }
 
 fn byte_count(text: &str) -> Result<usize, String> {
