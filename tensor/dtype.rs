@@ -113,17 +113,20 @@ impl FromStr for DType {
 }
 
 /// A Rust type that tensors can hold. Sealed.
-pub trait Element: Copy + Send + Sync + PartialOrd + fmt::Debug + fmt::Display + sealed::Convert {
+pub trait Element: Copy + Send + Sync + PartialOrd + fmt::Debug + fmt::Display + sealed::Sealed {
     /// Its tag at run time.
     const DTYPE: DType;
 }
 
-pub(crate) mod sealed {
-    /// Conversions as by `as`: floats round to nearest; integers saturate, toward zero.
-    pub trait Convert: bytemuck::Pod {
-        fn from_f64(value: f64) -> Self;
-        fn to_f64(self) -> f64;
-    }
+mod sealed {
+    /// Methods here would reach other crates through any `T: Element`, and clash with their own.
+    pub trait Sealed: bytemuck::Pod {}
+}
+
+/// Conversions as by `as`: floats round to nearest; integers saturate, toward zero.
+pub(crate) trait Convert: Element {
+    fn from_f64(value: f64) -> Self;
+    fn to_f64(self) -> f64;
 }
 
 macro_rules! elements {
@@ -132,7 +135,9 @@ macro_rules! elements {
             const DTYPE: DType = DType::$dtype;
         }
 
-        impl sealed::Convert for $type {
+        impl sealed::Sealed for $type {}
+
+        impl Convert for $type {
             #[inline]
             fn from_f64(value: f64) -> Self {
                 $from(value)

@@ -10,8 +10,8 @@ mod shape;
 mod view;
 
 pub(crate) use convert::like_slices;
+pub(crate) use dtype::{Convert, with_element};
 pub use dtype::{DType, Element};
-pub(crate) use dtype::{sealed::Convert, with_element};
 pub(crate) use flat::Flat;
 pub use owned::Tensor;
 pub use shape::{Shape, TensorSpec};

@@ -5,7 +5,7 @@ use half::{bf16, f16};
 
 use crate::error::Result;
 use crate::kernels::matmul::Matrix;
-use crate::tensor::{DType, Element, TensorViewMut};
+use crate::tensor::{Convert, DType, TensorViewMut};
 
 /// `sizes` are the product's rows, the length of its sums, and its columns.
 pub(in crate::kernels) fn matmul(
@@ -56,7 +56,7 @@ impl Product {
     }
 
     /// `T` is f32 or f64.
-    fn compute<T: Element>(&self, left: &[T], right: &[T], output: &mut [T]) {
+    fn compute<T: Convert>(&self, left: &[T], right: &[T], output: &mut [T]) {
         let [rows, depth, columns] = self.sizes;
         let (left, right) = (&left[..rows * depth], &right[..depth * columns]);
         let output = &mut output[..rows * columns];

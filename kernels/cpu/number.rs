@@ -5,7 +5,7 @@ use std::num::Wrapping;
 use half::{bf16, f16};
 
 use super::simd::Arithmetic;
-use crate::tensor::Element;
+use crate::tensor::Convert;
 
 /// A type to compute in.
 pub(super) trait Wide: Arithmetic + Default + PartialOrd {
@@ -35,7 +35,7 @@ wide! {
     Wrapping<i64>: |value| Wrapping(value as i64), |value: Self| value.0 as f64;
 }
 
-pub(super) trait Number: Element {
+pub(super) trait Number: Convert {
     type Wide: Wide;
 
     fn widen(self) -> Self::Wide;

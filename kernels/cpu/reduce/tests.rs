@@ -4,10 +4,10 @@ use proptest::prelude::*;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 
 use super::{Level, Reduction, select_at};
-use crate::tensor::{Element, with_element};
+use crate::tensor::{Convert, with_element};
 
 /// One element's reduction, written as plainly as possible.
-trait Reference: Element {
+trait Reference: Convert {
     fn reduce(column: &[Self], reduction: Reduction) -> Self;
     fn special() -> Vec<Self>;
 }

@@ -18,7 +18,7 @@ pub(crate) use self::exp::{add_exp, exp, exp_times};
 pub(crate) use self::twice::Twice;
 #[cfg(target_arch = "x86_64")]
 pub(crate) use self::x86::{Avx2, Avx512};
-use crate::tensor::Element;
+use crate::tensor::Convert;
 
 /// An instruction set and its vectors.
 pub(crate) trait Isa {
@@ -129,7 +129,7 @@ pub(crate) trait Holds<T>: Lanes {
 }
 
 /// An element type of floats.
-pub(crate) trait Float: Element {
+pub(crate) trait Float: Convert {
     /// The type that arithmetic on it is done in.
     type Wide: Real;
     type Lanes<I: Isa>: Holds<Self> + Lanes<Real = Self::Wide>;
