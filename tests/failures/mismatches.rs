@@ -306,6 +306,6 @@ fn the_output_of_a_failed_call_is_not_passed_on_through_another_ring() {
             values(4)
         };
         let outcome = other.all_reduce(passed_on, Reduction::Sum).and_then(ringops::Task::wait);
-        assert!(outcome.err().expect("no result").to_string().contains("count"));
+        assert!(outcome.expect_err("no result").to_string().contains("count"));
     });
 }
