@@ -60,6 +60,12 @@ impl Aborter {
     }
 }
 
+/// Fails if a rank has died or failed, or all others have left. `what` completes "rank 0 waits ...".
+pub fn check_peers(runtime: &Runtime, what: &str) -> Result<()> {
+    let monitor = &runtime.monitor;
+    monitor.find_lost_rank(&|| what.to_owned(), &|| monitor.board.others(), false)
+}
+
 /// Makes the calc stream's later work wait for what is queued on `stream`. The host does not wait.
 ///
 /// # Safety

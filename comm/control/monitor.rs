@@ -250,7 +250,7 @@ impl Monitor {
         if waited > timeout { Err(self.timed_out(timeout, lacks(), &what(), &[])) } else { Ok(()) }
     }
 
-    fn find_lost_rank(
+    pub(crate) fn find_lost_rank(
         &self,
         what: &dyn Fn() -> String,
         lacks: &dyn Fn() -> RankSet,

@@ -2,6 +2,7 @@
 
 import os
 import time
+import weakref
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -54,15 +55,20 @@ class TCPStore:
         self._variables |= {"RANK": str(rank), "WORLD_SIZE": str(world_size), "RINGOPS_MASTER": master}
         self._timeout = timeout
         self._keeper = Job("cpu", None, timeout, self._variables)
+        # Otherwise, a rank that ends with the store still referenced would count as dead.
+        weakref.finalize(self, self._keeper.close)
 
     def set(self, key: str, value: bytes | str) -> None:
         """Sets a key, replacing any value that it had. Text is stored as UTF-8."""
         self._keeper.store_set(f"user/{key}", value.encode() if isinstance(value, str) else value)
 
     def get(self, key: str) -> bytes:
-        """Waits until a key is set, and returns its value."""
-        deadline = time.monotonic() + self._timeout
-        while (value := self._keeper.store_get(f"user/{key}", _LOOK_SECONDS)) is None:
+        """Waits until a key is set, and returns its value.
+
+        The wait ends in a `PeerLostError` if any rank dies, or all others leave.
+        """
+        deadline, what = time.monotonic() + self._timeout, f"for the key {key!r}"
+        while (value := self._keeper.store_get(f"user/{key}", what, _LOOK_SECONDS)) is None:
             if time.monotonic() > deadline:
                 raise TimeoutError(f"timed out after {self._timeout}s: no rank has set the key {key!r}")
         return value

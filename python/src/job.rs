@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
-use ringops::internal::Launched;
+use ringops::internal::{Launched, check_peers};
 use ringops::{
     Executor, Flag, Flags, ParallelContext, ParallelStrategy, Place, PrefixStore, Result, Runtime,
     RuntimeOptions,
@@ -223,13 +223,22 @@ impl Job {
         self.0.rank.run(py, |runtime| runtime.store().set(key, value))
     }
 
+    /// Fails if the key is absent and its writer may be lost. `what` completes "rank 0 waits ...".
     fn store_get<'py>(
         &self,
         py: Python<'py>,
         key: &str,
+        what: &str,
         patience: f64,
     ) -> Outcome<Option<Bound<'py, PyBytes>>> {
-        let value = self.0.rank.run(py, |runtime| runtime.store().get(key, duration(patience)?))?;
+        let value = self.0.rank.run(py, |runtime| {
+            // First, since a rank may set the key and then go.
+            let peers = check_peers(runtime, what);
+            runtime
+                .store()
+                .get(key, duration(patience)?)?
+                .map_or(peers.map(|()| None), |value| Ok(Some(value)))
+        })?;
         Ok(value.map(|value| PyBytes::new(py, &value)))
     }
 }

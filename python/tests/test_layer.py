@@ -1,6 +1,9 @@
 """The communication layer: flags, rings, the store, the context manager and ParallelContext."""
 
 import os
+import signal
+import threading
+import time
 
 import numpy as np
 import pytest
@@ -99,6 +102,34 @@ def contexts(unified):
 
 def test_contexts_through_a_store(launch, unified):
     launch(contexts, 3, unified)
+
+
+def lose_a_writer(is_killed):
+    """Rank 2 goes first. Only its death ends the others' waits."""
+    store, rank, _ = make_store()
+    if rank == 2:
+        store.wait("ready 0")
+        store.wait("ready 1")
+        store.set("last words", "bye")
+        # This thread's frame is never freed, and the store with it.
+        threading.Thread(target=lambda _: time.sleep(1000), args=[store], daemon=True).start()
+        return os.kill(os.getpid(), signal.SIGKILL) if is_killed else None
+    store.set(f"ready {rank}", "")
+    if is_killed or rank == 0:
+        assert is_killed or store.get("late") == b"1"
+        reason = "rank 2 died" if is_killed else "left the job"
+        with raises(ringops.PeerLostError, f"{reason} while rank {rank} waits for the key 'absent'"):
+            store.get("absent")
+    else:
+        store.wait("last words")
+        time.sleep(0.5)
+        store.set("late", "1")
+    assert store.get("last words") == b"bye"
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_a_wait_for_a_key_notices_lost_ranks(launch, is_killed):
+    launch(lose_a_writer, 3, is_killed, statuses=[0, 0, -signal.SIGKILL if is_killed else 0])
 
 
 def test_a_store_refuses_and_times_out():
