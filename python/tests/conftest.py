@@ -34,6 +34,12 @@ def free_port():
         return listener.getsockname()[1]
 
 
+def let_nccl_share_the_gpu():
+    """NCCL lets ranks share a GPU only if it takes them for different hosts."""
+    os.environ |= {"NCCL_HOSTID": os.environ["RANK"], "NCCL_SOCKET_IFNAME": "lo"}
+    os.environ |= {"NCCL_IB_DISABLE": "1", "NCCL_RAS_ENABLE": "0"}
+
+
 def run_job(commands, function, nproc, arguments, statuses, timeout):
     """Runs (command, variables) pairs, and returns each rank's result, or None if it left none."""
     with tempfile.TemporaryDirectory() as folder:

@@ -14,10 +14,12 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from conftest import let_nccl_share_the_gpu
 from sharded import checkpoints, functions, head
 from sharded.rig import Rig
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "partial_fc_digits.py"
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
 def named(prefix):
@@ -41,13 +43,8 @@ def test_without_a_group(name, device, tmp_path):
 def failures(backend, device, folder):
     """Most checks run on all ranks but the first, so that ranks in the group differ from those in the job."""
     device, size = torch.device(device), int(os.environ["WORLD_SIZE"])
-    # NCCL lets ranks share a GPU only if it takes them for different hosts.
-    os.environ |= {
-        "NCCL_HOSTID": f"host{os.environ['RANK']}",
-        "NCCL_SOCKET_IFNAME": "lo",
-        "NCCL_IB_DISABLE": "1",
-    }
-    os.environ |= {"NCCL_RAS_ENABLE": "0", "GLOO_SOCKET_IFNAME": "lo"}
+    if backend == "nccl":
+        let_nccl_share_the_gpu()
     dist.init_process_group(backend, timeout=timedelta(seconds=120))
     members = range(min(1, size - 1), size)
     world, group = Rig(device, folder), dist.new_group(list(members))
@@ -71,18 +68,20 @@ def failures(backend, device, folder):
 @pytest.mark.parametrize(
     ("backend", "device", "ranks"),
     [
+        ("ringops", "cpu", 4),
         ("gloo", "cpu", 4),
         on_gpu("nccl", "cuda:0", 1),
         on_gpu("nccl", "cuda:0", 4),
+        on_gpu("ringops", "cuda:0", 4),
         on_gpu("gloo", "cuda:0", 4),
     ],
 )
 def test_on_a_backend(backend, device, ranks, launch, tmp_path):
-    assert launch(failures, ranks, backend, device, tmp_path) == [[]] * ranks
+    assert launch(failures, ranks, backend, device, tmp_path, env=LOOPBACK) == [[]] * ranks
 
 
 def example_output():
-    sys.argv[1:] = ["--backend=gloo"]
+    del sys.argv[1:]
     with redirect_stdout(StringIO()) as output:
         runpy.run_path(str(EXAMPLE), run_name="__main__")
     return output.getvalue()

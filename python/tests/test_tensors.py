@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from conftest import let_nccl_share_the_gpu
 from tensor_checks import check_library, raises, total, values
 
 import ringops
@@ -144,9 +145,7 @@ class Forwarding(Legacy):
 
 def on_one_gpu(check, engine, *arguments):
     if engine == "nccl":
-        # NCCL lets ranks share a GPU only if it takes them for different hosts.
-        os.environ |= {"NCCL_HOSTID": os.environ["RANK"], "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
-        os.environ["NCCL_RAS_ENABLE"] = "0"
+        let_nccl_share_the_gpu()
     check(*arguments, engine)
 
 
