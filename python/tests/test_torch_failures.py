@@ -9,6 +9,7 @@ import threading
 import time
 from contextlib import contextmanager
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -259,6 +260,23 @@ def test_a_restarted_job_meets_again_and_exits_without_destroy():
         check=False,
     )
     assert (done.returncode, re.findall("total .*", done.stdout)) == (0, ["total 6"] * 2), done.stderr
+
+
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="older torch reads no entry points")
+def test_an_installed_package_needs_no_import(tmp_path):
+    project = Path(__file__).parents[2].joinpath("pyproject.toml").read_text()
+    group, target = re.search(r'entry-points\."(.*)"]\nringops = "(.*)"', project).groups()
+    (installed := tmp_path / "ringops-0.dist-info").mkdir()
+    (installed / "METADATA").write_text("Name: ringops\nVersion: 0\n")
+    (installed / "entry_points.txt").write_text(f"[{group}]\nringops = {target}\n")
+    script = "import torch.distributed as dist\n"
+    script += "dist.init_process_group('ringops', store=dist.HashStore(), rank=0, world_size=1)\n"
+    script += "print(type(dist.group.WORLD).__module__)"
+    variables = os.environ | {"PYTHONPATH": PACKAGE_HOME}
+    printed = subprocess.check_output(
+        [sys.executable, "-c", script], cwd=tmp_path, env=variables, timeout=240
+    )
+    assert printed == b"ringops.torch._group\n"
 
 
 def two_hosts(device):

@@ -218,6 +218,26 @@ def check_coalesced(rig):
     same(tensors, [rig.size * rig.values(shape) for shape in shapes])
 
 
+def check_the_short_forms_of_a_groups_methods(rig):
+    world, every = dist.group.WORLD, rig.of_all((rig.size,))
+    world.allreduce(scalar := rig.tensor(())).wait()
+    same(scalar, rig.of_all(()).sum(0))
+    world.allreduce([data := rig.tensor((rig.size,))], op=ReduceOp.MAX).wait()
+    same(data, every.amax(0))
+    world.broadcast(data := rig.tensor((rig.size,)), 1).wait()
+    same(data, every[1])
+    world.allgather(rows := [torch.empty_like(data) for _ in every], rig.tensor((rig.size,))).wait()
+    same(rows, list(every))
+    world.reduce_scatter(scalar, list(rig.tensor((rig.size,)))).wait()
+    same(scalar, every.sum(0)[rig.rank])
+    world.scatter(data, rows if rig.rank == 1 else [], 1).wait()
+    same(data, every[rig.rank])
+    world.gather(rows if rig.rank == 1 else [], data * 2, 1).wait()
+    same(rows, list(every * (2 if rig.rank == 1 else 1)))
+    world.reduce(data, 0).wait()
+    same(data, every[rig.rank] if rig.rank else every.sum(0))
+
+
 def check_objects(rig):
     def of(rank):
         return {"rank": rank, "text": "x" * 100 * rank}

@@ -92,12 +92,13 @@ def same(actual, expected, context=""):
 def run_checks(checks, device):
     """Returns each check's traceback, or None. A failure is followed by a new job."""
     store, rank, size = next(dist.rendezvous("env://"))
+    options = {"rank": rank, "world_size": size, "timeout": TIMEOUT}
+    if device != "cpu" and size == 3:
+        options["device_id"] = torch.device(device)
     outcomes, rig = {}, None
     for name, check in checks.items():
         if rig is None:
-            dist.init_process_group(
-                "ringops", store=dist.PrefixStore(name, store), rank=rank, world_size=size, timeout=TIMEOUT
-            )
+            dist.init_process_group("ringops", store=dist.PrefixStore(name, store), **options)
             rig = Rig(device, dist.new_group(backend="gloo", timeout=TIMEOUT))
         outcomes[name] = attempt(check, rig)
         if outcomes[name]:

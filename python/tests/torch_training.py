@@ -10,6 +10,7 @@ from torch.distributed import checkpoint
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
@@ -126,6 +127,27 @@ def check_tensor_parallelism(rig):
     rows = distribute_tensor(rig.tensor((7, 5)), mesh, [Shard(0)])
     columns = rows.redistribute(mesh, [Shard(1)])
     same(columns.redistribute(mesh, [Replicate()]).to_local().cpu(), rig.values((7, 5), rank=0))
+
+
+def check_a_pipeline(rig):
+    torch.manual_seed(0)
+    plain = nn.Sequential(*(nn.Linear(5, 5) for _ in range(rig.size))).to(rig.device)
+    data, target = torch.randn(2, 8, 5).to(rig.device)
+    layer, group = copy.deepcopy(plain[rig.rank]), dist.new_group()
+    stage = PipelineStage(layer, rig.rank, rig.size, rig.device, group=group)
+    schedule = Schedule1F1B(stage, 4, loss_fn=nn.functional.mse_loss)
+    schedule.step(*[data] * (rig.rank == 0), target=None if rig.next else target)
+    nn.functional.mse_loss(plain(data), target).backward()
+    close(layer.weight.grad, plain[rig.rank].weight.grad)
+
+
+def check_a_compiled_collective(rig):
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def doubled_sum(data):
+        dist.all_reduce(data)
+        return data * 2
+
+    same(doubled_sum(rig.tensor((5,))), rig.of_all((5,)).sum(0) * 2)
 
 
 def check_a_checkpoint_is_saved_in_the_background(rig):

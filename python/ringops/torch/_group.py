@@ -3,6 +3,7 @@
 # torch's stubs describe these methods as their callers see them, with overloads.
 # mypy: disable-error-code="override, assignment"
 
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -51,6 +52,18 @@ def _only(tensors: Sequence[Any]) -> Any:
     return tensors[0]
 
 
+def _with_short_forms(method: Callable[..., Work]) -> Callable[..., Any]:
+    """Hands calls such as `group.broadcast(tensor, 0)` to torch, which makes their options and calls back."""
+    inherited = getattr(dist.ProcessGroup, method.__name__)
+
+    @functools.wraps(method)
+    def dispatch(*arguments: Any, **named: Any) -> Any:
+        has_options = hasattr(named.get("opts", arguments[-1]), "asyncOp")
+        return (method if has_options else inherited)(*arguments, **named)
+
+    return dispatch
+
+
 def _batch_frame() -> FrameType | None:
     """The call of batch_isend_irecv that this thread is in. Older torch tells a Python group of none."""
     frame: FrameType | None = sys._getframe(1)
@@ -90,7 +103,8 @@ class Group(dist.ProcessGroup):
             self._joint.parts.append(work)
         return work
 
-    def allreduce(self, tensors: Tensors, opts: Any = _DEFAULTS) -> Work:
+    @_with_short_forms
+    def allreduce(self, tensors: Tensors, opts: Any) -> Work:
         first = tensors[0]
         if first.is_sparse:
             return self._allreduce_sparse(_only(tensors), opts.reduceOp)
@@ -101,7 +115,8 @@ class Group(dist.ProcessGroup):
             work.ends_with_backward = True
         return work
 
-    allreduce_coalesced = allreduce
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = _DEFAULTS) -> Any:
+        return self.allreduce(tensors, opts)
 
     def _allreduce_sparse(self, tensor: Tensor, op: Any) -> Work:
         """Its size must be known first, so it ends before it returns."""
@@ -113,17 +128,19 @@ class Group(dist.ProcessGroup):
         rows, joined = counts.tolist(), []
         for part in own.indices().t(), own.values():
             joined.append(part.new_empty(sum(rows), *part.shape[1:]))
-            self.allgather([joined[-1].split_with_sizes(rows)], [part]).wait()
+            self.allgather([joined[-1].split_with_sizes(rows)], [part], _DEFAULTS).wait()
         total = torch.sparse_coo_tensor(joined[0].t(), joined[1], own.shape, check_invariants=True)
         with torch.no_grad():
             tensor.copy_(total.coalesce())
         return Work([tensor])
 
-    def reduce(self, tensors: Tensors, opts: Any = _DEFAULTS) -> Work:
+    @_with_short_forms
+    def reduce(self, tensors: Tensors, opts: Any) -> Work:
         tensor, op, root = _only(tensors), opts.reduceOp, opts.rootRank
         return self._issue("dist.reduce", opts, tensor, tensors, _reductions.reduce, tensor, tensor, op, root)
 
-    def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = _DEFAULTS) -> Work:
+    @_with_short_forms
+    def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> Work:
         output, build = _only(outputs), _reductions.reduce_scatter_list
         return self._issue(
             "dist.reduce_scatter", opts, output, outputs, build, output, _only(inputs), opts.reduceOp
@@ -140,17 +157,19 @@ class Group(dist.ProcessGroup):
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = _DEFAULTS) -> Work:
         return self.reduce_scatter_single_coalesced([output], [input], opts)
 
-    def broadcast(self, tensors: Tensors, opts: Any = _DEFAULTS) -> Work:
+    @_with_short_forms
+    def broadcast(self, tensors: Tensors, opts: Any) -> Work:
         tensor = _only(tensors)
         return self._issue("dist.broadcast", opts, tensor, tensors, _moves.broadcast, tensor, opts.rootRank)
 
-    def allgather(self, lists: Sequence[Tensors], inputs: Tensors, opts: Any = _DEFAULTS) -> Work:
+    @_with_short_forms
+    def allgather(self, lists: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work:
         outputs = [output for outputs in lists for output in outputs]
         return self._issue(
             "dist.all_gather", opts, inputs[0], outputs, _moves.all_gather_lists, lists, inputs
         )
 
-    def allgather_coalesced(self, by_rank: Sequence[Tensors], inputs: Tensors, opts: Any = _DEFAULTS) -> Work:
+    def allgather_coalesced(self, by_rank: Sequence[Tensors], inputs: Tensors, opts: Any = _DEFAULTS) -> Any:
         return self.allgather(list(zip(*by_rank, strict=True)), inputs, opts)
 
     def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = _DEFAULTS) -> Work:
@@ -159,7 +178,8 @@ class Group(dist.ProcessGroup):
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = _DEFAULTS) -> Work:
         return self.all_gather_single_coalesced([output], [input], opts)
 
-    def gather(self, lists: Sequence[Tensors], inputs: Tensors, opts: Any = _DEFAULTS) -> Work:
+    @_with_short_forms
+    def gather(self, lists: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work:
         outputs, input = lists[0] if lists else [], _only(inputs)
         return self._issue("dist.gather", opts, input, outputs, _moves.gather, outputs, input, opts.rootRank)
 
@@ -168,7 +188,8 @@ class Group(dist.ProcessGroup):
             "dist.gather", opts, input, [output], _moves.gather_single, output, input, opts.rootRank
         )
 
-    def scatter(self, outputs: Tensors, lists: Sequence[Tensors], opts: Any = _DEFAULTS) -> Work:
+    @_with_short_forms
+    def scatter(self, outputs: Tensors, lists: Sequence[Tensors], opts: Any) -> Work:
         output, inputs = _only(outputs), lists[0] if lists else []
         return self._issue(
             "dist.scatter", opts, output, outputs, _moves.scatter, output, inputs, opts.rootRank
@@ -198,15 +219,18 @@ class Group(dist.ProcessGroup):
     def barrier(self, opts: Any = _DEFAULTS) -> Work:
         self._routes.job.enlist()
         self._routes.settle_gpus()
-        channel = self._routes.collectives(
-            CPU if self._has_cpu else torch.device(torch.cuda.current_device())
-        )
+        channel = self._routes.collectives(CPU if self._has_cpu else self._gpu_for_barrier(opts))
         plan, has_limit = channel.plan(), opts.timeout > timedelta(0)
         plan.barrier()
         work = channel.run("dist.barrier", plan, [], opts.asyncOp or has_limit)
         if has_limit and not opts.asyncOp:
             work.wait(opts.timeout)
         return work
+
+    def _gpu_for_barrier(self, opts: Any) -> torch.device:
+        """The one that the caller names, or else the only one that this rank uses, or else the current one."""
+        gpus = getattr(opts, "device_ids", None) or list(self._routes.job.gpus)
+        return torch.device("cuda", gpus[0] if len(gpus) == 1 else torch.cuda.current_device())
 
     def monitored_barrier(self, timeout: timedelta, wait_all_ranks: bool = False) -> None:
         self.barrier(SimpleNamespace(asyncOp=False, timeout=timeout))
