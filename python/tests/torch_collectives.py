@@ -61,7 +61,9 @@ def check_reductions_that_gloo_lacks(rig):
         data, block = rig.tensor((rig.size, 5), dtype, "sliced"), rig.tensor((5,), dtype)
         reduce_scatter_single(block, data, op)
         dist.all_reduce(data, op, async_op=True).wait()
-        same(block, data[rig.rank], f"{op} of {dtype}")
+        # NCCL rounds an average in an order that depends on the call.
+        compare = torch.testing.assert_close if op is ReduceOp.AVG else same
+        compare(block, data[rig.rank])
         return data
 
     every = rig.of_all((rig.size, 5))
@@ -230,6 +232,8 @@ def check_the_short_forms_of_a_groups_methods(rig):
     same(rows, list(every))
     world.reduce_scatter(scalar, list(rig.tensor((rig.size,)))).wait()
     same(scalar, every.sum(0)[rig.rank])
+    if torch.__version__ < "2.16":
+        return  # It may not call a Python group back for the others.
     world.scatter(data, rows if rig.rank == 1 else [], 1).wait()
     same(data, every[rig.rank])
     world.gather(rows if rig.rank == 1 else [], data * 2, 1).wait()
