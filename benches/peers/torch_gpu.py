@@ -64,7 +64,7 @@ def time_ringops(binary: str, subject: str, **options: object) -> dict[str, floa
 def partial_fc(labels: Tensor, classes: int, samples: int) -> tuple[Tensor, Tensor]:
     """Every class draws a score, the batch's own classes outscore all, and the best are kept."""
     scores = torch.rand(classes, device=labels.device)
-    scores[labels.unique()] = torch.inf
+    scores[torch.unique(labels)] = torch.inf
     kept, _ = torch.sort(torch.topk(scores, samples).indices)
     return kept, torch.searchsorted(kept, labels)
 
