@@ -32,7 +32,7 @@ pub(super) fn streams_output(bytes: usize) -> bool {
     bytes >= STREAMED_BYTES
 }
 
-/// A staged broadcast moves half the data of the other calls, so the caches keep up for longer.
+/// A broadcast moves half the data of the other calls, so the caches keep up for longer.
 #[inline]
 pub(super) fn streams_broadcast(bytes: usize) -> bool {
     streams_output(bytes / 4)

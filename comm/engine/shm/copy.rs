@@ -86,10 +86,10 @@ pub(super) fn finish_deliveries(streams: bool) {
 #[cfg(target_arch = "x86_64")]
 mod arch {
     use std::arch::asm;
-    use std::arch::x86_64::{__m128i, _mm_sfence, _mm_stream_si128};
+    use std::arch::x86_64::{__m256i, _mm_sfence, _mm256_stream_si256};
     use std::ptr;
 
-    type Line = [__m128i; 4];
+    type Line = [__m256i; 2];
 
     /// `rep movsb` takes whole lines without reading them, but crawls if the sides are misaligned.
     pub(super) unsafe fn fill_lines(from: *const u8, to: *mut u8, bytes: usize) {
@@ -105,6 +105,14 @@ mod arch {
     }
 
     pub(super) unsafe fn stream(from: *const u8, to: *mut u8, bytes: usize) {
+        let copy = if is_x86_feature_detected!("avx") { stream_lines } else { ptr::copy_nonoverlapping };
+        // SAFETY: the caller's, and the processor has the instructions.
+        unsafe { copy(from, to, bytes) }
+    }
+
+    /// Stores of 32 bytes keep more lines in flight than narrower ones. Wider ones gain nothing.
+    #[target_feature(enable = "avx")]
+    unsafe fn stream_lines(from: *const u8, to: *mut u8, bytes: usize) {
         let head = to.align_offset(size_of::<Line>()).min(bytes);
         let end = bytes - (bytes - head) % size_of::<Line>();
         // SAFETY: the three parts make up the caller's range, and the middle one is aligned.
@@ -113,7 +121,7 @@ mod arch {
             for offset in (head..end).step_by(size_of::<Line>()) {
                 let line = from.add(offset).cast::<Line>().read_unaligned();
                 for (index, part) in line.into_iter().enumerate() {
-                    _mm_stream_si128(to.add(offset).cast::<__m128i>().add(index), part);
+                    _mm256_stream_si256(to.add(offset).cast::<__m256i>().add(index), part);
                 }
             }
             ptr::copy_nonoverlapping(from.add(end), to.add(end), bytes - end);

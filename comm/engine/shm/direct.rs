@@ -3,7 +3,7 @@
 //! Safety, throughout: the buffers hold what [`Buffers`] says, on every rank, since the digests
 //! agree. Inputs change only in a rank's own share, which no other rank reads or writes.
 
-use super::choice::streams_output;
+use super::choice::{streams_broadcast, streams_output};
 use super::copy::{deliver, finish_deliveries, start_delivery};
 use super::layout::{LINE, Layout};
 use super::loans::{self, Lent};
@@ -49,7 +49,7 @@ impl Direct<'_> {
     }
 
     pub(super) fn broadcast(self, buffers: &Buffers, root: usize) -> Result<()> {
-        let (share, streams) = (self.share(buffers.bytes()), streams_output(buffers.bytes()));
+        let (share, streams) = (self.share(buffers.bytes()), streams_broadcast(buffers.bytes()));
         for index in 0..share.bytes.div_ceil(SPREAD_BYTES) {
             let piece = Piece::nth(index, SPREAD_BYTES, share.bytes);
             let part = |address| piece.of(share.of(address) as u64);
