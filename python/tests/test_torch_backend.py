@@ -26,6 +26,8 @@ def marked(jobs):
 @pytest.mark.parametrize("name", CHECKS)
 @pytest.mark.parametrize("job", marked(JOBS))
 def test_check(torchrun, job, name):
+    if name == "a_pipeline" and torch.__version__ < "2.11":
+        pytest.skip("older torch starts a pipeline by sending an int64 to a receive of a float32")
     size, device, env = JOBS[job]
     if job not in outcomes:
         outcomes[job] = [dict.fromkeys(CHECKS, "the job did not end well")]
