@@ -1,6 +1,6 @@
 //! What a runtime is started with.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -156,8 +156,13 @@ impl RuntimeOptions {
     }
 
     /// Adds the devices that [`Place::Custom`] names as `name`. `open` gets the index.
+    ///
+    /// # Safety
+    /// Tensors can pass between runtimes, so all devices that this process opens for one name and
+    /// index must take each other's addresses.
     #[must_use]
-    pub fn register_device(
+    #[expect(unsafe_code, reason = "it only states a contract")]
+    pub unsafe fn register_device(
         mut self,
         name: &'static str,
         open: impl Fn(u32) -> Result<Arc<dyn Device>> + Send + Sync + 'static,

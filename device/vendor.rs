@@ -9,8 +9,7 @@ use crate::error::Result;
 ///
 /// # Safety
 /// Safe code reads and writes tensors through it, so it keeps the promises that its methods make,
-/// and so do its streams and events. Allocations do not overlap, and are aligned to 64 bytes. All
-/// devices that are opened for one [`Place`](crate::Place) take each other's addresses.
+/// and so do its streams and events. Allocations do not overlap, and are aligned to 64 bytes.
 pub unsafe trait Device: Any + Send + Sync {
     /// The stream that compute runs on; the same one on every call.
     fn calc_stream(&self) -> Arc<dyn DeviceStream>;
