@@ -25,7 +25,11 @@ use crate::Program;
 
 /// Runs and checks static ML graphs across ranks, with PaddlePaddle's collective operators.
 #[derive(Parser)]
-#[command(name = "ringops", version, after_help = "In any path, {rank} becomes the rank.")]
+#[command(
+    name = "ringops",
+    version,
+    after_help = "In any path of `run` and `check`, {rank} becomes the rank."
+)]
 struct Arguments {
     #[command(subcommand)]
     command: Command,

@@ -202,8 +202,14 @@ pub(super) fn names_a_ring(desc: &OpDesc) -> bool {
 fn may_be_opaque(desc: &OpDesc, registry: &Registry) -> bool {
     match registry.get(&desc.name) {
         Some(def) => desc.from_paddle && def.attrs.iter().all(|attr| attr.name != "ring_id"),
-        None => !desc.name.starts_with("c_") && (desc.from_paddle || !names_a_ring(desc)),
+        None => !desc.name.starts_with("c_") && (desc.from_paddle || !seems_to_communicate(desc)),
     }
+}
+
+fn seems_to_communicate(desc: &OpDesc) -> bool {
+    const COLLECTIVES: [&str; 5] = ["allreduce", "allgather", "alltoall", "reducescatter", "barrier"];
+    let letters = desc.name.to_lowercase().replace(['_', '-', ' '], "");
+    names_a_ring(desc) || COLLECTIVES.iter().any(|name| letters.contains(name))
 }
 
 impl Program {

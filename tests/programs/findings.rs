@@ -276,6 +276,8 @@ fn opaque_operators_have_their_declared_shapes() {
     // One that seems to communicate is a misspelling.
     assert_mentions(check(&["y = c_alreduce_sum x"]).unwrap_err(), &["did you mean `c_allreduce_sum`?"]);
     assert_mentions(check(&["y = al_reduce x ring_id=0"]).unwrap_err(), &["did you mean `all_reduce`?"]);
+    assert_mentions(check(&["y = allreduce_sum x"]).unwrap_err(), &["did you mean `c_allreduce_sum`?"]);
+    assert_mentions(check(&["y = AllGather x"]).unwrap_err(), &["`AllGather`"]);
 }
 
 #[test]
