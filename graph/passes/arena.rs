@@ -15,7 +15,11 @@ const GAINS: RangeInclusive<usize> = 2 * Arena::WORTHWHILE..=64 << 20;
 pub(in crate::graph) fn lenders(lowered: &Lowered, survey: &Survey, runtime: &Runtime) -> Vec<(usize, bool)> {
     let gains = |&index: &usize| {
         let (step, facts) = (&lowered.steps[index], &survey.steps[index]);
-        step.is_plain_collective(facts) && step.has_peers(runtime) && GAINS.contains(&facts.bytes)
+        // A dynamic size is a guess, which is high for a tensor with long rows.
+        let is_dynamic = facts.calls.iter().any(|call| call.count.is_none());
+        step.is_plain_collective(facts)
+            && step.has_peers(runtime)
+            && (is_dynamic || GAINS.contains(&facts.bytes))
     };
     let pushes = |index: usize| {
         matches!(
