@@ -17,6 +17,9 @@ def operators():
     rank = ringops.world().rank
     filled = Op("fill_constant", shape=(2, np.int64(3)), value=np.float32(1.5), dtype="float64")()["Out"]
     np.testing.assert_array_equal(np.from_dlpack(filled), np.full((2, 3), 1.5), strict=True)
+    np.testing.assert_array_equal(np.asarray(filled, "float32"), np.full((2, 3), 1.5, "float32"), strict=True)
+    assert np.shares_memory(np.asarray(filled), np.from_dlpack(filled))
+    assert not np.shares_memory(np.array(filled), np.from_dlpack(filled))
 
     # Only running tells how many classes are sampled, so the buffer is larger than the result.
     labels, buffer = np.array([3, 12, 17, 3, 11, 14]), np.full(10, -1)

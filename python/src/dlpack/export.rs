@@ -7,7 +7,7 @@ use std::sync::Arc;
 use pyo3::exceptions::PyBufferError;
 use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::types::{PyCapsule, PyTuple};
+use pyo3::types::{IntoPyDict, PyCapsule, PyTuple};
 use ringops::{Place, Result, Stream, TensorView};
 
 use super::abi::{self, DataType, Device, LEGACY_CAPSULE, MAJOR_VERSION, Managed, Versioned};
@@ -136,6 +136,19 @@ impl Tensor {
     fn __dlpack_device__(&self) -> (i32, i32) {
         let place = self.view.place();
         (if place == Place::Cpu { Device::CPU } else { Device::CUDA }, place.index() as i32)
+    }
+
+    /// Lets numpy's functions take a tensor that is on the CPU.
+    #[pyo3(signature = (dtype = None, copy = None))]
+    fn __array__<'py>(
+        this: &Bound<'py, Self>,
+        dtype: Option<Bound<'py, PyAny>>,
+        copy: Option<bool>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let numpy = this.py().import("numpy")?;
+        let options = copy.map(|copy| [("copy", copy)].into_py_dict(this.py())).transpose()?;
+        let convert = if copy.is_some() { "array" } else { "asarray" };
+        numpy.call_method(convert, (numpy.call_method1("from_dlpack", (this,))?, dtype), options.as_ref())
     }
 
     /// A DLPack capsule of its own memory, which is ready for any stream.
