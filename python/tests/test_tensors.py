@@ -98,6 +98,13 @@ def torchs_own_kinds():
     # Its address is that of no memory, and not null.
     with raises(ringops.InvalidError, "tensor is a Hollow; pass the plain tensor"):
         ring.all_reduce(Hollow._make_wrapper_subclass(Hollow, [4], [1], storage_offset=16))
+    negated, out = torch.tensor([1j + ring.rank * 2j]).conj().imag, torch.zeros(1)
+    with raises(ringops.InvalidError, "tensor is a negated view"):
+        ring.all_reduce(negated, out=out)
+    with raises(ringops.InvalidError, "out is a negated view"):
+        ring.all_reduce(out, out=negated)
+    ring.all_reduce(negated.resolve_neg(), out=out)
+    assert out.item() == -4
     parameter = torch.nn.Parameter(torch.tensor(values(ring.rank, 9)), requires_grad=False)
     ring.all_reduce(parameter)
     assert parameter.tolist() == total(2, 9).tolist()

@@ -57,12 +57,17 @@ def _of(tensor: Tensor) -> Kernels:
     return _open(tensor.get_device() if tensor.is_cuda else None)
 
 
+def _lend(tensor: Tensor | None) -> object:
+    """DLPack would drop a lazy negation. Resolving one copies, so a tensor that is written has none."""
+    return None if tensor is None else to_dlpack(tensor.resolve_neg() if tensor.is_neg() else tensor)
+
+
 def _launch(
     method: Callable[..., _Result], settings: tuple[object, ...], first: Tensor, *others: Tensor | None
 ) -> _Result:
     """Calls a method of `Kernels` with `settings` and then the tensors, on their current stream."""
     kernels = _of(first)
-    lent = [None if tensor is None else to_dlpack(tensor) for tensor in (first, *others)]
+    lent = [_lend(tensor) for tensor in (first, *others)]
     if not first.is_cuda:
         return method(kernels, *settings, *lent)
     gpu = first.get_device()
@@ -112,9 +117,8 @@ def sample(shard: SampleShard, seed: int, labels: Tensor, headers: Tensor | None
 
 
 def _launch_loss(method: Callable[..., None], shard: LossShard, logits: Tensor, *others: Tensor) -> None:
-    counts = None if shard.class_counts is None else to_dlpack(shard.class_counts)
     size = _of(logits).loss_scratch_bytes(str(logits.dtype).removeprefix("torch."), *logits.shape)
-    lent = shard.loss, to_dlpack(shard.labels), shard.rank, counts
+    lent = shard.loss, _lend(shard.labels), shard.rank, _lend(shard.class_counts)
     _launch(method, (lent,), logits, logits.new_empty(size, dtype=torch.uint8), *others)
 
 
@@ -162,5 +166,7 @@ def descend(
     velocity: Tensor | None,
 ) -> None:
     """Takes a step of SGD on `rows`, which may repeat. `descent` is lr, momentum, weight_decay and nesterov."""
+    if table.is_neg() or (velocity is not None and velocity.is_neg()):
+        raise InvalidError("SparseSGD cannot update a negated view; use x.resolve_neg()")
     _launch(Kernels.descend, (descent,), *torch.sort(rows, stable=True), values, table, velocity)
     torch.autograd.graph.increment_version(table)

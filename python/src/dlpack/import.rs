@@ -11,8 +11,16 @@ use pyo3::{ffi, intern};
 use super::abi::{EXCHANGE_CAPSULE, Exchange, MAJOR_VERSION, VERSIONED_CAPSULE, Versioned};
 use crate::error::{Raised, invalid};
 
+/// What a class of tensors offers.
+#[derive(Clone, Copy)]
+struct Offers {
+    exchange: Option<&'static Exchange>,
+    /// torch can negate a tensor by setting a bit, which DLPack does not carry.
+    is_neg: bool,
+}
+
 /// A failed search for an attribute is slow, so the first few classes' answers are kept.
-static CLASSES: Mutex<Vec<(Py<PyType>, Option<&'static Exchange>)>> = Mutex::new(Vec::new());
+static CLASSES: Mutex<Vec<(Py<PyType>, Offers)>> = Mutex::new(Vec::new());
 const CLASSES_KEPT: usize = 16;
 
 /// Returns the capsule, and the table that it came through. Without one, the tensor is ready for
@@ -22,7 +30,11 @@ pub fn capsule_of<'py>(
     name: &str,
 ) -> PyResult<(Bound<'py, PyAny>, Option<&'static Exchange>)> {
     let py = object.py();
-    let exchange = exchange_of(&object.get_type(), name)?;
+    let Offers { exchange, is_neg } = offers_of(&object.get_type(), name)?;
+    if is_neg && object.call_method0(intern!(py, "is_neg"))?.is_truthy()? {
+        let why = "is a negated view, so its memory holds the opposite signs; pass x.resolve_neg()";
+        return Err(Raised::from(invalid(format!("{name} {why}"))).into());
+    }
     let capsule = match exchange {
         Some(exchange) => through_table(object, exchange),
         None if object.is_instance_of::<PyCapsule>() => Ok(object.clone()),
@@ -48,11 +60,11 @@ fn as_invalid(py: Python<'_>, refusal: PyErr, name: &str) -> PyErr {
     error
 }
 
-fn exchange_of(class: &Bound<'_, PyType>, name: &str) -> PyResult<Option<&'static Exchange>> {
+fn offers_of(class: &Bound<'_, PyType>, name: &str) -> PyResult<Offers> {
     // Trying, since a fork can leave the lock taken for good.
     let find = |classes: &[(Py<PyType>, _)]| Some(classes.iter().find(|(known, _)| known.is(class))?.1);
-    if let Some(exchange) = CLASSES.try_lock().ok().and_then(|classes| find(&classes)) {
-        return Ok(exchange);
+    if let Some(offers) = CLASSES.try_lock().ok().and_then(|classes| find(&classes)) {
+        return Ok(offers);
     }
     refuse_wrapper(class, name)?;
     let offered = class.getattr_opt("__dlpack_c_exchange_api__")?;
@@ -62,10 +74,11 @@ fn exchange_of(class: &Bound<'_, PyType>, name: &str) -> PyResult<Option<&'stati
         // SAFETY: DLPack has the table live as long as the process, and start with its version.
         unsafe { (table.cast::<u32>().read() == MAJOR_VERSION).then(|| table.cast::<Exchange>().as_ref()) }
     });
+    let offers = Offers { exchange, is_neg: class.hasattr("is_neg")? };
     if let Some(mut classes) = CLASSES.try_lock().ok().filter(|classes| classes.len() < CLASSES_KEPT) {
-        classes.push((class.clone().unbind(), exchange));
+        classes.push((class.clone().unbind(), offers));
     }
-    Ok(exchange)
+    Ok(offers)
 }
 
 /// A subclass of torch's that implements the operators itself has no memory behind its address,

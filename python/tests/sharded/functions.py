@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 from ringops import InvalidError, MismatchError
-from ringops.torch import class_center_sample, margin_cross_entropy, vocab_parallel_cross_entropy
+from ringops.torch import SparseSGD, class_center_sample, margin_cross_entropy, vocab_parallel_cross_entropy
 
 from .rig import COMBINED, close, margin_loss
 
@@ -52,6 +52,22 @@ def check_vocab_parallel_cross_entropy(rig):
         compare(rig, *(partial(loss, ignore_index=ignored) for loss in losses), dtype)
     some_have_none = [5, 0, 2, 0][: rig.size]
     compare(rig, vocab_parallel_cross_entropy, functional.cross_entropy, torch.float64, some_have_none)
+
+
+def check_lazily_negated_tensors(rig):
+    def lazily(tensor):
+        return tensor.neg()._neg_view()
+
+    def loss(logits, labels, **options):
+        losses = vocab_parallel_cross_entropy(lazily(logits.contiguous()), lazily(labels), **options)
+        losses.register_hook(lazily)
+        return losses
+
+    compare(rig, loss, functional.cross_entropy, torch.float64)
+    table = torch.ones(3, 2, device=rig.device)._neg_view()
+    table.grad = torch.ones_like(table).to_sparse(1)
+    with pytest.raises(InvalidError, match="negated view"):
+        SparseSGD([table], lr=0.1).step()
 
 
 def check_batches_with_nothing_to_learn(rig):
