@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp
+from torch.distributed.tensor import DeviceMesh, DTensor
 from torch_rig import LAYOUTS, same
 
 import ringops
@@ -54,6 +55,18 @@ def check_complex(rig):
     conjugate = rig.tensor((4,), torch.complex64).conj()
     dist.group.WORLD.allreduce([conjugate]).wait()
     same(conjugate.resolve_conj(), rig.of_all((4,), torch.complex64).sum(0).conj().resolve_conj())
+
+
+def check_lazily_negated_tensors(rig):
+    every = rig.of_all((4,))
+    for is_async in False, True:
+        data, output = rig.tensor((4,))._neg_view(), rig.tensor((rig.size, 4))
+        for call, arguments in (all_gather_single, (output, data)), (dist.all_reduce, (data,)):
+            assert not (work := call(*arguments, async_op=is_async)) or work.wait()
+        same([output, data.resolve_neg()], [-every, -every.sum(0)])
+    output[rig.rank] = rig.tensor((4,))
+    all_gather_single(output._neg_view(), output[rig.rank])
+    same(output, -every)
 
 
 def check_reductions_that_gloo_lacks(rig):
@@ -149,6 +162,9 @@ def check_reduce_scatter(rig):
     whole, total = rig.tensor((rig.size, 7)), rig.of_all((rig.size, 7)).sum(0)
     dist.reduce_scatter(block := rig.tensor((7,), layout="sliced"), list(whole))
     same(block, total[rig.rank])
+    with torch.autocast("cpu"):
+        dist.reduce_scatter(block := block.half().zero_(), list(whole.half()))
+    same(block, total[rig.rank].half())
     reduce_scatter_single(whole[rig.rank], whole)
     same(whole[rig.rank], total[rig.rank])
 
@@ -267,7 +283,10 @@ def check_bad_arguments_leave_the_group_usable(rig):
         return rig.tensor(shape, dtype)
 
     world = dist.group.WORLD
+    wrapper = DTensor.from_local(new(3, 2), DeviceMesh.from_group(world, rig.device.type))
     refusals = {
+        "a DTensor has no data": lambda: dist.all_reduce(wrapper),
+        "pass a local tensor": lambda: dist.all_reduce(wrapper[1]),
         "BAND cannot reduce torch.float32": lambda: dist.all_reduce(new(2), ReduceOp.BAND, async_op=True),
         "AVG cannot reduce torch.bool": lambda: dist.all_reduce(new(2, dtype=torch.bool), ReduceOp.AVG),
         "MAX cannot reduce torch.uint64": lambda: dist.all_reduce(new(2, dtype=torch.uint64), ReduceOp.MAX),

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from .._errors import InvalidError
-from ._plan import ALL_GATHER, ALL_TO_ALL, BROADCAST, Plan, Transfers
+from ._plan import ALL_GATHER, ALL_TO_ALL, BROADCAST, Plan, Transfers, is_dense
 
 
 def _by_rank(plan: Plan, tensors: Sequence[Tensor]) -> Transfers:
@@ -23,7 +23,7 @@ def all_gather(plan: Plan, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) 
     for output, input in zip(outputs, inputs, strict=True):
         plan.check_blocks(output, input, plan.size)
         source = plan.read(input)
-        if output.is_contiguous() and source.data_ptr() == output.data_ptr() + plan.rank * source.nbytes:
+        if is_dense(output) and source.data_ptr() == output.data_ptr() + plan.rank * source.nbytes:
             data = plan.update(output)
             plan.collective(ALL_GATHER, data, data)
         else:

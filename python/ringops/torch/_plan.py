@@ -29,7 +29,7 @@ def _span(tensor: Tensor) -> Span:
     return tensor.data_ptr(), tensor.numel(), dtype
 
 
-def _is_dense(tensor: Tensor) -> bool:
+def is_dense(tensor: Tensor) -> bool:
     return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
@@ -63,26 +63,27 @@ class Plan:
         if type(tensor) is not Tensor:
             # The result of a functional collective wraps a tensor that may still be in flight.
             tensor = tensor.trigger_wait() if hasattr(tensor, "trigger_wait") else tensor
-            if tensor.numel() and not tensor.data_ptr():
+            # A wrapper's storage lies at address 0.
+            if tensor.numel() and tensor.data_ptr() in (0, tensor.storage_offset() * tensor.element_size()):
                 raise InvalidError(f"a {type(tensor).__name__} has no data of its own; pass a local tensor")
         return tensor.detach() if tensor.requires_grad else tensor
 
     def read(self, tensor: Tensor) -> Tensor:
         """A dense tensor with the same elements."""
         tensor = self.plain(tensor)
-        return tensor if _is_dense(tensor) else tensor.resolve_conj().resolve_neg().contiguous()
+        return tensor if is_dense(tensor) else tensor.resolve_conj().resolve_neg().contiguous()
 
     def write(self, tensor: Tensor, apart_from: Tensor | None = None) -> Tensor:
         """A dense tensor whose elements will reach `tensor`, and that does not overlap `apart_from`."""
         tensor = self.plain(tensor)
-        if _is_dense(tensor) and (apart_from is None or not overlap(tensor, apart_from)):
+        if is_dense(tensor) and (apart_from is None or not overlap(tensor, apart_from)):
             return tensor
         return self._stand_in(tensor)
 
     def update(self, tensor: Tensor) -> Tensor:
         """Both `read` and `write`."""
         tensor = self.plain(tensor)
-        return tensor if _is_dense(tensor) else self._stand_in(tensor).copy_(tensor)
+        return tensor if is_dense(tensor) else self._stand_in(tensor).copy_(tensor)
 
     def _stand_in(self, tensor: Tensor) -> Tensor:
         dense = self.empty(tensor.numel(), tensor.dtype).view(tensor.shape)

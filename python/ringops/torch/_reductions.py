@@ -60,7 +60,12 @@ def reduce_scatter(plan: Plan, outputs: Sequence[Tensor], inputs: Sequence[Tenso
 def reduce_scatter_list(plan: Plan, output: Tensor, inputs: Sequence[Tensor], op: Any) -> None:
     plan.check_list(inputs)
     if all(input.numel() == inputs[0].numel() for input in inputs):
-        reduce_scatter(plan, [output], [torch.cat([plan.read(input).view(-1) for input in inputs])], op)
+        for input in inputs:
+            plan.check_blocks(output, input, 1)
+        # With `out`, autocast leaves the dtype alone.
+        joined = plan.empty(plan.size * output.numel(), output.dtype)
+        torch.cat([plan.read(input).view(-1) for input in inputs], out=joined)
+        reduce_scatter(plan, [output], [joined], op)
     else:
         for root, input in enumerate(inputs):
             reduce(plan, output, input, op, root)
