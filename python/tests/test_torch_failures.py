@@ -61,12 +61,26 @@ def check_a_mismatch_reaches_works_and_futures(rig):
     with pytest.raises(RuntimeError, match="disagree on the dtype"):
         chained.wait()
     assert isinstance(work.exception(), ringops.MismatchError)
+    dist.destroy_process_group()
+    assert work.get_future().done()
 
 
 def check_a_failure_that_nobody_waits_for_comes_from_destroy(rig):
     sums(rig)
     with pytest.raises(ringops.MismatchError, match="disagree on the root"):
         dist.broadcast(rig.tensor((4,)), rig.rank // 2, async_op=True)
+        dist.destroy_process_group()
+
+
+def check_an_expired_wait_hides_no_later_failure(rig):
+    if rig.rank == 0:
+        work = dist.all_reduce(torch.ones(4), async_op=True)
+        with pytest.raises(ringops.TimeoutError):
+            work.wait(timedelta(milliseconds=10))
+    meet(rig, "expired")
+    work.wait() if rig.rank == 0 else dist.all_reduce(torch.ones(4))
+    with pytest.raises(ringops.MismatchError, match="disagree on the count"):
+        dist.all_reduce(torch.ones(4 + rig.rank), async_op=True)
         dist.destroy_process_group()
 
 

@@ -46,6 +46,26 @@ def check_calls_run_in_the_order_issued(rig):
     same(data, rig.of_all((300,), torch.float64).sum(0) * rig.size**19)
 
 
+def check_a_blocking_call_follows_copies_on_the_cpu(rig):
+    group, total = dist.new_group(), rig.of_all((4, 3)).sum(0)
+    for then in "all_reduce", "barrier", "async barrier":
+        data, may_return = torch.empty(3, 4).t().copy_(rig.values((4, 3))), threading.Event()
+        with ahead(rig, True):
+            # It holds up the thread that would copy the next call's result.
+            future = dist.all_reduce(torch.ones(1), group=group, async_op=True).get_future()
+            if not rig.rank:
+                future.then(lambda _, may_return=may_return: may_return.wait(60))
+            dist.all_reduce(data, group=group, async_op=True)
+        if then == "all_reduce":
+            dist.all_reduce(data, group=group)
+        elif work := dist.barrier(group, async_op=then != "barrier"):
+            work.wait()
+        seen = data.clone()
+        may_return.set()
+        same(seen, total * (rig.size if then == "all_reduce" else 1), then)
+    dist.destroy_process_group(group)
+
+
 def check_memory_in_flight_is_not_reused(rig):
     for is_real in False, True:
         blocker, output, input = rig.tensor((1,)), rig.tensor((rig.size, 1 << 16)), rig.tensor((1 << 16,))

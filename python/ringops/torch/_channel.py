@@ -1,6 +1,6 @@
 """A ring on one device, and how plans run on it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 
 import torch
@@ -34,6 +34,7 @@ class Channel:
         self._job = job
         self._position, self._size = members.index(job.rank), len(members)
         self._finisher = Finisher()
+        self._has_async_calls = False
         self._stream = None
         if gpu is not None:
             # Programs seldom take streams of this priority, and so seldom get the same one.
@@ -44,12 +45,26 @@ class Channel:
     def plan(self) -> Plan:
         return Plan(self._position, self._size, self.device)
 
+    def catch_up(self) -> None:
+        """On the CPU, waits until earlier calls have written their outputs, which a new plan may copy."""
+        if self._has_async_calls:
+            self._job.enlist()
+            self.link.settle()
+            self._has_async_calls = False
+            for deliver in self.deliveries():
+                deliver()
+
+    def deliveries(self) -> list[Callable[[], object]]:
+        """Steps that complete earlier calls on the CPU, if those have ended on the ring."""
+        return [work.is_completed for work in self._finisher.undelivered.copy()]
+
     def run(self, label: str, plan: Plan, outputs: Sequence[Tensor], is_async: bool) -> Work:
         self._job.enlist()
         if self._stream is not None:
             with torch.cuda.device(self.device):
                 return self._queue(label, plan, outputs, self._stream if is_async else None)
         if is_async:
+            self._has_async_calls = True
             ticket = self.link.start(label, plan.calls, plan.tensors)
             return CpuWork(outputs, ticket, plan, self._job, self._finisher)
         self.link.run(label, plan.calls)

@@ -96,6 +96,8 @@ class Group(dist.ProcessGroup):
     ) -> Work:
         """Runs the plan that `build` makes of `arguments`, on the device of `some` tensor."""
         channel = self._routes.collectives(some.device)
+        if not opts.asyncOp:
+            channel.catch_up()
         plan = channel.plan()
         build(plan, *arguments)
         work = channel.run(label, plan, outputs, opts.asyncOp)
@@ -222,6 +224,7 @@ class Group(dist.ProcessGroup):
         channel = self._routes.collectives(CPU if self._has_cpu else self._gpu_for_barrier(opts))
         plan, has_limit = channel.plan(), opts.timeout > timedelta(0)
         plan.barrier()
+        plan.steps += reversed(channel.deliveries())
         work = channel.run("dist.barrier", plan, [], opts.asyncOp or has_limit)
         if has_limit and not opts.asyncOp:
             work.wait(opts.timeout)

@@ -2,6 +2,7 @@
 
 import queue
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -105,6 +106,8 @@ class Finisher:
         self._queue: queue.SimpleQueue[tuple[Ticket, Callable[[bool], None]] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="ringops-finisher", daemon=True)
         self._is_started = threading.Lock()
+        # Works whose results may still have to be copied to their outputs, oldest first.
+        self.undelivered: deque[CpuWork] = deque()
 
     def add(self, ticket: Ticket, then: Callable[[bool], None]) -> None:
         """`then` is told whether the calls have succeeded."""
@@ -133,7 +136,13 @@ class CpuWork(Work):
         self._failure: Exception | None = None
         self.ends_with_backward = False
         if plan.steps:
-            finisher.add(ticket, lambda has_succeeded: self._finish() if has_succeeded else None)
+            finisher.undelivered.append(self)
+            finisher.add(ticket, self._deliver)
+
+    def _deliver(self, has_succeeded: bool) -> None:
+        if has_succeeded:
+            self._finish()
+        self._finisher.undelivered.remove(self)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if not self._ticket.has_ended():
@@ -164,6 +173,10 @@ class CpuWork(Work):
         if self.is_completed() and self.is_success():
             return super().get_future()
         future = _Future(self)
+        if self._ticket.has_ended():
+            # The finisher may have been closed.
+            future.settle_quietly()
+            return future
         self._finisher.add(self._ticket, lambda _: future.settle_quietly())
         if self.ends_with_backward and torch._C._current_graph_task_id() >= 0:
             # DDP would wait in C++, where neither Ctrl-C nor a cycle is seen, and errors lose their type.

@@ -8,7 +8,7 @@ mod call;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use call::Call;
 use pyo3::prelude::*;
@@ -81,7 +81,7 @@ impl Hub {
         internal::shared_gpu_environment(job, rank).into()
     }
 
-    /// Whether a call or a wait has raised an exception.
+    /// Whether a call or a wait has raised an exception, other than for that wait's own limit.
     #[getter]
     fn has_raised(&self) -> bool {
         self.0.has_raised.load(Relaxed)
@@ -226,7 +226,16 @@ impl Ticket {
     }
 
     fn wait(&self, py: Python<'_>, limit: Option<Duration>) -> Outcome<()> {
-        self.shared.detach(py, || self.ticket.get()?.wait(limit))
+        let (start, mut goes_on) = (Instant::now(), false);
+        let outcome = detach(py, || {
+            self.ticket.get()?.wait(limit).inspect_err(|cause| {
+                goes_on = cause.kind() == ErrorKind::Timeout && limit.is_some_and(|it| start.elapsed() > it);
+            })
+        });
+        if outcome.is_err() && !goes_on {
+            self.shared.has_raised.store(true, Relaxed);
+        }
+        outcome
     }
 
     /// Returns whether they have succeeded, once they have ended.
