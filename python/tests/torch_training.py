@@ -2,12 +2,14 @@
 
 import copy
 import tempfile
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import checkpoint
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
@@ -105,6 +107,27 @@ def check_ddp_with_uneven_inputs(rig):
         return list(model.parameters())
 
     close(weights(None), weights(rig.gloo))
+
+
+def check_a_hook_whose_callbacks_make_calls_on_the_cpu(rig):
+    def gradients(hook):
+        torch.manual_seed(0)
+        plain = nn.Sequential(*(nn.Linear(64, 64) for _ in range(6)))
+        model = DistributedDataParallel(plain, bucket_cap_mb=0.02)
+        model.register_comm_hook(PowerSGDState(None, start_powerSGD_iter=2), hook)
+        with model.join():
+            for step in range(8 - rig.rank):
+                model.zero_grad()
+                model(rig.values((4, 64), salt=step)).sum().backward()
+        return [weight.grad for weight in plain.parameters()]
+
+    def one_bucket_at_a_time(state, bucket):
+        (future := powerSGD_hook(state, bucket)).wait()
+        return future
+
+    # The hook would wait for the GPU of a tensor on the CPU.
+    with mock.patch("torch.cuda.synchronize"):
+        same(gradients(powerSGD_hook), gradients(one_bucket_at_a_time))
 
 
 def check_fsdp(rig):

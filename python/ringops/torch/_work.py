@@ -18,6 +18,8 @@ from ._plan import Plan
 
 CudaStream = tuple[int, int]
 
+_DDP_HOOKS = "torch.distributed.algorithms.ddp_comm_hooks"
+
 
 def handle_of(stream: torch.cuda.Stream) -> CudaStream:
     return stream.device_index, stream.cuda_stream
@@ -77,6 +79,15 @@ class _Future(torch.futures.Future):  # type: ignore[type-arg]
     def wait(self) -> Any:
         self.settle()
         return super().wait()
+
+    def then(self, callback: Callable[[Any], Any]) -> Any:
+        # A DDP hook's callback may make calls, as PowerSGD's do. On another thread they would race with
+        # the next bucket's, and ranks would sum different buckets. torch's default hooks make none.
+        module = getattr(callback, "__module__", None) or ""
+        is_hook = torch._C._current_graph_task_id() >= 0 or module.startswith(_DDP_HOOKS)
+        if is_hook and module != f"{_DDP_HOOKS}.default_hooks":
+            self.wait()
+        return super().then(callback)
 
     def settle(self) -> None:
         """Waits for the call, and passes its outcome on unless another thread has."""
