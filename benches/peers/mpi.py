@@ -12,7 +12,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -98,12 +97,18 @@ def mpi(options: argparse.Namespace, name: str, program: Path) -> Iterator[Entra
 
 
 def steady_times(options: argparse.Namespace, entrant: Entrant, op: str, sizes: list[str]) -> list[float]:
-    """A hypervisor moves virtual cores between chiplets, so a launch waits until they share a cache."""
+    """A hypervisor moves virtual cores between chiplets, so a launch counts if they share a cache before
+    and after it. Where they never do, the last launch counts."""
     probe = ringops(options, "private", 2)
+
+    def is_near() -> bool:
+        return times_of(probe, "barrier", ["8"])[0] < options.near_us
+
     for _ in range(options.tries):
-        if times_of(probe, "barrier", ["8"])[0] < options.near_us:
-            break
-        time.sleep(0.05)
+        if is_near():
+            times = times_of(entrant, op, sizes)
+            if is_near():
+                return times
     return times_of(entrant, op, sizes)
 
 
@@ -136,7 +141,7 @@ def main() -> None:
     parser.add_argument(
         "--near-us", type=float, default=0.2, help="a barrier's time when cores share a cache"
     )
-    parser.add_argument("--tries", type=int, default=5, help="how often a launch waits for that")
+    parser.add_argument("--tries", type=int, default=8, help="how often a launch is tried for that")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         entrants = [ringops(options, buffers, options.nproc) for buffers in ("private", "planned")]
