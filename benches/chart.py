@@ -8,7 +8,7 @@ from matplotlib import pyplot, rcParams
 DOCS = Path(__file__).parent.parent / "docs"
 OPERATORS = ["all_reduce", "all_gather", "all_to_all", "reduce_scatter", "broadcast"]
 # The table's column of times, and how to draw it.
-SERIES = [(2, "tensors in ordinary memory", "#1f6fb2"), (3, "tensors where a plan puts them", "#e8923a")]
+SERIES = [(2, "tensors in ordinary memory", "#1f6fb2"), (3, "tensors in the shared arena", "#e8923a")]
 MPI_COLUMN = 4
 BAR_WIDTH = 0.4
 
@@ -29,7 +29,7 @@ def main() -> None:
             places = [index + shift for index in range(len(rows))]
             panel.bar(places, speedups, BAR_WIDTH, label=label, color=color)
         panel.axhline(1, color="black", linewidth=0.8, label="the fastest of four MPIs")
-        panel.set_xticks(range(len(rows)), [row[1] for row in rows], fontsize=8)
+        panel.set_xticks(range(len(rows)), [row[1] for row in rows], fontsize=7)
         panel.set(title=operator, xlabel="bytes")
         panel.spines[["top", "right"]].set_visible(False)
     panels[0].set_ylabel("speed-up on 2 CPU ranks")
