@@ -102,7 +102,7 @@ def steady_times(options: argparse.Namespace, entrant: Entrant, op: str, sizes: 
     probe = ringops(options, "private", 2)
 
     def is_near() -> bool:
-        return times_of(probe, "barrier", ["8"])[0] < options.near_us
+        return times_of(probe, "barrier", ["8"])[0] < float(options.near_us)
 
     for _ in range(options.tries):
         if is_near():
