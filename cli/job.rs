@@ -8,8 +8,7 @@ use clap::{Args, ValueEnum};
 
 use super::Usage;
 use super::launcher::{Launch, Share};
-use super::report::Reporter;
-use super::report::is_launched;
+use super::report::{Reporter, is_launched};
 use crate::comm::control::{MAX_HOST_RANKS, MAX_RANKS};
 use crate::comm::store::Endpoint;
 use crate::device::cuda::gpu_count;
