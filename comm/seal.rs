@@ -5,10 +5,10 @@
 
 #![forbid(unsafe_code)]
 
-use rustix::rand::{GetRandomFlags, getrandom};
 use sha2::{Digest, Sha256};
 
-use crate::error::{Error, Result, error};
+use crate::error::{Result, error};
+use crate::kernels::random::entropy;
 
 /// A random number that all of a job's ranks know.
 #[derive(Clone, Copy)]
@@ -16,10 +16,7 @@ pub(crate) struct Seal(pub(super) u32);
 
 impl Seal {
     pub(super) fn random() -> Result<Self> {
-        let mut bytes = [0; 4];
-        getrandom(&mut bytes, GetRandomFlags::empty())
-            .map_err(|cause| Error::io("get random bytes", cause))?;
-        Ok(Self(u32::from_le_bytes(bytes)))
+        Ok(Self(u32::from_le_bytes(entropy()?)))
     }
 
     fn tag(self, contents: &[u8]) -> [u8; 8] {

@@ -12,6 +12,13 @@ use crate::device::{Place, Stream};
 use crate::error::{Error, Result, ensure};
 use crate::tensor::{DType, TensorViewMut};
 
+/// Bytes from the operating system's generator.
+pub(crate) fn entropy<const BYTES: usize>() -> Result<[u8; BYTES]> {
+    let mut bytes = [0; BYTES];
+    getrandom(&mut bytes, GetRandomFlags::empty()).map_err(|cause| Error::io("get random bytes", cause))?;
+    Ok(bytes)
+}
+
 /// What a fill draws from.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Distribution {
@@ -48,9 +55,10 @@ impl Key {
             // Scrambled, so that related seeds start far apart.
             return Ok(Self { value: draw(seed, 0), counter: 0 });
         }
-        let mut bytes = [0; 8];
-        getrandom(&mut bytes, GetRandomFlags::empty()).map_err(|cause| Error::io("draw a seed", cause))?;
-        Ok(Self { value: u64::from_le_bytes(bytes), counter: cuda::random::count_draw(stream)?.unwrap_or(0) })
+        Ok(Self {
+            value: u64::from_le_bytes(entropy()?),
+            counter: cuda::random::count_draw(stream)?.unwrap_or(0),
+        })
     }
 
     /// A key of its own for each `index`.

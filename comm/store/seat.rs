@@ -5,7 +5,8 @@ use std::os::fd::RawFd;
 
 use super::Endpoint;
 use crate::comm::control::MAX_RANKS;
-use crate::error::{Error, Result, ensure};
+use crate::error::{Result, ensure};
+use crate::kernels::random::entropy;
 
 /// Holds the secret that admits a host to the job.
 pub(super) const TOKEN_VARIABLE: &str = "RINGOPS_TOKEN";
@@ -52,10 +53,7 @@ impl Seat {
 
     /// A name that no other job has.
     pub(crate) fn new_job() -> Result<String> {
-        let mut random = [0; 16];
-        rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())
-            .map_err(|cause| Error::io("get random bytes", cause))?;
-        Ok(format!("{:032x}", u128::from_le_bytes(random)))
+        Ok(format!("{:032x}", u128::from_le_bytes(entropy()?)))
     }
 
     /// A launcher may show each rank only its own GPU, which is then device 0.
