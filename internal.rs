@@ -15,9 +15,7 @@ use crate::device::cuda::CudaDevice;
 use crate::error::list;
 pub use crate::kernels::cpu::reduce::reduce_slices;
 use crate::operator::OpDef;
-use crate::{
-    Error, Invocation, Op, OutputShapes, Program, Registry, Result, Ring, Runtime, RuntimeOptions, Stream,
-};
+use crate::{Error, Op, Program, Registry, Result, Runtime, RuntimeOptions, Stream};
 
 /// Reads a program as [`Program::load`] would from a file with this extension and these contents.
 pub fn parse_program(extension: &str, bytes: &[u8]) -> Result<Program> {
@@ -75,32 +73,6 @@ pub unsafe fn follow_cuda_stream(runtime: &Runtime, stream: usize) -> Result<()>
     unsafe { runtime.calc_stream().follow_foreign(stream) }
 }
 
-/// Makes `stream`'s later work wait for what is queued on the calc stream. The host does not wait.
-///
-/// # Safety
-/// As for [`follow_cuda_stream`].
-pub unsafe fn lead_cuda_stream(runtime: &Runtime, stream: usize) -> Result<()> {
-    // SAFETY: the caller vouches for the stream.
-    unsafe { runtime.calc_stream().lead_foreign(stream) }
-}
-
-/// The same ring, whose calls on a device's tensors are only queued on the calc stream. Their
-/// failures surface in a later call or wait.
-///
-/// # Safety
-/// Those tensors stay valid, and nothing else uses them, until the calc stream has passed the call.
-pub unsafe fn queued(ring: Ring<'_>) -> Ring<'_> {
-    ring.queued()
-}
-
-/// As [`Invocation::run`], but on a device it only queues the operator on the calc stream.
-///
-/// # Safety
-/// As for [`queued`].
-pub unsafe fn queue(call: Invocation<'_>) -> Result<OutputShapes> {
-    call.queue()
-}
-
 /// Blocks until every library's work on the stream's GPU is done, so that its memory can be freed.
 pub fn wait_for_gpu(stream: &Stream) -> Result<()> {
     CudaDevice::behind(stream)?.wait_for_all_streams()
@@ -111,7 +83,7 @@ pub fn required_outputs(op: &Op) -> impl Iterator<Item = &'static str> {
     op.def.outputs.iter().filter(|slot| !slot.optional).map(|slot| slot.name)
 }
 
-/// The input and the output that [`Invocation::in_place`] binds.
+/// The input and the output that [`crate::Invocation::in_place`] binds.
 pub fn in_place_slots(op: &Op) -> Option<(&'static str, &'static str)> {
     op.def.in_place.map(|(input, output)| (op.def.inputs[input].name, op.def.outputs[output].name))
 }

@@ -67,11 +67,6 @@ impl Ring<'_> {
         Self::new(home, Issue::Blocking, Label::default())
     }
 
-    /// The same ring, whose calls on a device's tensors are only queued on the calc stream.
-    pub(crate) fn queued(self) -> Self {
-        Self { issue: Issue::Calc, ..self }
-    }
-
     /// This rank's position in the ring.
     #[inline]
     pub fn rank(&self) -> usize {

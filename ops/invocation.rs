@@ -89,15 +89,10 @@ impl<'a> Invocation<'a> {
 
     /// Runs the operator and waits for it.
     pub fn run(mut self) -> Result<OutputShapes> {
-        self.execute(true).map_err(|cause| cause.within(self.op.def.name))
+        self.execute().map_err(|cause| cause.within(self.op.def.name))
     }
 
-    /// On a device, returns once the operator is queued; the calc stream's later work follows it.
-    pub(crate) fn queue(mut self) -> Result<OutputShapes> {
-        self.execute(false).map_err(|cause| cause.within(self.op.def.name))
-    }
-
-    fn execute(&mut self, blocks: bool) -> Result<OutputShapes> {
+    fn execute(&mut self) -> Result<OutputShapes> {
         self.mistake.take().map_or(Ok(()), Err)?;
         let (op, runtime, calc) = (self.op, self.runtime, self.runtime.calc_stream());
         let ring_use = op.operator.ring();
@@ -115,7 +110,7 @@ impl<'a> Invocation<'a> {
         // On the CPU, or with no peers, the comm stream would only add a handover.
         let cx = match (ring_use, &home) {
             (Some(RingUse::Comm(ring_id)), Some(home))
-                if blocks && calc.device().is_some() && home.geometry().1 > 1 =>
+                if calc.device().is_some() && home.geometry().1 > 1 =>
             {
                 home.wait_compute()?;
                 OpContext::on_comm_stream(ring_id, home, &op.label)
@@ -129,8 +124,7 @@ impl<'a> Invocation<'a> {
             args.outputs.push(fit(slot, output.take(), inference.outputs[index], cx.stream())?);
             shapes[index] = inference.outputs[index].map(|spec| spec.shape);
         }
-        let outcome = op.execute(&cx, &mut args);
-        let outcome = if blocks || outcome.is_err() { outcome.and(cx.synchronize()) } else { outcome };
+        let outcome = op.execute(&cx, &mut args).and(cx.synchronize());
         args.sized.iter().for_each(|&(index, shape)| shapes[index] = Some(shape));
         drop(args);
         runtime.scratch.replace(scratch);

@@ -56,18 +56,6 @@ impl Stream {
         checked("record an event", unsafe { cuda!(cuEventRecord, handle, CUstream(theirs)) })?;
         self.wait(&event)
     }
-
-    /// The reverse of [`Stream::follow_foreign`].
-    ///
-    /// # Safety
-    /// As there.
-    pub(crate) unsafe fn lead_foreign(&self, theirs: usize) -> Result<()> {
-        self.native::<CudaStream>()?;
-        let event = self.mark()?;
-        let handle = event.native().map(CudaEvent::handle_of).transpose()?.unwrap_or_default();
-        // SAFETY: the event lives, and the caller vouches for the stream.
-        checked("order two streams", unsafe { cuda!(cuStreamWaitEvent, CUstream(theirs), handle, 0) })
-    }
 }
 
 impl CudaDevice {

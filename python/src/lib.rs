@@ -4,18 +4,18 @@
 //! returns an [`error::Outcome`]. On a GPU, [`stream::CallerStream`] orders that work.
 
 mod command;
-pub mod dlpack;
-pub mod error;
-pub mod fork;
+mod dlpack;
+mod error;
+mod fork;
 mod group;
-pub mod job;
+mod job;
 mod op;
 mod program;
-pub mod rank;
+mod rank;
 mod ring;
 mod sharded;
-pub mod stream;
-pub mod waiting;
+mod stream;
+mod waiting;
 
 use pyo3::prelude::*;
 

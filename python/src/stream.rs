@@ -1,6 +1,6 @@
 //! Keeping a runtime's work on a GPU in the order of the caller's stream.
 
-use ringops::internal::{follow_cuda_stream, lead_cuda_stream};
+use ringops::internal::follow_cuda_stream;
 use ringops::{Result, Runtime};
 
 /// Another library's CUDA stream.
@@ -18,14 +18,5 @@ impl CallerStream {
     pub fn precede(self, runtime: &Runtime) -> Result<()> {
         // SAFETY: as promised to `new`.
         unsafe { follow_cuda_stream(runtime, self.0) }
-    }
-
-    /// Makes this stream's later work wait for the calc stream. The host does not wait.
-    ///
-    /// After it, the caller may use or free the tensors of calls that were only queued, by way of
-    /// [`ringops::internal::queued`] or [`ringops::internal::queue`].
-    pub fn follow(self, runtime: &Runtime) -> Result<()> {
-        // SAFETY: as promised to `new`.
-        unsafe { lead_cuda_stream(runtime, self.0) }
     }
 }

@@ -23,6 +23,8 @@ use crate::stream::CallerStream;
 pub struct Array {
     view: TensorView<'static>,
     flags: u64,
+    /// On a GPU, the stream after whose work the data is ready: the library's current one if its
+    /// exchange table says, and else the default stream.
     stream: Option<CallerStream>,
     /// Never renamed, so it still deletes the tensor.
     _capsule: Py<PyAny>,
@@ -48,12 +50,6 @@ impl Array {
     #[inline]
     pub fn view(&self) -> TensorView<'_> {
         self.view
-    }
-
-    /// On a GPU, the stream after whose work the data is ready: the library's current one if its
-    /// exchange table says, and else the default stream. A capsule says nothing, so know its stream.
-    pub fn stream(&self) -> Option<CallerStream> {
-        self.stream
     }
 
     /// Orders the runtime's later work after that on this array's stream. Refuses another GPU.
