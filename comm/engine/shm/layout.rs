@@ -1,12 +1,13 @@
 //! Where a ring's slots lie in its shared region.
 //!
-//! After the bell and two words for the loans come each rank's slots for collectives, then a channel for each ordered pair of
-//! ranks: a receipt and its slots. A part takes memory from its first use.
+//! After the bell and two words for the loans come each rank's slots for collectives, then a channel
+//! for each ordered pair of ranks: a receipt and its slots. A part takes memory from its first use.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use super::copy::Stager;
+use super::hints::Hints;
 use crate::comm::control::{Bell, CHANNEL_SLOTS, COLLECTIVE_SLOTS, JobFile, Receipt, Region, Stamp};
 use crate::error::Result;
 
@@ -25,6 +26,7 @@ pub(super) struct Layout {
     /// The data that a channel's slot holds.
     pub(super) message_bytes: usize,
     pub(super) stager: Stager,
+    pub(super) hints: Hints,
 }
 
 /// A stamp and the room after it.
@@ -35,10 +37,16 @@ pub(super) struct Slot<'a> {
 }
 
 impl Slot<'_> {
-    /// Where data of this total size lies: in the stamp's own cache line if it fits.
+    /// Whether data of this total size fits the stamp's own cache line.
+    #[inline]
+    pub(super) fn is_one_line(bytes: usize) -> bool {
+        bytes <= LINE - size_of::<Stamp>()
+    }
+
+    /// Where data of this total size lies.
     #[inline]
     pub(super) fn data(self, bytes: usize) -> *mut u8 {
-        self.start.wrapping_add(if bytes <= LINE - size_of::<Stamp>() { size_of::<Stamp>() } else { LINE })
+        self.start.wrapping_add(if Self::is_one_line(bytes) { size_of::<Stamp>() } else { LINE })
     }
 }
 
@@ -62,7 +70,8 @@ impl Layout {
 
     pub(super) fn open(file: &Arc<JobFile>, offset: u64, rank: usize, size: usize) -> Result<Self> {
         let region = Region::open(file, offset, Self::bytes(size), SLOTS_OFFSET, size)?;
-        Ok(Self { region, rank, size, message_bytes: message_bytes(size), stager: Stager::default() })
+        let (stager, hints) = (Stager::default(), Hints::detect());
+        Ok(Self { region, rank, size, message_bytes: message_bytes(size), stager, hints })
     }
 
     #[inline]

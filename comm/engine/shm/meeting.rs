@@ -50,6 +50,12 @@ impl<'a> Meeting<'a> {
         self.call.wait_at(self.layout.bell(), move || stamp.shows(step, digest))
     }
 
+    /// At the end of a small call, prepares for another like it at `step`.
+    #[inline(always)]
+    pub(super) fn claim_slot(self, step: u64, bytes: usize) {
+        self.layout.hints.claim(|| self.slot(self.layout.rank, step), bytes);
+    }
+
     /// A step with nothing between its halves.
     #[inline]
     pub(super) fn synchronize(self, step: u64) -> Result<()> {

@@ -7,6 +7,7 @@ mod channels;
 mod choice;
 mod copy;
 mod direct;
+mod hints;
 mod layout;
 mod loans;
 mod meeting;
@@ -179,7 +180,10 @@ unsafe impl Engine for ShmEngine {
 
     fn barrier(&mut self, call: &Call<'_>) -> Result<()> {
         self.commit()?;
-        Meeting { layout: &self.layout, call }.synchronize(self.steps.take(1))
+        let (meeting, step) = (Meeting { layout: &self.layout, call }, self.steps.take(1));
+        meeting.synchronize(step)?;
+        meeting.claim_slot(step + 1, 0);
+        Ok(())
     }
 
     /// Nothing runs in the background, and waiting peers see the ring's failure themselves.

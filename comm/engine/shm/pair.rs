@@ -31,10 +31,17 @@ impl Pair<'_> {
             unsafe { deliver(block(buffers.input, index, buffers), own.data(bytes), bytes, false) };
         }
         own.stamp.publish(*step, meeting.digest());
+        meeting.layout.hints.hand_over(own, if sent.is_some() { bytes } else { 0 });
         let made = meanwhile();
         meeting.await_slot(theirs, *step)?;
         meeting.layout.bell().ring();
         Ok((theirs.data(bytes), made))
+    }
+
+    #[inline(always)]
+    fn finish(self, buffers: &Buffers) -> Result<()> {
+        self.meeting.claim_slot(self.step + 1, buffers.bytes());
+        Ok(())
     }
 
     #[inline(always)]
@@ -57,7 +64,7 @@ impl Pair<'_> {
         let sources = if self.rank() == 0 { [own, theirs] } else { [theirs, own] }.map(<*mut u8>::cast_const);
         // SAFETY: see the module.
         unsafe { kernel(&sources, buffers.output as *mut u8, buffers.count) };
-        Ok(())
+        self.finish(buffers)
     }
 
     /// An all-gather or, if it `splits`, an all-to-all.
@@ -71,7 +78,7 @@ impl Pair<'_> {
         let (theirs, ()) =
             self.swap(buffers, Some(sent), || place(block(buffers.input, kept, buffers), self.rank()))?;
         place(theirs, self.rank() ^ 1);
-        Ok(())
+        self.finish(buffers)
     }
 
     #[inline(always)]
@@ -81,6 +88,6 @@ impl Pair<'_> {
         let from = if is_root { buffers.input as *mut u8 } else { theirs };
         // SAFETY: see the module.
         unsafe { deliver(from, buffers.output as *mut u8, buffers.bytes(), false) };
-        Ok(())
+        self.finish(buffers)
     }
 }
