@@ -3,13 +3,13 @@
 use std::ops::RangeInclusive;
 
 use super::Survey;
-use crate::comm::control::Arena;
 use crate::comm::{CallKind, Runtime};
 use crate::graph::lower::Lowered;
 
-/// The bytes of a step's input and output together. Above this, memory's bandwidth sets the pace
-/// either way, and the arena's small pages cost the operators that come before and after.
-const GAINS: RangeInclusive<usize> = 2 * Arena::WORTHWHILE..=64 << 20;
+/// The bytes of a step's input and output together. Outside this range, the operators before and
+/// after pay for what the call saves: below, by fetching their lines from a peer's cache, and
+/// above, through the arena's small pages.
+const GAINS: RangeInclusive<usize> = 1 << 20..=64 << 20;
 
 /// The steps that lend their inputs, each with whether peers write its outputs too.
 pub(in crate::graph) fn lenders(lowered: &Lowered, survey: &Survey, runtime: &Runtime) -> Vec<(usize, bool)> {

@@ -11,6 +11,8 @@ use crate::support::{noise, tensor};
 
 /// Every ring's size divides it.
 const ROWS: usize = 12;
+/// Enough for a plan to put a collective's tensors in the arena.
+const ARENA_COLUMNS: usize = 11 << 10;
 const REDUCTIONS: [&str; 3] = ["sum", "max", "min"];
 
 pub struct Dice {
@@ -111,7 +113,7 @@ impl Generated {
     fn add_event(&mut self) {
         let (ring_id, members) = self.dice.pick(&self.rings);
         let dtype = self.dice.pick(&[DType::F32, DType::F32, DType::F64, DType::I32]);
-        let numel = ROWS * self.dice.pick(&[1, 1, 1, 1, 2, 2, 3, 1 << 12]);
+        let numel = ROWS * self.dice.pick(&[1, 1, 1, 1, 2, 2, 3, ARENA_COLUMNS]);
         let streams: Vec<_> = members.iter().map(|_| self.dice.below(2) == 0).collect();
         let on = |position: usize| format!("ring_id={ring_id} use_calc_stream={}", streams[position]);
         let (size, root) = (members.len(), self.dice.below(members.len()));

@@ -192,9 +192,9 @@ fn large_communicated_tensors_lie_in_the_arena_and_keep_their_bits() {
 }
 
 #[test]
-fn dynamic_tensors_lie_in_the_arena_and_huge_ones_do_not() {
+fn dynamic_tensors_lie_in_the_arena_and_small_or_huge_ones_do_not() {
     on_ranks(Place::Cpu, 2, |runtime| {
-        for (rows, is_shared) in [(-1, true), (65_536, false)] {
+        for (rows, is_shared) in [(-1, true), (170, false), (171, true), (65_536, false)] {
             let program = format!("input wide float32 [{rows},768]; y = c_allreduce_sum wide");
             let plan = plan(runtime, &program, &["y"], PlanOptions::default());
             assert_eq!(plan.to_string().contains("in the shared arena"), is_shared, "{plan}");
