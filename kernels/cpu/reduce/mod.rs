@@ -10,7 +10,7 @@ mod tests;
 
 use self::partial::{Partial, Reducible};
 use super::Level;
-use super::simd::{Isa, with_isa};
+use super::simd::{Isa, prefetch_ahead, with_isa};
 use crate::kernels::Reduction;
 use crate::tensor::{DType, Element, with_element};
 
@@ -84,6 +84,12 @@ unsafe fn fold<T, P: Partial<T>, const OP: usize>(
     let reduction = const { Reduction::ALL[OP] };
     let [first, second, ref rest @ ..] = *sources else { return start };
     while count - start >= P::WIDTH {
+        // Only f16 and bf16, with their conversions, gain from this.
+        if size_of::<T>() == 2 && P::WIDTH > 1 {
+            for buffer in sources.iter().copied().chain([target.cast_const().cast()]) {
+                prefetch_ahead(buffer.cast::<T>().wrapping_add(start), P::WIDTH);
+            }
+        }
         // SAFETY: the block lies within `count`, and is written after every source's was read.
         unsafe {
             let mut total = P::load(first.cast::<T>().add(start));
