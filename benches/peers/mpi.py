@@ -139,7 +139,7 @@ def main() -> None:
     parser.add_argument("--mode", choices=["fresh", "step"], default="fresh")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
-        "--near-us", type=float, default=0.2, help="a barrier's time when cores share a cache"
+        "--near-us", type=float, default=0.3, help="a barrier's time when cores share a cache"
     )
     parser.add_argument("--tries", type=int, default=8, help="how often a launch is tried for that")
     options = parser.parse_args()
