@@ -61,7 +61,7 @@ enum Mode {
 enum Buffers {
     /// Ordinary process memory
     Private,
-    /// An arena that the ranks share, as in a plan
+    /// An arena that the ranks share
     Planned,
 }
 

@@ -12,7 +12,7 @@ use crate::support::{noise, tensor};
 /// Every ring's size divides it.
 const ROWS: usize = 12;
 /// Enough for a plan to put a collective's tensors in the arena.
-const ARENA_COLUMNS: usize = 11 << 10;
+const ARENA_COLUMNS: usize = 18 << 10;
 const REDUCTIONS: [&str; 3] = ["sum", "max", "min"];
 
 pub struct Dice {

@@ -84,8 +84,8 @@ unsafe fn fold<T, P: Partial<T>, const OP: usize>(
     let reduction = const { Reduction::ALL[OP] };
     let [first, second, ref rest @ ..] = *sources else { return start };
     while count - start >= P::WIDTH {
-        // Only f16 and bf16, with their conversions, gain from this.
-        if size_of::<T>() == 2 && P::WIDTH > 1 {
+        // Only f16 and bf16 on AVX-512 gain from this. With narrower vectors it costs time.
+        if size_of::<T>() == 2 && P::WIDTH >= 32 {
             for buffer in sources.iter().copied().chain([target.cast_const().cast()]) {
                 prefetch_ahead(buffer.cast::<T>().wrapping_add(start), P::WIDTH);
             }
