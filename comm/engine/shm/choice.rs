@@ -1,6 +1,7 @@
 //! Which way a call's data takes. Each rule depends only on what all ranks agree on.
 
-use super::layout::{LINE, SLOT_BYTES};
+use super::layout::SLOT_BYTES;
+use super::slot::LINE;
 use crate::comm::control::Arena;
 
 /// Up to this many bytes from all peers together, reading everything beats a second step.

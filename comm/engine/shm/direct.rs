@@ -5,10 +5,11 @@
 
 use super::choice::{streams_broadcast, streams_output};
 use super::copy::{deliver, finish_deliveries, start_delivery};
-use super::layout::{LINE, Layout};
+use super::layout::Layout;
 use super::loans::{self, Lent};
 use super::meeting::{Meeting, Piece, block};
 use super::reducer::Reducer;
+use super::slot::LINE;
 use crate::comm::control::Steps;
 use crate::comm::engine::Buffers;
 use crate::error::Result;

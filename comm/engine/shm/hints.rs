@@ -4,7 +4,7 @@
 //! the reader fetches it from the writer's own cache. The first trip can be made between calls,
 //! and the second is shorter from the cache that all cores share.
 
-use super::layout::{LINE, Slot};
+use super::slot::{LINE, Slot};
 
 /// For more bytes, giving the hints takes as long as they save.
 const HINTED_BYTES: usize = 8 << 10;

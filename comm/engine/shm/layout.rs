@@ -8,10 +8,10 @@ use std::sync::atomic::AtomicU64;
 
 use super::copy::Stager;
 use super::hints::Hints;
-use crate::comm::control::{Bell, CHANNEL_SLOTS, COLLECTIVE_SLOTS, JobFile, Receipt, Region, Stamp};
+use super::slot::{LINE, Slot};
+use crate::comm::control::{Bell, CHANNEL_SLOTS, COLLECTIVE_SLOTS, JobFile, Receipt, Region};
 use crate::error::Result;
 
-pub(super) const LINE: usize = 64;
 /// The data that a collective's slot holds.
 pub(super) const SLOT_BYTES: usize = 128 << 10;
 /// Processors fetch cache lines in pairs, so slots are kept two lines apart.
@@ -27,27 +27,6 @@ pub(super) struct Layout {
     pub(super) message_bytes: usize,
     pub(super) stager: Stager,
     pub(super) hints: Hints,
-}
-
-/// A stamp and the room after it.
-#[derive(Clone, Copy)]
-pub(super) struct Slot<'a> {
-    pub(super) stamp: &'a Stamp,
-    start: *mut u8,
-}
-
-impl Slot<'_> {
-    /// Whether data of this total size fits the stamp's own cache line.
-    #[inline]
-    pub(super) fn is_one_line(bytes: usize) -> bool {
-        bytes <= LINE - size_of::<Stamp>()
-    }
-
-    /// Where data of this total size lies.
-    #[inline]
-    pub(super) fn data(self, bytes: usize) -> *mut u8 {
-        self.start.wrapping_add(if Self::is_one_line(bytes) { size_of::<Stamp>() } else { LINE })
-    }
 }
 
 /// Smaller on large rings, since a rank may use a channel to every peer.

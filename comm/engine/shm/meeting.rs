@@ -1,6 +1,7 @@
 //! One collective call's use of the slots: steps in which every rank posts one and reads the others'.
 
-use super::layout::{Layout, Slot};
+use super::layout::Layout;
+use super::slot::Slot;
 use crate::comm::control::Steps;
 use crate::comm::engine::{Buffers, Call};
 use crate::error::Result;

@@ -13,6 +13,7 @@ mod loans;
 mod meeting;
 mod pair;
 mod reducer;
+mod slot;
 mod staged;
 
 use std::sync::Arc;

@@ -3,7 +3,7 @@
 use std::mem::MaybeUninit;
 
 use super::copy::{finish_deliveries, start_delivery};
-use super::layout::LINE;
+use super::slot::LINE;
 use crate::comm::control::MAX_HOST_RANKS;
 use crate::kernels::Reduction;
 use crate::kernels::cpu::reduce;

@@ -6,9 +6,10 @@
 
 use super::choice::{broadcast_stride, reduces_everything, streams_broadcast, streams_output};
 use super::copy::deliver;
-use super::layout::{LINE, Layout, SLOT_BYTES};
+use super::layout::{Layout, SLOT_BYTES};
 use super::meeting::{Meeting, Piece};
 use super::reducer::Reducer;
+use super::slot::LINE;
 use crate::comm::control::Steps;
 use crate::comm::engine::Buffers;
 use crate::error::Result;
