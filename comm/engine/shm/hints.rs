@@ -4,6 +4,8 @@
 //! the reader fetches it from the writer's own cache. The first trip can be made between calls,
 //! and the second is shorter from the cache that all cores share.
 
+use std::sync::LazyLock;
+
 use super::slot::{LINE, Slot};
 
 /// For more bytes, giving the hints takes as long as they save.
@@ -17,7 +19,9 @@ pub(super) struct Hints {
 
 impl Hints {
     pub(super) fn detect() -> Self {
-        Self { given: arch::has_demote() }
+        // In a virtual machine, asking the processor takes microseconds.
+        static HAS_DEMOTE: LazyLock<bool> = LazyLock::new(arch::has_demote);
+        Self { given: *HAS_DEMOTE }
     }
 
     /// Starts moving a slot that has just been published with `bytes` to the shared cache.
