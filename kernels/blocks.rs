@@ -1,23 +1,10 @@
 //! Reduces equal blocks in their order, with the same bits on the CPU and on a GPU.
 
+pub(crate) use super::arguments::blocks::Blocks;
 use super::{Reduction, cpu, cuda};
 use crate::device::{Place, Stream};
 use crate::error::{Result, error};
 use crate::tensor::DType;
-
-/// `sources` blocks of `count` elements, `stride` bytes apart from `first` on, except that the one
-/// with the index `own` lies at `input`. `Blocks` in `blocks.cu`.
-#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C)]
-pub(crate) struct Blocks {
-    pub(crate) first: u64,
-    pub(crate) stride: usize,
-    pub(crate) sources: usize,
-    pub(crate) own: usize,
-    pub(crate) input: u64,
-    pub(crate) output: u64,
-    pub(crate) count: usize,
-}
 
 impl Blocks {
     fn source(&self, index: usize) -> u64 {

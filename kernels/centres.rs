@@ -7,28 +7,12 @@
 #[cfg(test)]
 mod tests;
 
+use super::arguments::centres::Selection;
+pub use super::arguments::centres::{Descent, RowGradient};
 use super::operands::{dispatch, expect, expect_float, expect_place};
 use crate::device::Stream;
-use crate::error::{Error, Result, ensure, error};
+use crate::error::{Result, ensure, error};
 use crate::tensor::{DType, TensorView, TensorViewMut};
-
-/// A shorter row is divided by this instead of by its length; as in `cuda/centres.cu`.
-pub(super) const LEAST_LENGTH: f64 = 1e-12;
-
-/// Rows of a table, after their checks.
-#[derive(Clone, Copy)]
-pub(super) struct Selection<'a> {
-    /// Without them, every row in order.
-    pub(super) indices: Option<TensorView<'a>>,
-    pub(super) count: usize,
-    pub(super) table_rows: usize,
-    pub(super) width: usize,
-}
-
-/// Takes the index, its position and the number of rows.
-pub(super) fn bad_index([index, position, rows]: [i64; 3]) -> Error {
-    error!(Invalid, "index {index} at position {position} is out of range for {rows} rows")
-}
 
 impl<'a> Selection<'a> {
     fn new(stream: &Stream, table: &TensorView<'_>, indices: Option<TensorView<'a>>) -> Result<Self> {
@@ -77,31 +61,6 @@ pub fn normalise_grad(
     selection.expect_units(stream, &units_grad, &table)?;
     selection.expect_rows(stream, rows_grad.view(), table.dtype())?;
     dispatch!(stream, centres::normalise_grad(selection, table, units_grad, rows_grad))
-}
-
-/// The gradient of some rows of a table. One row may have several entries, which add up.
-#[derive(Clone, Copy)]
-pub struct RowGradient<'a> {
-    /// Each entry's row of the table, as `int64` in ascending order.
-    pub rows: TensorView<'a>,
-    /// Each entry's row of `values`, as `int64`.
-    pub positions: TensorView<'a>,
-    /// As many rows as there are entries.
-    pub values: TensorView<'a>,
-}
-
-/// The numbers of a step of SGD; `Descent` in `cuda/centres.cu`.
-#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C)]
-pub struct Descent {
-    /// The learning rate.
-    pub rate: f64,
-    /// The share of the velocity that is kept.
-    pub momentum: f64,
-    /// The share of a row that is added to its gradient.
-    pub weight_decay: f64,
-    /// Unless 0, the step looks ahead as Nesterov's does.
-    pub nesterov: u64,
 }
 
 /// Takes a step of SGD on the rows that have a gradient, with momentum if there is a `velocity`.

@@ -3,27 +3,11 @@
 //! f16 and bf16 are computed in f32 and rounded once, and no product is fused with a sum, so the
 //! CPU and the GPU give the same bits. Integers wrap.
 
+pub(crate) use super::arguments::elementwise::Affine;
 use super::operands::{dispatch, expect, expect_alike, expect_float, expect_number, expect_place};
 use crate::device::Stream;
 use crate::error::{Result, ensure};
 use crate::tensor::{InOut, TensorView, TensorViewMut};
-
-/// `(x + before) * factor + after`.
-#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C)]
-pub(crate) struct Affine {
-    pub(super) before: f64,
-    pub(super) factor: f64,
-    pub(super) after: f64,
-}
-
-impl Affine {
-    pub(crate) fn new(factor: f64, bias: f64, bias_after: bool) -> Self {
-        // Adding -0 changes no value, not even the sign of a zero.
-        let (before, after) = if bias_after { (-0.0, bias) } else { (bias, -0.0) };
-        Self { before, factor, after }
-    }
-}
 
 /// Sets every element to the low bytes of `bits`.
 pub(crate) fn fill(stream: &Stream, bits: u64, output: TensorViewMut<'_>) -> Result<()> {

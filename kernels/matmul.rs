@@ -1,32 +1,12 @@
 //! Matrix products, from the `gemm` crate and cuBLAS. f16 and bf16 are accumulated in f32.
 
+pub(crate) use super::arguments::matmul::Matrix;
 use super::operands::{expect, expect_float, expect_place, expect_scratch};
 use crate::device::cuda::CudaDevice;
 use crate::device::cuda::cublas::Precision;
 use crate::device::{Place, Stream};
-use crate::error::{Result, ensure, error};
+use crate::error::{Result, ensure};
 use crate::tensor::{DType, TensorView, TensorViewMut};
-
-/// A 2-D tensor, or its transpose.
-#[derive(Clone, Copy)]
-pub(crate) struct Matrix<'a> {
-    pub(crate) view: TensorView<'a>,
-    pub(crate) transposed: bool,
-}
-
-impl Matrix<'_> {
-    pub(crate) fn transpose(self) -> Self {
-        Self { transposed: !self.transposed, ..self }
-    }
-
-    /// Its rows and columns.
-    fn size(&self) -> Result<[usize; 2]> {
-        match *self.view.dims() {
-            [rows, columns] => Ok(if self.transposed { [columns, rows] } else { [rows, columns] }),
-            _ => Err(error!(Invalid, "expected a matrix, got {}", self.view.spec())),
-        }
-    }
-}
 
 /// The bytes of scratch that [`matmul`] needs for these three tensors, in any order.
 pub(crate) fn matmul_scratch(tensors: [&TensorView<'_>; 3]) -> usize {

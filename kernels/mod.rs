@@ -1,7 +1,9 @@
 //! Arithmetic on buffers. Nothing here communicates.
 //!
 //! Each file checks its views, then runs the kernel for the stream's place from `cpu/` or `cuda/`.
+//! Those two depend only on `arguments/`.
 
+mod arguments;
 pub(crate) mod blocks;
 pub(crate) mod centres;
 pub(crate) mod copies;

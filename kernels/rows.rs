@@ -1,17 +1,11 @@
 //! Kernels that move rows: by index, or between matrices of different widths.
 
+use super::arguments::rows::{BadIndex, Table};
+pub(crate) use super::arguments::rows::{Columns, gather_grad_scratch};
 use super::operands::{dispatch, expect, expect_float, expect_place, expect_scratch};
 use crate::device::Stream;
 use crate::error::{Error, Result, ensure, error};
 use crate::tensor::{DType, TensorView, TensorViewMut};
-
-/// Where a band of columns lies in a flat tensor, in elements: row `r` starts at
-/// `offset + r * stride`.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Columns {
-    pub(crate) offset: usize,
-    pub(crate) stride: usize,
-}
 
 impl Columns {
     /// Checks that `rows` rows of `width` elements, neither of them 0, lie apart within `view`.
@@ -55,20 +49,6 @@ pub(crate) enum Lookup {
     /// The table holds the ids from `start` on. Other ids of the vocabulary have no row here.
     Embedding { start: i64, vocabulary: Option<i64> },
 }
-
-/// The numbers of a lookup; `Table` in `cuda/rows.cu`.
-#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C)]
-pub(super) struct Table {
-    pub(super) rows: usize,
-    pub(super) width: usize,
-    pub(super) start: i64,
-    /// Indices lie below it; negative if they have no limit.
-    pub(super) limit: i64,
-}
-
-/// Words the report of a bad index: its value, its position and [`Table::limit`].
-pub(super) type BadIndex = fn([i64; 3]) -> Error;
 
 impl Lookup {
     /// Checks that `picked` has a row of `table` for each index.
@@ -121,11 +101,6 @@ pub(crate) fn gather(
 ) -> Result<()> {
     let (layout, bad_index) = lookup.check(stream, &table, &indices, output.view())?;
     dispatch!(stream, rows::gather(layout, bad_index, table, indices, output))
-}
-
-/// The bytes of scratch that [`gather_grad`] needs: two lists of a row and a position per index.
-pub(crate) fn gather_grad_scratch(indices: usize) -> usize {
-    2 * indices * size_of::<[i64; 2]>()
 }
 
 /// Sets each row of `table` to the sum of the rows of `gradient` whose index names it.

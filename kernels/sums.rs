@@ -1,12 +1,11 @@
 //! Means and L2 norms. Sums are kept in f64, in an order that depends only on the shape.
 
+use super::arguments::sums::Lines;
+pub(crate) use super::arguments::sums::MEAN_SCRATCH;
 use super::operands::{dispatch, expect, expect_alike, expect_float, expect_place, expect_scratch};
 use crate::device::Stream;
 use crate::error::{Result, ensure};
 use crate::tensor::{TensorView, TensorViewMut};
-
-/// The bytes of scratch that [`mean`] needs, for a GPU's partial sums.
-pub(crate) const MEAN_SCRATCH: usize = 1024 * size_of::<f64>();
 
 /// Writes the mean of all elements, which is NaN if there are none.
 pub(crate) fn mean(
@@ -20,16 +19,6 @@ pub(crate) fn mean(
     expect(stream, output.view(), input.dtype(), 1)?;
     expect_scratch(stream, scratch.view(), MEAN_SCRATCH)?;
     dispatch!(stream, sums::mean(input, output, scratch))
-}
-
-/// A tensor as the lines along one axis; `Lines` in `cuda/sums.cu`.
-#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C)]
-pub(super) struct Lines {
-    pub(super) count: usize,
-    pub(super) len: usize,
-    /// The distance between a line's elements, and so the number of lines that are interleaved.
-    pub(super) step: usize,
 }
 
 impl Lines {

@@ -3,7 +3,7 @@
 use super::number::{Number, Wide, with_float};
 use super::vectorised::vectorised;
 use crate::error::Result;
-use crate::kernels::centres::{Descent, LEAST_LENGTH, RowGradient, Selection, bad_index};
+use crate::kernels::arguments::centres::{Descent, LEAST_LENGTH, RowGradient, Selection, bad_index};
 use crate::tensor::{DType, TensorView, TensorViewMut};
 
 /// A GPU's warp, whose threads each keep the sums of four neighbouring columns.

@@ -3,7 +3,7 @@
 use super::number::{Number, Wide, with_float};
 use super::vectorised::vectorised;
 use crate::error::Result;
-use crate::kernels::elementwise::Affine;
+use crate::kernels::arguments::elementwise::Affine;
 use crate::tensor::{Convert, InOut, TensorView, TensorViewMut, with_element};
 
 /// An output, and the input of the same length unless the output is its own input.

@@ -4,7 +4,7 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 use crate::error::Result;
-use crate::kernels::matmul::Matrix;
+use crate::kernels::arguments::matmul::Matrix;
 use crate::tensor::{Convert, DType, TensorViewMut};
 
 /// `sizes` are the product's rows, the length of its sums, and its columns.

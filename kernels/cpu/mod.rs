@@ -2,6 +2,7 @@
 
 pub(super) mod centres;
 pub(super) mod elementwise;
+mod label;
 mod level;
 pub(super) mod loss;
 pub(super) mod matmul;

@@ -6,8 +6,8 @@
 //!
 //! `Permutation` in `kernels/cuda/sample.cu` gives the same values.
 
-use super::sample::Label;
-use crate::kernels::random;
+use super::label::Label;
+use crate::kernels::arguments::random;
 
 /// How many values are permuted at once.
 pub(super) const BLOCK: usize = 128;

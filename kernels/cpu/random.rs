@@ -5,7 +5,7 @@ use std::f64::consts::TAU;
 use super::number::{Number, with_float};
 use super::vectorised::vectorised;
 use crate::error::Result;
-use crate::kernels::random::{Distribution, draw};
+use crate::kernels::arguments::random::{Distribution, draw};
 use crate::tensor::{DType, TensorViewMut};
 
 pub(in crate::kernels) fn fill(

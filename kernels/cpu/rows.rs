@@ -3,7 +3,7 @@
 use super::number::{Number, with_float};
 use super::vectorised::vectorised;
 use crate::error::Result;
-use crate::kernels::rows::{BadIndex, Columns, Table};
+use crate::kernels::arguments::rows::{BadIndex, Columns, Table};
 use crate::tensor::{DType, TensorView, TensorViewMut};
 
 /// The columns that are summed at a time, on the stack.

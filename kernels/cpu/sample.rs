@@ -1,30 +1,12 @@
 //! Class sampling on the host, in O(batch + samples).
 
 use super::Level;
+use super::label::Label;
 use super::permutation::{BLOCK, Permutation};
 use super::simd::{Isa, with_isa};
 use crate::error::Result;
-use crate::kernels::random;
-use crate::kernels::sample::{Header, Shard, fault};
-use crate::tensor::Element;
-
-/// The type of labels and classes.
-pub(crate) trait Label: Element + Into<i64> {
-    /// `value` is known to fit.
-    fn narrow(value: u64) -> Self;
-}
-
-impl Label for i32 {
-    fn narrow(value: u64) -> Self {
-        value as i32
-    }
-}
-
-impl Label for i64 {
-    fn narrow(value: u64) -> Self {
-        value as i64
-    }
-}
+use crate::kernels::arguments::random;
+use crate::kernels::arguments::sample::{Header, Shard, fault};
 
 /// A label, or what it is remapped to, and its position in the batch.
 type Entry = [u64; 2];

@@ -3,7 +3,7 @@
 use super::number::{Number, Wide, with_float};
 use super::vectorised::vectorised;
 use crate::error::Result;
-use crate::kernels::sums::Lines;
+use crate::kernels::arguments::sums::Lines;
 use crate::tensor::{TensorView, TensorViewMut};
 
 /// Running sums per contiguous line. The same at every SIMD level, and so are the results.

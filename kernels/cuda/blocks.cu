@@ -4,7 +4,7 @@
 // In the order of `Reduction`'s variants.
 enum Reduction : int32 { SUM, MAX, MIN, PROD, AVG };
 
-// `Blocks` in kernels/blocks.rs.
+// `Blocks` in kernels/arguments/blocks.rs.
 struct Blocks {
     uint64 first;
     int64 stride, sources, own;

@@ -6,7 +6,7 @@ use crate::device::Stream;
 use crate::device::cuda::CudaDevice;
 use crate::error::Result;
 use crate::kernels::Reduction;
-use crate::kernels::blocks::Blocks;
+use crate::kernels::arguments::blocks::Blocks;
 use crate::tensor::DType;
 
 pub(in crate::kernels) fn preload(stream: &Stream) -> Result<()> {

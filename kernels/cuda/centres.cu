@@ -2,7 +2,7 @@
 // thread four neighbouring columns at a time. A row that is read twice comes from the cache.
 #include "numbers.cuh"
 
-// As in kernels/centres.rs.
+// As in kernels/arguments/centres.rs.
 constexpr double LEAST_LENGTH = 1e-12;
 
 template <typename T> struct alignas(4 * sizeof(T)) Quad {
@@ -22,7 +22,7 @@ struct Selection {
     }
 };
 
-// `Descent` in kernels/centres.rs.
+// `Descent` in kernels/arguments/centres.rs.
 struct Descent {
     double rate, momentum, weight_decay;
     int64 nesterov;

@@ -5,7 +5,7 @@ use super::sources::CENTRES;
 use crate::device::Stream;
 use crate::device::cuda::{Argument, CudaDevice, Fault};
 use crate::error::Result;
-use crate::kernels::centres::{Descent, RowGradient, Selection, bad_index};
+use crate::kernels::arguments::centres::{Descent, RowGradient, Selection, bad_index};
 use crate::tensor::{TensorView, TensorViewMut};
 
 /// The columns that a thread takes at a time.

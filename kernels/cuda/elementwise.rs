@@ -7,7 +7,7 @@ use super::sources::ELEMENTWISE;
 use crate::device::Stream;
 use crate::device::cuda::Argument;
 use crate::error::Result;
-use crate::kernels::elementwise::Affine;
+use crate::kernels::arguments::elementwise::Affine;
 use crate::tensor::{InOut, TensorView, TensorViewMut};
 
 /// The kernels' `Scalar`.

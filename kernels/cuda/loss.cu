@@ -120,7 +120,7 @@ template <typename W> struct Mass {
     }
 };
 
-// `Summary` in kernels/loss.rs.
+// `Summary` in kernels/arguments/loss.rs.
 struct Summary {
     double max, sum, target;
     int64 label;

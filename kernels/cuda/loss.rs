@@ -7,7 +7,7 @@ use super::sources::LOSS;
 use crate::device::Stream;
 use crate::device::cuda::{Argument, CudaDevice, Fault};
 use crate::error::Result;
-use crate::kernels::loss::{Keep, Kept, Margin, Shard, largest_cosine};
+use crate::kernels::arguments::loss::{Keep, Kept, Margin, Shard, largest_cosine};
 use crate::tensor::{DType, InOut, TensorView, TensorViewMut};
 
 /// As in `loss.cu`.

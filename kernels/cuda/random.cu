@@ -1,4 +1,4 @@
-// The arithmetic of kernels/random.rs and kernels/cpu/random.rs.
+// The arithmetic of kernels/cpu/random.rs.
 #include "numbers.cuh"
 #include "random.cuh"
 

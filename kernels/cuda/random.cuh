@@ -1,4 +1,4 @@
-// The generator of kernels/random.rs.
+// The generator of kernels/arguments/random.rs.
 #pragma once
 #include "common.cuh"
 
@@ -9,7 +9,7 @@ __device__ inline uint64 draw(uint64 key, int64 index) {
     return state ^ state >> 31;
 }
 
-// `Key` in kernels/random.rs.
+// `Key` in kernels/arguments/random.rs.
 struct Key {
     uint64 value;
     const int64 *counter;

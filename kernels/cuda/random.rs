@@ -5,7 +5,7 @@ use super::sources::RANDOM;
 use crate::device::Stream;
 use crate::device::cuda::Recording;
 use crate::error::Result;
-use crate::kernels::random::{Distribution, Key};
+use crate::kernels::arguments::random::{Distribution, Key};
 use crate::tensor::TensorViewMut;
 
 /// Has the graph that is being recorded, if any, count its draws, and returns the count's address.

@@ -5,7 +5,7 @@ use super::sources::ROWS;
 use crate::device::Stream;
 use crate::device::cuda::{Argument, CudaDevice};
 use crate::error::Result;
-use crate::kernels::rows::{BadIndex, Columns, Table, gather_grad_scratch};
+use crate::kernels::arguments::rows::{BadIndex, Columns, Table, gather_grad_scratch};
 use crate::tensor::{TensorView, TensorViewMut};
 
 /// The largest word, up to 16 bytes, that divides all these addresses and sizes.

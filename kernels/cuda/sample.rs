@@ -5,8 +5,8 @@ use super::sources::SAMPLE;
 use crate::device::Stream;
 use crate::device::cuda::{Argument, CudaDevice, Fault, Grid, Kernel};
 use crate::error::Result;
-use crate::kernels::random::Key;
-use crate::kernels::sample::{Shard, fault};
+use crate::kernels::arguments::random::Key;
+use crate::kernels::arguments::sample::{Shard, fault};
 use crate::tensor::{TensorView, TensorViewMut};
 
 /// As in `sample.cu`.

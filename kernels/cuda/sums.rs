@@ -5,7 +5,7 @@ use super::sources::SUMS;
 use crate::device::Stream;
 use crate::device::cuda::Argument;
 use crate::error::Result;
-use crate::kernels::sums::{Lines, MEAN_SCRATCH};
+use crate::kernels::arguments::sums::{Lines, MEAN_SCRATCH};
 use crate::tensor::{TensorView, TensorViewMut};
 
 pub(in crate::kernels) unsafe fn mean(

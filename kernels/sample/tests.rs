@@ -7,6 +7,7 @@ use proptest::test_runner::RngSeed;
 use super::*;
 use crate::device::cuda::CudaDevice;
 use crate::device::{Allocator, AllocatorKind};
+use crate::kernels::arguments::random;
 use crate::tensor::{Tensor, TensorSpec};
 
 /// One call on every rank.

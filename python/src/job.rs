@@ -8,12 +8,11 @@ use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use ringops::internal::{Launched, check_peers};
 use ringops::{
-    Executor, Flag, Flags, ParallelContext, ParallelStrategy, Place, PrefixStore, Result, Runtime,
-    RuntimeOptions,
+    Flag, Flags, ParallelContext, ParallelStrategy, Place, PrefixStore, Result, Runtime, RuntimeOptions,
 };
 
 use crate::error::{Outcome, invalid};
-use crate::fork::Unforked;
+use crate::member::Member;
 use crate::rank::Rank;
 use crate::ring::{Address, Ring};
 
@@ -46,41 +45,6 @@ pub fn set_flag(py: Python<'_>, name: &str, value: bool, job: Option<&Job>) -> O
 #[pyfunction]
 pub fn launched_as() -> Outcome<(usize, usize)> {
     Ok(RuntimeOptions::from_env().map(|options| (options.rank(), options.size()))?)
-}
-
-/// A runtime's executors, by number. They borrow it, so they are kept here and end before it does.
-#[derive(Default)]
-pub struct Executors {
-    pub table: HashMap<u64, Executor<'static>>,
-    pub made: u64,
-}
-
-// SAFETY: an executor lacks `Send` only for its reference to the runtime, and is used or dropped
-// only by the thread that has the runtime.
-unsafe impl Send for Executors {}
-
-/// The fields are dropped in this order.
-pub struct Member {
-    /// Absent once the rank is leaving.
-    executors: Unforked<Mutex<Option<Executors>>>,
-    pub rank: Rank,
-    /// The rank's number, the job's size and the device.
-    seat: (usize, usize, Place),
-}
-
-impl Member {
-    /// # Safety
-    /// `runtime` is this member's, and `work` keeps it nowhere but in the executors.
-    pub unsafe fn with_executors<T>(
-        &self,
-        runtime: &Runtime,
-        work: impl FnOnce(&'static Runtime, &mut Executors) -> Result<T>,
-    ) -> Result<T> {
-        let mut executors = self.executors.get()?.lock().unwrap_or_else(PoisonError::into_inner);
-        let executors = executors.as_mut().ok_or_else(|| invalid("this rank has left its job"))?;
-        // SAFETY: the runtime stays where it is, behind an `Arc`, until the executors have ended.
-        work(unsafe { &*std::ptr::from_ref(runtime) }, executors)
-    }
 }
 
 /// One runtime. The package documents what its methods do.
@@ -124,8 +88,7 @@ impl Job {
         let seat = (options.rank(), options.size(), place);
         let options = options.place(place).timeout(duration(timeout)?).flags(flags()?);
         let rank = Rank::start(py, engine.into_iter().fold(options, RuntimeOptions::engine))?;
-        let executors = Unforked::new(Mutex::new(Some(Executors::default())));
-        Ok(Self(Arc::new(Member { executors, rank, seat })))
+        Ok(Self(Arc::new(Member::new(rank, seat))))
     }
 
     /// It takes no turn, so it also serves a forked child, a signal handler or a second thread.
@@ -143,10 +106,8 @@ impl Job {
         self.0.rank.abort_if_busy();
     }
 
-    /// Does nothing in a forked child, or a second time.
     fn close(&self, py: Python<'_>) -> Outcome<()> {
-        let Ok(executors) = self.0.executors.get() else { return Ok(()) };
-        self.0.rank.close_after(py, || *executors.lock().unwrap_or_else(PoisonError::into_inner) = None)
+        self.0.close(py)
     }
 
     fn world(&self, py: Python<'_>) -> Outcome<Ring> {

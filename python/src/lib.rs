@@ -9,6 +9,7 @@ mod error;
 mod fork;
 mod group;
 mod job;
+mod member;
 mod op;
 mod program;
 mod rank;

@@ -9,7 +9,8 @@ use ringops::{Executor, Plan, PlanOptions, Result, Runtime, Verifier};
 
 use crate::dlpack::{Array, Tensor};
 use crate::error::{Outcome, invalid};
-use crate::job::{Executors, Job, Member};
+use crate::job::Job;
+use crate::member::{Executors, Member};
 use crate::waiting::{detach, is_interrupted};
 
 type Tensors<'py> = BTreeMap<String, Bound<'py, PyAny>>;

@@ -7,7 +7,7 @@ use ringops::{InOut, Reduction, Result, Runtime};
 
 use crate::dlpack::{Array, ArrayMut};
 use crate::error::{Outcome, invalid};
-use crate::job::Member;
+use crate::member::Member;
 
 type Object<'py> = Bound<'py, PyAny>;
 

@@ -11,7 +11,7 @@ use super::Level;
 use super::number::with_float;
 use super::simd::Float;
 use crate::error::Result;
-use crate::kernels::loss::{Keep, Kept, Loss, Margin, Shard, Summary, largest_cosine};
+use crate::kernels::arguments::loss::{Keep, Kept, Loss, Margin, Shard, Summary, largest_cosine};
 use crate::tensor::{Convert, DType, InOut, TensorView, TensorViewMut};
 
 /// Where a row's label lies.
