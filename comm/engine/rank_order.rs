@@ -3,6 +3,7 @@
 use super::team::{Staging, Team};
 use super::{Buffers, Call, Engine, Transfer};
 use crate::error::Result;
+use crate::flags::Flag;
 use crate::kernels::{Reduction, blocks};
 
 pub(crate) struct RankOrder {
@@ -25,7 +26,7 @@ impl RankOrder {
         }
         if let Err(cause) = blocks::prepare(call.stream) {
             call.monitor.reap(move || engine.abort());
-            return Err(cause.within(crate::Flag::DeterministicReduce.name()));
+            return Err(cause.within(Flag::DeterministicReduce.name()));
         }
         Ok(Box::new(Self { engine, members: (0..size).collect(), position, staging: Staging::default() }))
     }
