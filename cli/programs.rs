@@ -1,6 +1,6 @@
 //! The files that describe a job, for each rank.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
@@ -68,18 +68,21 @@ impl Programs {
         startup: Option<&Program>,
         rank: usize,
     ) -> Result<BTreeMap<String, Tensor>> {
-        let mut tensors = BTreeMap::new();
+        if self.inputs.is_empty() {
+            return Ok(BTreeMap::new());
+        }
+        let known = || startup.into_iter().chain([program]).flat_map(Program::variable_names);
+        let (names, mut tensors) = (known().collect::<HashSet<_>>(), BTreeMap::new());
         for path in self.inputs.iter().map(|path| for_rank(path, rank)) {
             // A file may hold more than is needed, and a pipeline's stages need different inputs.
             if let Some((name, _)) = split_name(&path).filter(|_| !depends_on_rank(&self.program)) {
-                let known = || startup.into_iter().chain([program]).flat_map(Program::variable_names);
                 ensure!(
-                    known().any(|known| known == name),
+                    names.contains(name),
                     "--input names `{name}`, which the program does not have{}",
                     suggestion(name, known())
                 );
             }
-            for (name, tensor) in program.load_inputs(&path)? {
+            for (name, tensor) in program.load_wanted_inputs(&path, &|name| names.contains(name))? {
                 ensure!(
                     !tensors.contains_key(&name),
                     "{}: an earlier --input also has `{name}`",

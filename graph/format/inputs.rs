@@ -10,14 +10,21 @@ use prost::Message;
 use super::proto::{TensorDesc, damaged};
 use crate::error::{Result, ensure, error};
 use crate::graph::Program;
-use crate::tensor::file::{Source, extension, load_npy, load_tensors, read_file};
+use crate::tensor::file::{Source, Wanted, extension, load_npy, load_wanted, read_file};
 use crate::tensor::{Tensor, TensorSpec};
 
 impl Program {
     /// Reads what one `--input` argument names: a `.safetensors` or `.npz` file, `NAME=FILE.npy`,
     /// or Paddle's `.pdiparams`, which holds this program's persistable variables.
     pub fn load_inputs(&self, argument: impl AsRef<Path>) -> Result<BTreeMap<String, Tensor>> {
-        let argument = argument.as_ref();
+        self.load_wanted_inputs(argument.as_ref(), &|_| true)
+    }
+
+    pub(crate) fn load_wanted_inputs(
+        &self,
+        argument: &Path,
+        wanted: Wanted<'_>,
+    ) -> Result<BTreeMap<String, Tensor>> {
         match extension(argument).as_str() {
             "npy" => {
                 let (name, path) = split_name(argument).ok_or_else(|| {
@@ -26,7 +33,12 @@ impl Program {
                 Ok(BTreeMap::from([(name.to_owned(), load_npy(path)?)]))
             }
             "pdiparams" => read_file(argument, |file, len| self.read_parameters(&mut Source::new(file, len))),
-            _ => load_tensors(argument),
+            _ => match split_at_equals(argument).filter(|(_, file)| file.exists() && !argument.exists()) {
+                Some((name, file)) => {
+                    Err(error!(Invalid, "`{name}=` is only for a .npy file; pass {} alone", file.display()))
+                }
+                None => load_wanted(argument, wanted),
+            },
         }
     }
 
@@ -51,7 +63,10 @@ impl Program {
 
 /// The parts of a `NAME=FILE.npy`.
 pub(crate) fn split_name(argument: &Path) -> Option<(&str, &Path)> {
-    (extension(argument) == "npy").then_some(())?;
+    split_at_equals(argument).filter(|_| extension(argument) == "npy")
+}
+
+fn split_at_equals(argument: &Path) -> Option<(&str, &Path)> {
     let mut parts = argument.as_os_str().as_bytes().splitn(2, |&byte| byte == b'=');
     let name = str::from_utf8(parts.next()?).ok().filter(|name| !name.is_empty())?;
     Some((name, Path::new(OsStr::from_bytes(parts.next()?))))

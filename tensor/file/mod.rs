@@ -11,23 +11,26 @@ use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use atomic_write_file::AtomicWriteFile;
-pub(crate) use source::{Source, extension, read_file};
+pub(crate) use source::{Source, Wanted, extension, read_file};
 
 use super::{Tensor, TensorView};
 use crate::error::{Error, Result, ensure, error};
 
 /// Reads every tensor of a safetensors file, or of a numpy archive if the name ends in `.npz`.
 pub fn load_tensors(path: impl AsRef<Path>) -> Result<BTreeMap<String, Tensor>> {
-    let path = path.as_ref();
+    load_wanted(path.as_ref(), &|_| true)
+}
+
+pub(crate) fn load_wanted(path: &Path, wanted: Wanted<'_>) -> Result<BTreeMap<String, Tensor>> {
     read_file(path, |file, len| match extension(path).as_str() {
-        "npz" => numpy::read_archive(file, len),
+        "npz" => numpy::read_archive(file, len, wanted),
         "npy" | "pdiparams" => {
             Err(error!(Invalid, "this format has no names; `Program::load_inputs` supplies them"))
         }
         "pdparams" | "pdopt" | "pt" | "pth" | "pkl" => {
             Err(error!(Invalid, "Python pickles are not read; save the tensors as .safetensors or .npz"))
         }
-        _ => safetensors::read(&mut Source::new(file, len)),
+        _ => safetensors::read(&mut Source::new(file, len), wanted),
     })
 }
 

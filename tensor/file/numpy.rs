@@ -6,7 +6,7 @@ use std::io::BufReader;
 
 use zip::ZipArchive;
 
-use super::Source;
+use super::source::{Source, Wanted};
 use crate::error::{Result, ensure, error};
 use crate::tensor::{DType, Shape, Tensor, TensorSpec};
 
@@ -111,7 +111,11 @@ fn fill_from_columns(source: &mut Source<'_>, bytes: &mut [u8], dims: &[usize], 
     Ok(())
 }
 
-pub(super) fn read_archive(file: &mut BufReader<File>, len: u64) -> Result<BTreeMap<String, Tensor>> {
+pub(super) fn read_archive(
+    file: &mut BufReader<File>,
+    len: u64,
+    wanted: Wanted<'_>,
+) -> Result<BTreeMap<String, Tensor>> {
     let damaged = |cause| error!(Invalid, "not a readable .npz archive: {cause}");
     let mut archive = ZipArchive::new(file).map_err(damaged)?;
     let mut unclaimed = len;
@@ -120,6 +124,9 @@ pub(super) fn read_archive(file: &mut BufReader<File>, len: u64) -> Result<BTree
         let mut entry = archive.by_index(index).map_err(damaged)?;
         let name = entry.name().map_err(damaged)?;
         let name = name.strip_suffix(".npy").unwrap_or(&name).to_owned();
+        if !wanted(&name) {
+            continue;
+        }
         let (packed, size) = (entry.compressed_size(), entry.size());
         ensure!(
             packed <= unclaimed && size <= packed.saturating_mul(MAX_DEFLATE_RATIO),

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use safetensors::tensor::{Dtype, Metadata, TensorInfo};
 
-use super::Source;
+use super::source::{Source, Wanted};
 use crate::error::{Result, ensure, error};
 use crate::tensor::{DType, Tensor, TensorSpec, TensorView};
 
@@ -27,7 +27,7 @@ fn stored(dtype: DType) -> Dtype {
     }
 }
 
-pub(super) fn read(source: &mut Source<'_>) -> Result<BTreeMap<String, Tensor>> {
+pub(super) fn read(source: &mut Source<'_>, wanted: Wanted<'_>) -> Result<BTreeMap<String, Tensor>> {
     let header_len = u64::from_le_bytes(source.array()?);
     ensure!(
         header_len <= MAX_HEADER_BYTES,
@@ -41,6 +41,10 @@ pub(super) fn read(source: &mut Source<'_>) -> Result<BTreeMap<String, Tensor>> 
     entries.sort_by_key(|(_, info)| info.data_offsets);
     let mut tensors = BTreeMap::new();
     for (name, info) in entries {
+        if !wanted(&name) {
+            source.skip((info.data_offsets.1 - info.data_offsets.0) as u64)?;
+            continue;
+        }
         let tensor =
             read_tensor(source, info).map_err(|error| error.within(format_args!("tensor `{name}`")))?;
         tensors.insert(name, tensor);

@@ -1,12 +1,15 @@
 //! Reading files whose headers may claim more than they hold.
 
 use std::fs::{File, Metadata};
-use std::io::{BufReader, Read};
+use std::io::{self, BufReader, Read};
 use std::path::Path;
 
 use crate::device::Allocator;
 use crate::error::{Error, Result, ensure};
 use crate::tensor::{DType, Tensor, TensorSpec};
+
+/// Says by its name whether to read a tensor. The others may have any dtype, and take no memory.
+pub(crate) type Wanted<'a> = &'a dyn Fn(&str) -> bool;
 
 /// A path's extension in lower case; empty if it has none.
 pub(crate) fn extension(path: &Path) -> String {
@@ -65,6 +68,14 @@ impl<'a> Source<'a> {
         self.expect(buffer.len() as u64)?;
         self.left -= buffer.len() as u64;
         self.reader.read_exact(buffer).map_err(|cause| Error::io("read it", cause))
+    }
+
+    pub(super) fn skip(&mut self, len: u64) -> Result<()> {
+        self.expect(len)?;
+        self.left -= len;
+        io::copy(&mut self.reader.take(len), &mut io::sink())
+            .map(drop)
+            .map_err(|cause| Error::io("read it", cause))
     }
 
     pub(crate) fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
