@@ -18,7 +18,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use anyhow::Context;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use tracing_subscriber::filter::LevelFilter;
 
 use crate::Program;
@@ -70,8 +70,8 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
 /// As [`main`], in a process whose executable runs this command only if `prelude` comes first.
 pub fn main_in_interpreter(prelude: &[OsString], arguments: impl IntoIterator<Item = OsString>) -> u8 {
     let arguments: Vec<_> = arguments.into_iter().collect();
-    let command = match Arguments::try_parse_from(&arguments) {
-        Ok(parsed) => parsed.command,
+    let command = match parse(&arguments) {
+        Ok(command) => command,
         Err(refusal) => {
             let _ = refusal.print();
             return refusal.exit_code() as u8;
@@ -92,6 +92,15 @@ pub fn main_in_interpreter(prelude: &[OsString], arguments: impl IntoIterator<It
             if cause.is::<Usage>() { 2 } else { 1 }
         }
     }
+}
+
+fn parse(arguments: &[OsString]) -> Result<Command, clap::Error> {
+    let matches = Arguments::command().try_get_matches_from(arguments)?;
+    let command = Arguments::from_arg_matches(&matches)?.command;
+    if let (Command::Bench(bench), Some((_, given))) = (&command, matches.subcommand()) {
+        bench.warn_of_idle_options(given);
+    }
+    Ok(command)
 }
 
 fn dispatch(command: Command, arguments: &[OsString]) -> anyhow::Result<u8> {

@@ -171,8 +171,10 @@ pub(super) fn measure(runtime: &Runtime, bench: &Bench, bytes: usize) -> Result<
         cell.call()?;
         cell.check(&runtime.download(cell.result())?)?;
     }
-    let mut title = format!("{bytes} bytes of {}", bench.dtype);
-    let mut fields = json!({"dtype": bench.dtype.name(), "bytes": bytes});
+    // Every block has a whole number of elements, and at least one.
+    let timed_bytes = cell.input.view().byte_len().max(cell.output.view().byte_len());
+    let mut title = format!("{timed_bytes} bytes of {}", bench.dtype);
+    let mut fields = json!({"dtype": bench.dtype.name(), "bytes": bytes, "timed_bytes": timed_bytes});
     if !bench.both_paths {
         let [time_us] = median_times(runtime, |_, calls| cell.batch(bench.mode, calls, Cell::call))?;
         return Ok(Row { title, fields, time_us });

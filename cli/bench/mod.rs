@@ -6,16 +6,19 @@ mod gpu;
 mod losses;
 mod sampler;
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
+use std::io::{self, Write};
 use std::num::NonZeroUsize;
 use std::time::Instant;
 
-use clap::{Args, ValueEnum};
+use clap::parser::ValueSource;
+use clap::{ArgMatches, Args, ValueEnum};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use serde_json::{Value, json};
 
 use super::job::Job;
-use super::report::Message;
+use super::report::{Message, is_launched};
 use crate::{DType, Reduction, Result, Runtime};
 
 const BATCHES: usize = 7;
@@ -47,6 +50,23 @@ enum Subject {
     Replay,
     /// An 8-byte all-reduce of one rank on a GPU, through the registry and by NCCL alone; use --engine nccl
     HostTime,
+}
+
+impl Subject {
+    /// Its options, beside the job's and `--json`.
+    fn options(self) -> &'static [&'static str] {
+        match self {
+            Self::AllReduce
+            | Self::AllGather
+            | Self::AllToAll
+            | Self::ReduceScatter
+            | Self::Broadcast
+            | Self::Barrier => &["dtype", "sizes", "mode", "buffers", "both_paths"],
+            Self::ClassCenterSample => &["num_classes", "num_samples", "batch"],
+            Self::MarginCrossEntropy | Self::CSoftmaxWithCrossEntropy => &["dtype", "num_classes", "rows"],
+            Self::Executor | Self::Buckets | Self::Overlap | Self::Replay | Self::HostTime => &[],
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -120,6 +140,19 @@ struct Row {
 }
 
 impl Bench {
+    /// Warns of the options among `given` that only other subjects have.
+    pub(super) fn warn_of_idle_options(&self, given: &ArgMatches) {
+        let all: BTreeSet<_> =
+            Subject::value_variants().iter().flat_map(|subject| subject.options()).collect();
+        let is_given = |option| given.value_source(option) == Some(ValueSource::CommandLine);
+        for option in all {
+            if is_given(option) && !self.subject.options().contains(option) && !is_launched() {
+                let (option, subject) = (option.replace('_', "-"), json!(self.subject));
+                let _ = writeln!(io::stderr(), "warning: --{option} has no effect on {subject}");
+            }
+        }
+    }
+
     pub(super) fn execute(&self, arguments: &[OsString]) -> anyhow::Result<u8> {
         if let Some(share) = self.job.ranks_to_launch()? {
             return self.job.launch(share, arguments, false);
@@ -169,8 +202,9 @@ impl Bench {
                 runtime.place()
             );
         }
-        (fields["op"], fields["nproc"], fields["time_us"]) =
+        (fields["op"], fields["ranks"], fields["time_us"]) =
             (op, runtime.size().into(), ((time_us * 1e5).round() / 1e5).into());
+        fields["device"] = runtime.place().to_string().into();
         format!("{fields}\n")
     }
 }

@@ -1,6 +1,7 @@
 //! The `ringops` command, as a user meets it.
 
 mod bad_input;
+mod bench;
 mod paddle;
 mod running;
 
