@@ -138,6 +138,11 @@ pub(crate) fn suggestion<'a>(unknown: &str, known: impl IntoIterator<Item = &'a 
     }
 }
 
+/// "1 rank" or "2 ranks", for messages.
+pub(crate) fn count_of_ranks(count: usize) -> String {
+    format!("{count} {}", if count == 1 { "rank" } else { "ranks" })
+}
+
 /// Joins items with commas, for messages.
 pub(crate) fn list<T: Display>(items: impl IntoIterator<Item = T>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")

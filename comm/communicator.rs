@@ -12,7 +12,7 @@ use super::control::{
 use super::engine::rank_order::RankOrder;
 use super::engine::{Backend, Call, Engine, Interrupter, Transfer};
 use crate::device::{Stream, lock};
-use crate::error::{Result, ensure, error};
+use crate::error::{Result, count_of_ranks, ensure, error};
 
 pub(crate) struct Communicator {
     pub(crate) control: Arc<RingControl>,
@@ -236,7 +236,7 @@ impl Communicator {
 
 pub(super) fn check_position(monitor: &Monitor, position: usize, size: usize) -> Result<()> {
     let ranks = monitor.board.size;
-    ensure!((1..=ranks).contains(&size), "a job of {ranks} ranks cannot have a ring of {size}");
+    ensure!((1..=ranks).contains(&size), "a job of {} cannot have a ring of {size}", count_of_ranks(ranks));
     ensure!(position < size, "there is no position {position} in a ring of {size}");
     Ok(())
 }

@@ -6,7 +6,7 @@ use super::communicator::check_position;
 use super::control::Label;
 use super::{Home, Roster, Runtime, Task};
 use crate::device::{DeviceContext, Place};
-use crate::error::{Result, ensure};
+use crate::error::{Result, count_of_ranks, ensure};
 use crate::kernels::Reduction;
 use crate::tensor::Tensor;
 
@@ -47,7 +47,8 @@ impl<'rt> ParallelContext<'rt> {
         ensure!(strategy.nrings > 0, "the strategy has no rings");
         ensure!(
             endpoints == 0 || endpoints == nranks,
-            "the strategy has {endpoints} endpoints for {nranks} ranks"
+            "the strategy has {endpoints} endpoints for {}",
+            count_of_ranks(nranks)
         );
         ensure!(
             runtime.place().with_index(place.index()) == place,

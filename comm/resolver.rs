@@ -8,7 +8,7 @@ use super::communicator::{Communicator, check_position};
 use super::control::{Label, Monitor, RankSet, Subject};
 use super::manager::Key;
 use super::{Home, PrefixStore, Ring, Runtime, Store};
-use crate::error::{Error, ErrorKind, Result, ensure, error, list};
+use crate::error::{Error, ErrorKind, Result, count_of_ranks, ensure, error, list};
 use crate::flags::Flag;
 
 const FLAG: Flag = Flag::DynamicStaticUnifiedComm;
@@ -32,7 +32,7 @@ impl<'a> Roster<'a> {
         let (rank, size) = (monitor.board.rank, monitor.board.size);
         let mut seen = RankSet::default();
         for &member in members {
-            ensure!(member < size, "{name} lists rank {member}, but the job has {size} ranks");
+            ensure!(member < size, "{name} lists rank {member}, but the job has {}", count_of_ranks(size));
             ensure!(!seen.contains(member), "{name} lists rank {member} twice");
             seen.insert(member);
         }

@@ -8,7 +8,7 @@ use super::communicator::{Origin, Posted};
 use super::control::{CallKind, Label, Signature};
 use super::{Buffers, Call, Engine, Exchange, Home, Runtime};
 use crate::device::{AllocatorKind, Place, Stream};
-use crate::error::{Result, ensure};
+use crate::error::{Result, count_of_ranks, ensure};
 use crate::kernels::Reduction;
 use crate::tensor::{DType, Flat, InOut, Tensor, TensorView, TensorViewMut};
 
@@ -218,9 +218,9 @@ impl Ring<'_> {
     pub(super) fn check_member(&self, role: &str, position: usize) -> Result<()> {
         ensure!(
             position < self.size(),
-            "{role} is {position}, but {} has {} ranks",
+            "{role} is {position}, but {} has {}",
             self.home.communicator().control.name,
-            self.size()
+            count_of_ranks(self.size())
         );
         Ok(())
     }
@@ -301,7 +301,8 @@ impl Ring<'_> {
             buffers.count * if matches!(kind, CallKind::AllGather | CallKind::AllToAll) { size } else { 1 };
         ensure!(
             output.dtype == input.dtype && output.count == needed,
-            "{kind} of {input} on {size} ranks needs an output of {needed} {}, not {output}",
+            "{kind} of {input} on {} needs an output of {needed} {}, not {output}",
+            count_of_ranks(size),
             input.dtype
         );
         Ok(buffers)

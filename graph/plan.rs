@@ -11,7 +11,7 @@ use super::{Program, schedule};
 use crate::comm::control::{Label, Purpose};
 use crate::comm::{CallKind, Issue, Ring, Runtime};
 use crate::device::{AllocatorKind, Place};
-use crate::error::{Result, ensure, suggestion};
+use crate::error::{Result, count_of_ranks, ensure, suggestion};
 use crate::kernels;
 use crate::ops::{CommInit, Inference, MAX_SLOTS, Registry, RingUse, Traffic};
 use crate::tensor::{DType, Shape, Tensor, TensorSpec};
@@ -274,7 +274,11 @@ impl Program {
         for (&ring_id, groups) in &self.rings {
             let mut seen = vec![false; size];
             for &member in groups.iter().flatten() {
-                ensure!(member < size, "ring {ring_id} lists rank {member}, but the job has {size} ranks");
+                ensure!(
+                    member < size,
+                    "ring {ring_id} lists rank {member}, but the job has {}",
+                    count_of_ranks(size)
+                );
                 ensure!(
                     !std::mem::replace(&mut seen[member], true),
                     "ring {ring_id} lists rank {member} twice"

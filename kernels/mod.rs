@@ -1,7 +1,7 @@
 //! Arithmetic on buffers. Nothing here communicates.
 //!
 //! Each file checks its views, then runs the kernel for the stream's place from `cpu/` or `cuda/`.
-//! Those two depend only on `arguments/`.
+//! Those two depend only on `arguments/` and `reduction.rs`.
 
 mod arguments;
 pub(crate) mod blocks;

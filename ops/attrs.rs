@@ -1,7 +1,7 @@
 //! Typed access to an operator's attributes.
 
 use super::{Attr, Inference, OpDef, OpDesc, RingUse};
-use crate::error::{Error, Result, ensure, error};
+use crate::error::{Error, Result, count_of_ranks, ensure, error};
 use crate::tensor::DType;
 
 /// The attributes of one operator, with its definition's defaults.
@@ -137,7 +137,11 @@ impl Membership {
     pub(super) fn check(self, cx: &Inference<'_>) -> Result<()> {
         let (rank, size) = (cx.ring_rank(), cx.ring_size());
         let (stated_rank, stated_size) = (self.rank.unwrap_or(rank), self.nranks.unwrap_or(size));
-        ensure!(stated_size == size, "attribute `nranks` is {stated_size}, but the ring has {size} ranks");
+        ensure!(
+            stated_size == size,
+            "attribute `nranks` is {stated_size}, but the ring has {}",
+            count_of_ranks(size)
+        );
         ensure!(
             stated_rank == rank,
             "attribute `rank` is {stated_rank}, but this is position {rank} of the ring"

@@ -1,7 +1,7 @@
 //! What an operator sees while it checks its inputs and states its outputs.
 
 use super::{MAX_SLOTS, OpDef};
-use crate::error::{Error, Result, ensure, error, list};
+use crate::error::{Error, Result, count_of_ranks, ensure, error, list};
 use crate::tensor::{DType, TensorSpec};
 
 /// The dtypes and shapes of one operator's tensors, by slot.
@@ -106,8 +106,8 @@ impl<'a> Inference<'a> {
     pub(super) fn check_member(&self, attribute: &str, position: usize) -> Result<()> {
         ensure!(
             position < self.ring_size(),
-            "attribute `{attribute}` is {position}, but the ring has {} ranks",
-            self.ring_size()
+            "attribute `{attribute}` is {position}, but the ring has {}",
+            count_of_ranks(self.ring_size())
         );
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use crate::error::{Result, ensure, error, list};
+use crate::error::{Result, count_of_ranks, ensure, error, list};
 use crate::ops::GenerateId;
 
 /// One group of ranks under a ring id.
@@ -89,8 +89,8 @@ impl Memberships {
         let size = members.endpoints.len();
         ensure!(
             size <= self.size,
-            "ring {ring_id} has {size} endpoints, but the job has {} ranks",
-            self.size
+            "ring {ring_id} has {size} endpoints, but the job has {}",
+            count_of_ranks(self.size)
         );
         self.join(rings, ring_id, Listing::Endpoints(members.endpoints.clone()), members.position, size)
     }

@@ -76,7 +76,7 @@ impl Prepared {
                 report.cannot_decide(
                     rank,
                     &step.site,
-                    &format!("its block has a {inner}, and blocks are not checked"),
+                    &format!("its block has {inner}, and blocks are not checked"),
                 );
             }
         }

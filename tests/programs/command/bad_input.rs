@@ -146,3 +146,33 @@ fn one_rank_that_fails_keeps_all_from_writing() {
         assert!(!folder.path("0/out.safetensors").exists() && !folder.path("1/out.safetensors").exists());
     }
 }
+
+#[test]
+fn only_a_tensor_that_the_program_names_needs_a_known_dtype() {
+    let folder = folder();
+    let header = r#"{"step":{"dtype":"I16","shape":[2],"data_offsets":[0,4]},
+                     "x":{"dtype":"F32","shape":[1,2],"data_offsets":[4,12]}}"#;
+    let (len, data) =
+        ((header.len() as u64).to_le_bytes(), [0.0_f32, 1.5, 2.5].map(f32::to_le_bytes).concat());
+    folder.write("mixed.safetensors", [&len, header.as_bytes(), &data].concat());
+    let inputs = "--input mixed.safetensors --input fixtures/arrays/int16.npz";
+    assert_eq!(
+        folder.succeed(&format!("run sum.toml {inputs} --fetch y")),
+        "y: float32[1, 2] =\n  [[1.5, 2.5]]\n"
+    );
+    folder.write_program("step.toml", "y = c_allreduce_sum step");
+    assert_refused(&folder, &format!("step.toml {inputs} --fetch y"), &["tensor `step`", "I16"]);
+}
+
+#[test]
+fn a_name_before_a_file_of_named_tensors() {
+    let parts = ["`x=` is only for a .npy file; pass in.safetensors alone"];
+    assert_refused(&folder(), "sum.toml --input x=in.safetensors --fetch y", &parts);
+}
+
+#[test]
+fn a_lone_rank_is_counted_in_the_singular() {
+    let folder = folder();
+    folder.write_program("p.toml", "y = c_allgather x nranks=2");
+    folder.fail(1, "run p.toml --input in.safetensors --fetch y", &["the ring has 1 rank\n"]);
+}
