@@ -21,7 +21,7 @@ from ringops.torch import PartialFC, SparseSGD
 
 ANGLE_MARGIN, SCALE = 0.5, 64.0
 LR, MOMENTUM, WEIGHT_DECAY = 0.1, 0.9, 5e-4
-WARM_UP_STEPS, ROUNDS, STEPS_PER_ROUND = 5, 7, 10
+WARM_UP_STEPS, ROUNDS, STEPS_PER_ROUND = 5, 51, 10
 
 # Takes features and labels, and returns the loss.
 Step = Callable[[Tensor, Tensor], Tensor]

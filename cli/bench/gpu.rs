@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{Row, median_times, time_calls};
+use super::{Row, batch_times, median, median_times, time_calls};
 use crate::comm::engine::nccl::bare::BareNccl;
 use crate::error::ensure;
 use crate::{
@@ -12,6 +12,8 @@ use crate::{
 
 const OPERATORS: usize = 200;
 const PATH_FLAG: Flag = Flag::DynamicStaticUnifiedComm;
+/// A host's speed drifts by more than what is measured, so many neighbouring batches are compared.
+const HOST_TIME_TURNS: usize = 51;
 
 fn check_job(runtime: &Runtime) -> Result<()> {
     let fits = runtime.size() == 1 && matches!(runtime.place(), Place::Cuda(_));
@@ -119,8 +121,11 @@ impl Case {
                 }),
             }
         };
-        let [nccl_us, unified_us, legacy_us] =
-            median_times(runtime, &mut batch)?.map(|time| time / calls as f64);
+        let [bare, unified, legacy] = batch_times(runtime, HOST_TIME_TURNS, &mut batch)?;
+        let per_call = |times| median(times) / calls as f64;
+        let [extra_us, legacy_extra_us] = [&unified, &legacy]
+            .map(|times| per_call(times.iter().zip(&bare).map(|(ours, bare)| ours - bare).collect()));
+        let (nccl_us, time_us) = (per_call(bare), per_call(unified));
         check_result(&runtime.download(&theirs)?, DATA)?;
         check_result(&if self.is_queued { executor.fetch(result)? } else { runtime.download(&ours)? }, DATA)?;
 
@@ -128,10 +133,13 @@ impl Case {
         let place = if self.in_place { "in place" } else { "out of place" };
         Ok(Row {
             title: format!(
-                "{issue}, {place} ({nccl_us:.3} us for NCCL alone, {legacy_us:.3} us on the legacy path)"
+                "{issue}, {place} ({extra_us:.3} us over the {nccl_us:.3} of NCCL alone; {legacy_extra_us:.3} on the legacy path)"
             ),
-            fields: json!({"queued": self.is_queued, "in_place": self.in_place, "nccl_us": nccl_us, "legacy_us": legacy_us}),
-            time_us: unified_us,
+            fields: json!({
+                "queued": self.is_queued, "in_place": self.in_place,
+                "nccl_us": nccl_us, "extra_us": extra_us, "legacy_extra_us": legacy_extra_us,
+            }),
+            time_us,
         })
     }
 }

@@ -230,8 +230,22 @@ fn microseconds_since(start: Instant) -> f64 {
 /// `batch` makes a number of calls for a contestant, and returns the microseconds that count.
 fn median_times<const N: usize>(
     runtime: &Runtime,
-    mut batch: impl FnMut(usize, usize) -> Result<f64>,
+    batch: impl FnMut(usize, usize) -> Result<f64>,
 ) -> Result<[f64; N]> {
+    Ok(batch_times(runtime, BATCHES, batch)?.map(median))
+}
+
+fn median(mut values: Vec<f64>) -> f64 {
+    let middle = values.len() / 2;
+    *values.select_nth_unstable_by(middle, f64::total_cmp).1
+}
+
+/// The times behind [`median_times`], of each contestant in each of a number of `turns`.
+fn batch_times<const N: usize>(
+    runtime: &Runtime,
+    turns: usize,
+    mut batch: impl FnMut(usize, usize) -> Result<f64>,
+) -> Result<[Vec<f64>; N]> {
     let ring = runtime.world()?;
     // The slowest rank's counted time and whole time.
     let mut run = |contestant, calls| {
@@ -249,10 +263,10 @@ fn median_times<const N: usize>(
         }
     }
     let mut times = [const { Vec::new() }; N];
-    for contestant in (0..N).cycle().take(N * BATCHES) {
+    for contestant in (0..N).cycle().take(N * turns) {
         times[contestant].push(run(contestant, calls[contestant])?[0] / calls[contestant] as f64);
     }
-    Ok(times.map(|mut times| *times.select_nth_unstable_by(BATCHES / 2, f64::total_cmp).1))
+    Ok(times)
 }
 
 /// The microseconds that a number of calls take.
