@@ -10,6 +10,7 @@ use clap::Args;
 
 use crate::error::{ensure, suggestion};
 use crate::graph::format::inputs::split_name;
+use crate::tensor::file::Wanted;
 use crate::{Program, Registry, Result, Tensor, Verifier, VerifierReport};
 
 const PLACEHOLDER: &[u8] = b"{rank}";
@@ -62,11 +63,17 @@ impl Programs {
         [self.startup.iter().chain([&self.program]).map(PathBuf::as_path).collect(), inputs.collect()]
     }
 
+    fn differ_by_rank(&self) -> bool {
+        self.startup.iter().chain([&self.program]).any(|path| depends_on_rank(path))
+    }
+
+    /// The inputs that the programs name and that are `wanted`.
     pub(super) fn load_inputs(
         &self,
         program: &Program,
         startup: Option<&Program>,
         rank: usize,
+        wanted: Wanted<'_>,
     ) -> Result<BTreeMap<String, Tensor>> {
         if self.inputs.is_empty() {
             return Ok(BTreeMap::new());
@@ -75,14 +82,16 @@ impl Programs {
         let (names, mut tensors) = (known().collect::<HashSet<_>>(), BTreeMap::new());
         for path in self.inputs.iter().map(|path| for_rank(path, rank)) {
             // A file may hold more than is needed, and a pipeline's stages need different inputs.
-            if let Some((name, _)) = split_name(&path).filter(|_| !depends_on_rank(&self.program)) {
+            if let Some((name, _)) = split_name(&path).filter(|_| !self.differ_by_rank()) {
                 ensure!(
                     names.contains(name),
                     "--input names `{name}`, which the program does not have{}",
                     suggestion(name, known())
                 );
             }
-            for (name, tensor) in program.load_wanted_inputs(&path, &|name| names.contains(name))? {
+            for (name, tensor) in
+                program.load_wanted_inputs(&path, &|name| names.contains(name) && wanted(name))?
+            {
                 ensure!(
                     !tensors.contains_key(&name),
                     "{}: an earlier --input also has `{name}`",
@@ -109,16 +118,18 @@ impl Programs {
                 Ok::<_, crate::Error>(Arc::new(program))
             }
         };
-        let (mut last, mut startup, mut specs) = (None, None, Vec::new());
+        let (mut last, mut startup, mut specs) = (None, None, BTreeMap::new());
+        let inputs_differ = self.inputs.iter().any(|path| depends_on_rank(path));
         for rank in 0..size {
             let program = load(&self.program, rank, last)?;
             startup = self.startup.as_ref().map(|path| load(path, rank, startup)).transpose()?;
-            if aim == Aim::Check && (rank == 0 || self.inputs.iter().any(|path| depends_on_rank(path))) {
-                specs = self
-                    .load_inputs(&program, startup.as_deref(), rank)?
-                    .into_iter()
-                    .map(|(name, tensor)| (name, *tensor.spec()))
-                    .collect();
+            if inputs_differ {
+                specs.clear();
+            }
+            if aim == Aim::Check && (rank == 0 || inputs_differ || self.differ_by_rank()) {
+                let unseen =
+                    self.load_inputs(&program, startup.as_deref(), rank, &|name| !specs.contains_key(name))?;
+                specs.extend(unseen.into_iter().map(|(name, tensor)| (name, *tensor.spec())));
             }
             verifier.add_rank(
                 &program,

@@ -25,20 +25,21 @@ impl Program {
         argument: &Path,
         wanted: Wanted<'_>,
     ) -> Result<BTreeMap<String, Tensor>> {
-        match extension(argument).as_str() {
-            "npy" => {
-                let (name, path) = split_name(argument).ok_or_else(|| {
-                    error!(Invalid, "{0}: a .npy file holds no name; write NAME={0}", argument.display())
-                })?;
-                Ok(BTreeMap::from([(name.to_owned(), load_npy(path)?)]))
+        let extension = extension(argument);
+        if extension == "npy" {
+            let (name, path) = split_name(argument).ok_or_else(|| {
+                error!(Invalid, "{0}: a .npy file holds no name; write NAME={0}", argument.display())
+            })?;
+            return wanted(name).then(|| Ok((name.to_owned(), load_npy(path)?))).into_iter().collect();
+        }
+        match split_at_equals(argument).filter(|(_, file)| file.exists() && !argument.exists()) {
+            Some((name, file)) => {
+                Err(error!(Invalid, "`{name}=` is only for a .npy file; pass {} alone", file.display()))
             }
-            "pdiparams" => read_file(argument, |file, len| self.read_parameters(&mut Source::new(file, len))),
-            _ => match split_at_equals(argument).filter(|(_, file)| file.exists() && !argument.exists()) {
-                Some((name, file)) => {
-                    Err(error!(Invalid, "`{name}=` is only for a .npy file; pass {} alone", file.display()))
-                }
-                None => load_wanted(argument, wanted),
-            },
+            None if extension == "pdiparams" => {
+                read_file(argument, |file, len| self.read_parameters(&mut Source::new(file, len)))
+            }
+            None => load_wanted(argument, wanted),
         }
     }
 

@@ -15,7 +15,7 @@ use script::{Prepared, Script, Values};
 
 use super::Program;
 use super::lower::Site;
-use crate::error::{Result, ensure};
+use crate::error::{Result, count_of_ranks, ensure};
 use crate::ops::Registry;
 use crate::tensor::TensorSpec;
 
@@ -118,7 +118,7 @@ impl<'a> Verifier<'a> {
         inputs: impl IntoIterator<Item = (&'n str, TensorSpec)>,
     ) -> Result<()> {
         let rank = self.phases[1].ranks.len();
-        ensure!(rank < self.size, "all {} ranks have been added", self.size);
+        ensure!(rank < self.size, "the job has {}, and no more can be added", count_of_ranks(self.size));
         let mut values = Values::given(inputs);
         let mut memberships = Memberships::new(rank, self.size);
         let nothing = Arc::default();

@@ -30,7 +30,7 @@ pub(crate) fn load_wanted(path: &Path, wanted: Wanted<'_>) -> Result<BTreeMap<St
         "pdparams" | "pdopt" | "pt" | "pth" | "pkl" => {
             Err(error!(Invalid, "Python pickles are not read; save the tensors as .safetensors or .npz"))
         }
-        _ => safetensors::read(&mut Source::new(file, len), wanted),
+        _ => safetensors::read(file, len, wanted),
     })
 }
 

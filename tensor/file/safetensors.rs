@@ -3,11 +3,13 @@
 use std::borrow::Cow;
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::BufReader;
 
 use safetensors::tensor::{Dtype, Metadata, TensorInfo};
 
 use super::source::{Source, Wanted};
-use crate::error::{Result, ensure, error};
+use crate::error::{Error, Result, ensure, error};
 use crate::tensor::{DType, Tensor, TensorSpec, TensorView};
 
 /// Room for about 150,000 tensors.
@@ -27,7 +29,12 @@ fn stored(dtype: DType) -> Dtype {
     }
 }
 
-pub(super) fn read(source: &mut Source<'_>, wanted: Wanted<'_>) -> Result<BTreeMap<String, Tensor>> {
+pub(super) fn read(
+    file: &mut BufReader<File>,
+    len: u64,
+    wanted: Wanted<'_>,
+) -> Result<BTreeMap<String, Tensor>> {
+    let mut source = Source::new(file, len);
     let header_len = u64::from_le_bytes(source.array()?);
     ensure!(
         header_len <= MAX_HEADER_BYTES,
@@ -39,17 +46,21 @@ pub(super) fn read(source: &mut Source<'_>, wanted: Wanted<'_>) -> Result<BTreeM
         .map_err(|cause| error!(Invalid, "bad safetensors header: {cause}"))?;
     let mut entries = Vec::from_iter(header.tensors());
     entries.sort_by_key(|(_, info)| info.data_offsets);
-    let mut tensors = BTreeMap::new();
+    let (mut tensors, mut left) = (BTreeMap::new(), len - size_of::<u64>() as u64 - header_len);
     for (name, info) in entries {
-        if !wanted(&name) {
-            source.skip((info.data_offsets.1 - info.data_offsets.0) as u64)?;
-            continue;
+        let within = |error: Error| error.within(format_args!("tensor `{name}`"));
+        let (mut source, bytes) =
+            (Source::new(file, left), (info.data_offsets.1 - info.data_offsets.0) as u64);
+        if wanted(&name) {
+            let tensor = read_tensor(&mut source, info).map_err(within)?;
+            tensors.insert(name, tensor);
+        } else {
+            source.expect(bytes).map_err(within)?;
+            file.seek_relative(bytes as i64).map_err(|cause| Error::io("read it", cause))?;
         }
-        let tensor =
-            read_tensor(source, info).map_err(|error| error.within(format_args!("tensor `{name}`")))?;
-        tensors.insert(name, tensor);
+        left -= bytes;
     }
-    source.finish()?;
+    Source::new(file, left).finish()?;
     Ok(tensors)
 }
 

@@ -1,7 +1,7 @@
 //! Reading files whose headers may claim more than they hold.
 
 use std::fs::{File, Metadata};
-use std::io::{self, BufReader, Read};
+use std::io::{BufReader, Read};
 use std::path::Path;
 
 use crate::device::Allocator;
@@ -55,7 +55,7 @@ impl<'a> Source<'a> {
         self.left == 0
     }
 
-    fn expect(&self, len: u64) -> Result<()> {
+    pub(super) fn expect(&self, len: u64) -> Result<()> {
         ensure!(
             len <= self.left,
             "the file is truncated: {len} more bytes are due, and {} are left",
@@ -68,14 +68,6 @@ impl<'a> Source<'a> {
         self.expect(buffer.len() as u64)?;
         self.left -= buffer.len() as u64;
         self.reader.read_exact(buffer).map_err(|cause| Error::io("read it", cause))
-    }
-
-    pub(super) fn skip(&mut self, len: u64) -> Result<()> {
-        self.expect(len)?;
-        self.left -= len;
-        io::copy(&mut self.reader.take(len), &mut io::sink())
-            .map(drop)
-            .map_err(|cause| Error::io("read it", cause))
     }
 
     pub(crate) fn array<const N: usize>(&mut self) -> Result<[u8; N]> {

@@ -334,5 +334,8 @@ fn the_verifier_counts_its_ranks() {
     assert_mentions(Verifier::new(2).unwrap().finish().unwrap_err(), &["only 0 of 2 ranks"]);
     let (mut verifier, program) = (Verifier::new(1).unwrap(), Arc::default());
     verifier.add_rank(&program, None, []).unwrap();
-    assert_mentions(verifier.add_rank(&program, None, []).unwrap_err(), &["all 1 ranks have been added"]);
+    assert_mentions(
+        verifier.add_rank(&program, None, []).unwrap_err(),
+        &["the job has 1 rank, and no more can be added"],
+    );
 }

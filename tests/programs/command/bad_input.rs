@@ -162,12 +162,17 @@ fn only_a_tensor_that_the_program_names_needs_a_known_dtype() {
     );
     folder.write_program("step.toml", "y = c_allreduce_sum step");
     assert_refused(&folder, &format!("step.toml {inputs} --fetch y"), &["tensor `step`", "I16"]);
+    let cut = folder.path("mixed.safetensors");
+    std::fs::File::options().write(true).open(cut).unwrap().set_len(8 + header.len() as u64 + 2).unwrap();
+    assert_refused(&folder, &format!("sum.toml {inputs} --fetch y"), &["tensor `step`", "truncated"]);
 }
 
 #[test]
 fn a_name_before_a_file_of_named_tensors() {
-    let parts = ["`x=` is only for a .npy file; pass in.safetensors alone"];
-    assert_refused(&folder(), "sum.toml --input x=in.safetensors --fetch y", &parts);
+    for file in ["in.safetensors", "fixtures/paddle2/inference.pdiparams"] {
+        let message = format!("`x=` is only for a .npy file; pass {file} alone");
+        assert_refused(&folder(), &format!("sum.toml --input x={file} --fetch y"), &[&message]);
+    }
 }
 
 #[test]

@@ -5,6 +5,7 @@ mod bench;
 mod paddle;
 mod running;
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -157,4 +158,35 @@ fn check_reports_like_a_compiler() {
     folder.fail(1, "check {rank}.toml --nproc 3", &["2.toml"]);
     folder.write("typo.toml", format!("fetch = ['yy']\n{}", program("int32")));
     folder.fail(1, "check typo.toml --nproc 2", &["no variable `yy` to fetch; did you mean `y`?"]);
+}
+
+#[test]
+fn check_gives_each_ranks_program_its_own_tensors_of_a_shared_input() {
+    let folder = Folder::new();
+    folder.write_program("0.toml", "y = c_allreduce_sum a");
+    folder.write_program("1.toml", "y = c_allreduce_sum b");
+    let zeros = |count| Tensor::zeros(ringops::DType::F32, &[count]).unwrap();
+    let line = "check {rank}.toml --nproc 2 --input in.safetensors";
+    folder.write_tensors("in.safetensors", &[("a", zeros(4)), ("b", zeros(6))]);
+    folder.fail(1, line, &["ranks disagree on the count", "4 float32", "6 float32"]);
+    folder.write_tensors("in.safetensors", &[("a", zeros(4)), ("b", zeros(4))]);
+    assert_eq!(folder.succeed(line), "ok: no fault found (ranks: 2, calls matched: 1)\n");
+}
+
+#[test]
+fn subcommands_keep_their_options() {
+    const JOB: &str = "nproc nnodes node-rank master device engine timeout";
+    let kept = [
+        ("run", format!("{JOB} startup input fetch output repeat trace no-verify no-optimize")),
+        ("check", "nproc startup input".to_owned()),
+        (
+            "bench",
+            format!("{JOB} dtype sizes mode buffers both-paths num-classes rows json num-samples batch"),
+        ),
+    ];
+    for (subcommand, options) in kept {
+        let help = Folder::new().succeed(&format!("{subcommand} --help"));
+        let firsts = help.lines().filter_map(|line| line.split_whitespace().next()?.strip_prefix("--"));
+        assert_eq!(firsts.collect::<BTreeSet<_>>(), options.split(' ').collect(), "{subcommand}");
+    }
 }
