@@ -23,7 +23,7 @@ use serde::{Deserialize, Serialize};
 use super::rendezvous::{Arrival, disagreement, meet};
 use super::{LocalStore, Seat};
 use crate::comm::control::{
-    Board, Identity, JobFile, Monitor, Purpose, RankSet, Relay, Subject, Uplink, interrupt,
+    Board, Identity, JobFile, Monitor, Purpose, RankSet, Relay, Subject, Uplink, interrupt, read_packet,
 };
 use crate::comm::seal::Seal;
 use crate::device::lock;
@@ -153,13 +153,13 @@ fn receive<T: for<'de> Deserialize<'de>>(socket: &OwnedFd) -> Received<T> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let mut bytes = [0; 4096];
-    let len =
-        match net::recvmsg(socket, &mut [IoSliceMut::new(&mut bytes)], &mut control, RecvFlags::CMSG_CLOEXEC)
-        {
-            Ok(received) => received.bytes,
-            Err(Errno::AGAIN | Errno::INTR) => return Received::NothingYet,
-            Err(_) => return Received::Broken,
-        };
+    let mut buffers = [IoSliceMut::new(&mut bytes)];
+    let read = || Ok(net::recvmsg(socket, &mut buffers, &mut control, RecvFlags::CMSG_CLOEXEC)?.bytes);
+    let len = match read_packet(read) {
+        Ok(len) => len,
+        Err(Errno::AGAIN | Errno::INTR) => return Received::NothingYet,
+        Err(_) => return Received::Broken,
+    };
     let file = control.drain().find_map(|message| match message {
         RecvAncillaryMessage::ScmRights(mut files) => files.next(),
         _ => None,

@@ -31,7 +31,7 @@ use rings::{Claim, RingUpdate, Rings};
 
 use super::board::Fate;
 use super::uplink::Pace;
-use super::{Board, Notice};
+use super::{Board, Notice, read_packet};
 use crate::error::{Error, Result};
 
 /// How often the relay looks unasked, until [`BUSY_FOR`] has passed with no change.
@@ -131,8 +131,9 @@ impl LocalRank {
 
     fn next_notice(&mut self, board: &Board) -> Option<Notice> {
         let mut bytes = [0; Notice::MAX_BYTES];
-        match recv(self.socket.as_ref()?, &mut bytes, RecvFlags::DONTWAIT) {
-            Ok((length @ 1.., _)) => postcard::from_bytes(&bytes[..length]).ok(),
+        let socket = self.socket.as_ref()?;
+        match read_packet(|| Ok(recv(socket, &mut bytes, RecvFlags::DONTWAIT)?.0)) {
+            Ok(length @ 1..) => postcard::from_bytes(&bytes[..length]).ok(),
             Err(Errno::AGAIN | Errno::INTR) => None,
             _ => {
                 self.socket = None;
