@@ -10,8 +10,8 @@ use clap::Args;
 
 use crate::error::{ensure, suggestion};
 use crate::graph::format::inputs::split_name;
-use crate::tensor::file::Wanted;
-use crate::{Program, Registry, Result, Tensor, Verifier, VerifierReport};
+use crate::tensor::file::Content;
+use crate::{Program, Registry, Result, TensorSpec, Verifier, VerifierReport};
 
 const PLACEHOLDER: &[u8] = b"{rank}";
 
@@ -44,7 +44,7 @@ pub(super) struct Programs {
 /// What a job is verified for.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Aim {
-    /// Inputs are read for their shapes, and operators that we cannot run are allowed.
+    /// Only the inputs' headers are read, and operators that we cannot run are allowed.
     Check,
     /// Inputs are left to the ranks, so that nothing large is read twice.
     Run,
@@ -67,14 +67,13 @@ impl Programs {
         self.startup.iter().chain([&self.program]).any(|path| depends_on_rank(path))
     }
 
-    /// The inputs that the programs name and that are `wanted`.
-    pub(super) fn load_inputs(
+    /// The inputs that the programs name.
+    pub(super) fn load_inputs<T: Content>(
         &self,
         program: &Program,
         startup: Option<&Program>,
         rank: usize,
-        wanted: Wanted<'_>,
-    ) -> Result<BTreeMap<String, Tensor>> {
+    ) -> Result<BTreeMap<String, T>> {
         if self.inputs.is_empty() {
             return Ok(BTreeMap::new());
         }
@@ -89,9 +88,7 @@ impl Programs {
                     suggestion(name, known())
                 );
             }
-            for (name, tensor) in
-                program.load_wanted_inputs(&path, &|name| names.contains(name) && wanted(name))?
-            {
+            for (name, tensor) in program.load_wanted_inputs(&path, &|name| names.contains(name))? {
                 ensure!(
                     !tensors.contains_key(&name),
                     "{}: an earlier --input also has `{name}`",
@@ -123,13 +120,8 @@ impl Programs {
         for rank in 0..size {
             let program = load(&self.program, rank, last)?;
             startup = self.startup.as_ref().map(|path| load(path, rank, startup)).transpose()?;
-            if inputs_differ {
-                specs.clear();
-            }
             if aim == Aim::Check && (rank == 0 || inputs_differ || self.differ_by_rank()) {
-                let unseen =
-                    self.load_inputs(&program, startup.as_deref(), rank, &|name| !specs.contains_key(name))?;
-                specs.extend(unseen.into_iter().map(|(name, tensor)| (name, *tensor.spec())));
+                specs = self.load_inputs::<TensorSpec>(&program, startup.as_deref(), rank)?;
             }
             verifier.add_rank(
                 &program,

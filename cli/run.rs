@@ -125,7 +125,7 @@ impl Run {
         reporter: &mut Reporter,
     ) -> Result<Vec<(String, Tensor)>> {
         let (program, startup) = self.programs.load(runtime.rank())?;
-        let mut inputs = self.programs.load_inputs(&program, startup.as_ref(), runtime.rank(), &|_| true)?;
+        let mut inputs = self.programs.load_inputs(&program, startup.as_ref(), runtime.rank())?;
         let mut fetch =
             if self.fetch.is_empty() { program.default_fetch().to_vec() } else { self.fetch.clone() };
         let mut seen = HashSet::new();

@@ -10,7 +10,7 @@ use prost::Message;
 use super::proto::{TensorDesc, damaged};
 use crate::error::{Result, ensure, error};
 use crate::graph::Program;
-use crate::tensor::file::{Source, Wanted, extension, load_npy, load_wanted, read_file};
+use crate::tensor::file::{Content, Source, Wanted, extension, load_npy, load_wanted, read_file};
 use crate::tensor::{Tensor, TensorSpec};
 
 impl Program {
@@ -20,11 +20,11 @@ impl Program {
         self.load_wanted_inputs(argument.as_ref(), &|_| true)
     }
 
-    pub(crate) fn load_wanted_inputs(
+    pub(crate) fn load_wanted_inputs<T: Content>(
         &self,
         argument: &Path,
         wanted: Wanted<'_>,
-    ) -> Result<BTreeMap<String, Tensor>> {
+    ) -> Result<BTreeMap<String, T>> {
         let extension = extension(argument);
         if extension == "npy" {
             let (name, path) = split_name(argument).ok_or_else(|| {
@@ -36,28 +36,26 @@ impl Program {
             Some((name, file)) => {
                 Err(error!(Invalid, "`{name}=` is only for a .npy file; pass {} alone", file.display()))
             }
-            None if extension == "pdiparams" => {
-                read_file(argument, |file, len| self.read_parameters(&mut Source::new(file, len)))
-            }
+            None if extension == "pdiparams" => read_file(argument, |source| self.read_parameters(source)),
             None => load_wanted(argument, wanted),
         }
     }
 
     /// Paddle writes the persistable variables one after the other, sorted by name.
-    fn read_parameters(&self, source: &mut Source<'_>) -> Result<BTreeMap<String, Tensor>> {
+    fn read_parameters<T: Content>(&self, source: &mut Source) -> Result<BTreeMap<String, T>> {
         let parameters: Vec<_> = self.variables.iter().filter(|(_, variable)| variable.persistable).collect();
         let count = parameters.len();
         let mut tensors = BTreeMap::new();
         for (index, (name, variable)) in parameters.into_iter().enumerate() {
             ensure!(
-                !source.is_empty(),
+                source.left() > 0,
                 "it ends before `{name}`, after {index} of the program's {count} persistable variables"
             );
             let tensor = read_parameter(source, variable.spec)
                 .map_err(|error| error.within(format_args!("tensor {index}, for `{name}`")))?;
             tensors.insert(name.clone(), tensor);
         }
-        ensure!(source.is_empty(), "it holds more than the program's {count} persistable variables");
+        ensure!(source.left() == 0, "it holds more than the program's {count} persistable variables");
         Ok(tensors)
     }
 }
@@ -74,9 +72,9 @@ fn split_at_equals(argument: &Path) -> Option<(&str, &Path)> {
 }
 
 /// A version, sequence offsets, another version, a `TensorDesc` after its length, and the data.
-fn read_parameter(source: &mut Source<'_>, declared: Option<TensorSpec>) -> Result<Tensor> {
+fn read_parameter<T: Content>(source: &mut Source, declared: Option<TensorSpec>) -> Result<T> {
     const MAX_DESC_BYTES: u32 = 1024;
-    let expect_version = |source: &mut Source<'_>| match u32::from_le_bytes(source.array()?) {
+    let expect_version = |source: &mut Source| match u32::from_le_bytes(source.array()?) {
         0 => Ok(()),
         version => Err(damaged(format!("tensor version {version} is not 0"))),
     };
@@ -93,5 +91,5 @@ fn read_parameter(source: &mut Source<'_>, declared: Option<TensorSpec>) -> Resu
         let agrees = declared.dtype == spec.dtype && declared.shape.agrees_with(&spec.shape);
         ensure!(agrees, "the file holds {spec}, but the program declares {declared}");
     }
-    source.tensor(spec)
+    source.tensor(spec.dtype, spec.shape.dims())
 }

@@ -12,7 +12,7 @@ use std::path::Path;
 
 use super::Program;
 use crate::error::{Result, ensure, error};
-use crate::tensor::file::{Source, extension, read_file};
+use crate::tensor::file::{extension, read_file};
 
 /// The `version` of the TOML program file.
 const TOML_VERSION: i64 = 1;
@@ -28,14 +28,14 @@ impl Program {
     /// ```
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        read_file(path, |file, len| {
-            let parse = parser(&extension(path))?;
+        read_file(path, |source| {
+            let (parse, len) = (parser(&extension(path))?, source.left());
             ensure!(
                 len <= limits::MAX_FILE_BYTES,
                 "a program of {len} bytes is past the limit of {} MiB",
                 limits::MAX_FILE_BYTES >> 20
             );
-            parse(Source::new(file, len).bytes(len)?)
+            parse(source.bytes(len)?)
         })
     }
 }

@@ -11,7 +11,7 @@ use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use atomic_write_file::AtomicWriteFile;
-pub(crate) use source::{Source, Wanted, extension, read_file};
+pub(crate) use source::{Content, Source, Wanted, extension, read_file};
 
 use super::{Tensor, TensorView};
 use crate::error::{Error, Result, ensure, error};
@@ -21,22 +21,22 @@ pub fn load_tensors(path: impl AsRef<Path>) -> Result<BTreeMap<String, Tensor>> 
     load_wanted(path.as_ref(), &|_| true)
 }
 
-pub(crate) fn load_wanted(path: &Path, wanted: Wanted<'_>) -> Result<BTreeMap<String, Tensor>> {
-    read_file(path, |file, len| match extension(path).as_str() {
-        "npz" => numpy::read_archive(file, len, wanted),
+pub(crate) fn load_wanted<T: Content>(path: &Path, wanted: Wanted<'_>) -> Result<BTreeMap<String, T>> {
+    read_file(path, |source| match extension(path).as_str() {
+        "npz" => numpy::read_archive(source, wanted),
         "npy" | "pdiparams" => {
             Err(error!(Invalid, "this format has no names; `Program::load_inputs` supplies them"))
         }
         "pdparams" | "pdopt" | "pt" | "pth" | "pkl" => {
             Err(error!(Invalid, "Python pickles are not read; save the tensors as .safetensors or .npz"))
         }
-        _ => safetensors::read(file, len, wanted),
+        _ => safetensors::read(source, wanted),
     })
 }
 
 /// Reads the one array of a `.npy` file.
-pub(crate) fn load_npy(path: &Path) -> Result<Tensor> {
-    read_file(path, |file, len| numpy::read_array(&mut Source::new(file, len)))
+pub(crate) fn load_npy<T: Content>(path: &Path) -> Result<T> {
+    read_file(path, numpy::read_array)
 }
 
 /// Writes tensors that are on the CPU as a safetensors file, which appears whole or not at all.

@@ -1,14 +1,13 @@
 //! numpy's `.npy` arrays, and `.npz` archives of them.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::BufReader;
+use std::io::Read;
 
 use zip::ZipArchive;
 
-use super::source::{Source, Wanted};
+use super::source::{Content, Source, Wanted};
 use crate::error::{Result, ensure, error};
-use crate::tensor::{DType, Shape, Tensor, TensorSpec};
+use crate::tensor::{DType, Shape, TensorSpec};
 
 /// numpy's own limit.
 const MAX_HEADER_BYTES: u64 = 10_000;
@@ -24,7 +23,7 @@ struct Header {
 }
 
 impl Header {
-    fn read(source: &mut Source<'_>) -> Result<Self> {
+    fn read(source: &mut Source<impl Read>) -> Result<Self> {
         let [magic @ .., major, _minor] = source.array::<8>()?;
         ensure!(&magic == b"\x93NUMPY", "not a .npy file");
         let len = match major {
@@ -67,10 +66,12 @@ impl Header {
     }
 }
 
-pub(super) fn read_array(source: &mut Source<'_>) -> Result<Tensor> {
+pub(super) fn read_array<T: Content, R: Read>(source: &mut Source<R>) -> Result<T> {
     let header = Header::read(source)?;
     let (dtype, big_endian) = header.dtype()?;
-    let tensor = source.tensor_with(TensorSpec::sized(dtype, &header.shape)?, |source, bytes| {
+    let spec = TensorSpec::sized(dtype, &header.shape)?;
+    source.expect_last(spec.bytes() as u64)?;
+    let fill = |source: &mut Source<R>, bytes: &mut [u8]| {
         if header.fortran_order {
             fill_from_columns(source, bytes, &header.shape, dtype.size())?;
         } else {
@@ -79,14 +80,18 @@ pub(super) fn read_array(source: &mut Source<'_>) -> Result<Tensor> {
         if big_endian {
             bytes.chunks_exact_mut(dtype.size()).for_each(<[u8]>::reverse);
         }
-        Ok(())
-    })?;
-    source.finish()?;
-    Ok(tensor)
+        source.finish()
+    };
+    T::take(spec, || source.tensor_with(spec, fill))
 }
 
 /// Reads elements whose first index varies fastest into their row-major places.
-fn fill_from_columns(source: &mut Source<'_>, bytes: &mut [u8], dims: &[usize], width: usize) -> Result<()> {
+fn fill_from_columns(
+    source: &mut Source<impl Read>,
+    bytes: &mut [u8],
+    dims: &[usize],
+    width: usize,
+) -> Result<()> {
     const CHUNK_BYTES: usize = 64 << 10;
     let stride = |axis: usize| dims[axis + 1..].iter().product::<usize>() * width;
     let strides: Vec<_> = (0..dims.len()).map(stride).collect();
@@ -111,17 +116,16 @@ fn fill_from_columns(source: &mut Source<'_>, bytes: &mut [u8], dims: &[usize], 
     Ok(())
 }
 
-pub(super) fn read_archive(
-    file: &mut BufReader<File>,
-    len: u64,
+pub(super) fn read_archive<T: Content>(
+    source: &mut Source,
     wanted: Wanted<'_>,
-) -> Result<BTreeMap<String, Tensor>> {
+) -> Result<BTreeMap<String, T>> {
     let damaged = |cause| error!(Invalid, "not a readable .npz archive: {cause}");
-    let mut archive = ZipArchive::new(file).map_err(damaged)?;
-    let mut unclaimed = len;
+    let mut unclaimed = source.left();
+    let mut archive = ZipArchive::new(source.file()).map_err(damaged)?;
     let mut tensors = BTreeMap::new();
     for index in 0..archive.len() {
-        let mut entry = archive.by_index(index).map_err(damaged)?;
+        let entry = archive.by_index(index).map_err(damaged)?;
         let name = entry.name().map_err(damaged)?;
         let name = name.strip_suffix(".npy").unwrap_or(&name).to_owned();
         if !wanted(&name) {
@@ -134,7 +138,7 @@ pub(super) fn read_archive(
         );
         unclaimed -= packed;
         ensure!(!tensors.contains_key(&name), "two arrays are named `{name}`");
-        let tensor = read_array(&mut Source::new(&mut entry, size))
+        let tensor = read_array(&mut Source::new(entry, size))
             .map_err(|error| error.within(format_args!("array `{name}`")))?;
         tensors.insert(name, tensor);
     }

@@ -3,14 +3,12 @@
 use std::borrow::Cow;
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::BufReader;
 
 use safetensors::tensor::{Dtype, Metadata, TensorInfo};
 
-use super::source::{Source, Wanted};
+use super::source::{Content, Source, Wanted};
 use crate::error::{Error, Result, ensure, error};
-use crate::tensor::{DType, Tensor, TensorSpec, TensorView};
+use crate::tensor::{DType, TensorView};
 
 /// Room for about 150,000 tensors.
 const MAX_HEADER_BYTES: u64 = 16 << 20;
@@ -29,12 +27,7 @@ fn stored(dtype: DType) -> Dtype {
     }
 }
 
-pub(super) fn read(
-    file: &mut BufReader<File>,
-    len: u64,
-    wanted: Wanted<'_>,
-) -> Result<BTreeMap<String, Tensor>> {
-    let mut source = Source::new(file, len);
+pub(super) fn read<T: Content>(source: &mut Source, wanted: Wanted<'_>) -> Result<BTreeMap<String, T>> {
     let header_len = u64::from_le_bytes(source.array()?);
     ensure!(
         header_len <= MAX_HEADER_BYTES,
@@ -46,28 +39,24 @@ pub(super) fn read(
         .map_err(|cause| error!(Invalid, "bad safetensors header: {cause}"))?;
     let mut entries = Vec::from_iter(header.tensors());
     entries.sort_by_key(|(_, info)| info.data_offsets);
-    let (mut tensors, mut left) = (BTreeMap::new(), len - size_of::<u64>() as u64 - header_len);
+    let mut tensors = BTreeMap::new();
     for (name, info) in entries {
         let within = |error: Error| error.within(format_args!("tensor `{name}`"));
-        let (mut source, bytes) =
-            (Source::new(file, left), (info.data_offsets.1 - info.data_offsets.0) as u64);
         if wanted(&name) {
-            let tensor = read_tensor(&mut source, info).map_err(within)?;
+            let tensor = read_tensor(source, info).map_err(within)?;
             tensors.insert(name, tensor);
         } else {
-            source.expect(bytes).map_err(within)?;
-            file.seek_relative(bytes as i64).map_err(|cause| Error::io("read it", cause))?;
+            source.skip((info.data_offsets.1 - info.data_offsets.0) as u64).map_err(within)?;
         }
-        left -= bytes;
     }
-    Source::new(file, left).finish()?;
+    source.finish()?;
     Ok(tensors)
 }
 
-fn read_tensor(source: &mut Source<'_>, info: &TensorInfo) -> Result<Tensor> {
+fn read_tensor<T: Content>(source: &mut Source, info: &TensorInfo) -> Result<T> {
     let dtype = DType::ALL.into_iter().find(|&dtype| stored(dtype) == info.dtype);
     let dtype = dtype.ok_or_else(|| DType::unsupported(&info.dtype.to_string()))?;
-    source.tensor(TensorSpec::sized(dtype, &info.shape)?)
+    source.tensor(dtype, &info.shape)
 }
 
 /// The parts of a file, in order. The data is borrowed, not copied.

@@ -174,6 +174,27 @@ fn check_gives_each_ranks_program_its_own_tensors_of_a_shared_input() {
 }
 
 #[test]
+fn check_reads_the_headers_of_inputs_and_not_their_data() {
+    let folder = Folder::new();
+    folder.write_program("p.toml", "y = c_broadcast x");
+    let json = r#"{"x":{"dtype":"BOOL","shape":[3],"data_offsets":[0,3]}}"#;
+    let dict = "{'descr': '|b1', 'fortran_order': False, 'shape': (3,)}";
+    let safetensors = [&(json.len() as u64).to_le_bytes(), json.as_bytes()].concat();
+    let npy = [b"\x93NUMPY\x01\0", &(dict.len() as u16).to_le_bytes()[..], dict.as_bytes()].concat();
+    for (prefix, name, header) in [("", "in.safetensors", safetensors), ("x=", "in.npy", npy)] {
+        let arguments = format!("p.toml --nproc 2 --input {prefix}{name}");
+        let (check, run) = (format!("check {arguments}"), format!("run {arguments} --fetch y"));
+        folder.write(name, [&header[..], &[0, 1, 7]].concat());
+        assert_eq!(folder.succeed(&check), "ok: no fault found (ranks: 2, calls matched: 1)\n");
+        folder.fail(1, &run, &["a bool is neither 0 nor 1"]);
+        for (data, part) in [(&[0; 2][..], "truncated"), (&[0; 5], "2 bytes follow")] {
+            folder.write(name, [&header[..], data].concat());
+            [&check, &run].into_iter().for_each(|line| folder.fail(1, line, &[part]));
+        }
+    }
+}
+
+#[test]
 fn subcommands_keep_their_options() {
     const JOB: &str = "nproc nnodes node-rank master device engine timeout";
     let kept = [

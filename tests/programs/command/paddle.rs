@@ -78,6 +78,18 @@ fn inference_models_run_with_their_parameters() {
 }
 
 #[test]
+fn check_holds_each_ranks_program_against_shared_parameters() {
+    let folder = Folder::new();
+    let program = folder.succeed("show fixtures/paddle2/inference.pdmodel");
+    let line = "check {rank}.toml --nproc 2 --input fixtures/paddle2/inference.pdiparams";
+    folder.write("0.toml", &program);
+    folder.write("1.toml", &program);
+    assert_eq!(folder.succeed(line), "ok: no fault found (ranks: 2, calls matched: 0)\n");
+    folder.write("1.toml", program.replace("[3, 2]", "[2, 3]"));
+    folder.fail(1, line, &["`weight`", "holds float32[3, 2]", "declares float32[2, 3]"]);
+}
+
+#[test]
 fn a_paddle_3_program_trains() {
     for folder in Folder::both() {
         let ones = |dims: &[usize]| tensor(DType::F32, dims, |_| 1.0);
