@@ -20,7 +20,7 @@ def _own_rank(is_master: bool, world_size: int) -> int:
         return 0 if is_master else 1
     rank, size = _native.launched_as()
     if size != world_size:
-        raise InvalidError(f"no launcher has made this process one of {world_size} ranks; pass `rank`")
+        raise InvalidError(f"no launcher has put this process in a job of size {world_size}; pass `rank`")
     return rank
 
 

@@ -66,7 +66,7 @@ def check(
     """
     for name, items in (("startups", startups), ("inputs", inputs)):
         if items is not None and len(items) != len(programs):
-            raise InvalidError(f"{name} has {len(items)} items for {len(programs)} ranks")
+            raise InvalidError(f"{name} needs an item for each rank: {len(programs)}, not {len(items)}")
     ranks = [
         (program, startups[rank] if startups else None, dict(inputs[rank]) if inputs else {})
         for rank, program in enumerate(programs)

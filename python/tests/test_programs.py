@@ -93,7 +93,7 @@ def test_check():
     assert ringops.check([program] * 2, inputs=[{"x": values(0, 4)}] * 2).undecided == []
     with pytest.raises(ringops.MismatchError, match="rank 1"):
         ringops.check([program] * 2, inputs=[{"x": values(0, count)} for count in [4, 5]])
-    with pytest.raises(ringops.InvalidError, match="startups has 1 items for 2 ranks"):
+    with pytest.raises(ringops.InvalidError, match="startups needs an item for each rank: 2, not 1"):
         ringops.check([program] * 2, startups=[program])
 
 

@@ -90,6 +90,6 @@ def _cut(plan: Plan, tensor: Tensor, rows: Sequence[int]) -> Sequence[Tensor]:
     rows = list(rows or _equal_rows(plan, tensor))
     if len(rows) != plan.size or min(rows) < 0 or (sum(rows),) != tensor.shape[:1]:
         raise InvalidError(
-            f"split sizes {rows} do not cut a tensor of shape {list(tensor.shape)} for {plan.size} ranks"
+            f"split sizes {rows} do not cut a tensor of shape {list(tensor.shape)} for a group of {plan.size}"
         )
     return tensor.split_with_sizes(rows)

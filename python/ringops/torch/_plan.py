@@ -139,7 +139,7 @@ class Plan:
 
     def check_rank(self, role: str, rank: int) -> None:
         if not 0 <= rank < self.size:
-            raise InvalidError(f"the {role} is {rank}, but the group has {self.size} ranks")
+            raise InvalidError(f"the {role} is {rank}, but the group's size is {self.size}")
 
     def check_blocks(self, whole: Tensor, block: Tensor, blocks: int) -> None:
         if whole.dtype != block.dtype or whole.numel() != blocks * block.numel():
@@ -147,7 +147,7 @@ class Plan:
 
     def check_list(self, tensors: Sequence[Tensor]) -> None:
         if len(tensors) != self.size:
-            raise InvalidError(f"a list holds {len(tensors)} tensors, but the group has {self.size} ranks")
+            raise InvalidError(f"a list's length is {len(tensors)}, but the group's size is {self.size}")
 
     def finish(self) -> None:
         """Delivers the results, once the calls have ended or are queued on the current stream."""
