@@ -10,6 +10,7 @@ use super::Usage;
 use super::launcher::{Launch, Share};
 use super::report::{Reporter, is_launched};
 use crate::comm::control::{MAX_HOST_RANKS, MAX_RANKS};
+use crate::comm::options::BUILT_IN_ENGINES;
 use crate::comm::store::Endpoint;
 use crate::device::cuda::gpu_count;
 use crate::{Flags, Result, Runtime, RuntimeOptions};
@@ -37,9 +38,9 @@ pub(super) struct Job {
     /// Where tensors live; a host's ranks take its GPUs in turn
     #[arg(long, value_enum, default_value_t = DeviceKind::Cpu)]
     pub(super) device: DeviceKind,
-    /// What moves the data: shm, gloo, nccl or peer [default: on cpu, shm within a host and gloo
+    /// What moves the data [default: on cpu, shm within a host and gloo
     /// between hosts; on cuda, peer if all ranks share one GPU, and else nccl]
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", value_parser = BUILT_IN_ENGINES)]
     engine: Option<String>,
     /// How long any wait may go without progress [default: 300]
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]

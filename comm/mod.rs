@@ -10,7 +10,7 @@ pub(crate) mod hub;
 mod legacy;
 mod manager;
 mod notes;
-mod options;
+pub(crate) mod options;
 mod parallel;
 mod resolver;
 mod ring;

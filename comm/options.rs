@@ -19,6 +19,7 @@ use crate::device::{Device, Place, Stream};
 use crate::error::{Result, ensure, error, list};
 use crate::flags::{Flag, Flags};
 
+pub(crate) const BUILT_IN_ENGINES: [&str; 4] = ["shm", "gloo", "nccl", "peer"];
 /// Stands for the engine that suits where the ranks turn out to be.
 const GPU_DEFAULT: &str = "peer or nccl";
 
@@ -203,7 +204,6 @@ impl RuntimeOptions {
     }
 
     fn backend(&self, monitor: &Monitor, store: SharedStore, calc: &Stream) -> Result<Arc<dyn Backend>> {
-        const BUILT_IN: [&str; 4] = ["shm", "gloo", "nccl", "peer"];
         let (engine, board, hosts) = (self.engine_name(), &monitor.board, &monitor.board.hosts);
         if let Some(registered) = self.engines.get(engine) {
             return Ok(Arc::clone(registered));
@@ -235,8 +235,12 @@ impl RuntimeOptions {
                 }
             },
             _ => {
-                ensure!(!BUILT_IN.contains(&engine), "the {engine} engine does not run on {}", self.place);
-                let known = list(BUILT_IN.into_iter().chain(self.engines.keys().map(String::as_str)));
+                ensure!(
+                    !BUILT_IN_ENGINES.contains(&engine),
+                    "the {engine} engine does not run on {}",
+                    self.place
+                );
+                let known = list(BUILT_IN_ENGINES.into_iter().chain(self.engines.keys().map(String::as_str)));
                 return Err(error!(Unavailable, "there is no engine `{engine}`; there are {known}"));
             }
         })

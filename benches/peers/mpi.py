@@ -66,10 +66,12 @@ def times_of(entrant: Entrant, op: str, sizes: list[str]) -> list[float]:
 
 
 def ringops(options: argparse.Namespace, buffers: str, ranks: int) -> Entrant:
-    rest = ["--nproc", str(ranks), "--mode", options.mode, "--buffers", buffers, "--json", "--sizes"]
-    return Entrant(
-        buffers, (buffers,), lambda op, sizes: [options.bin, "bench", op, *rest, ",".join(sizes)], {}
-    )
+    rest = ["--nproc", str(ranks), "--mode", options.mode, "--buffers", buffers, "--json"]
+
+    def command(op: str, sizes: list[str]) -> list[str]:
+        return [options.bin, "bench", op, *rest, *([] if op == "barrier" else ["--sizes", ",".join(sizes)])]
+
+    return Entrant(buffers, (buffers,), command, {})
 
 
 def mpi(options: argparse.Namespace, name: str, program: Path) -> Iterator[Entrant]:

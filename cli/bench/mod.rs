@@ -56,12 +56,10 @@ impl Subject {
     /// Its options, beside the job's and `--json`.
     fn options(self) -> &'static [&'static str] {
         match self {
-            Self::AllReduce
-            | Self::AllGather
-            | Self::AllToAll
-            | Self::ReduceScatter
-            | Self::Broadcast
-            | Self::Barrier => &["dtype", "sizes", "mode", "buffers", "both_paths"],
+            Self::AllReduce | Self::AllGather | Self::AllToAll | Self::ReduceScatter | Self::Broadcast => {
+                &["dtype", "sizes", "mode", "buffers", "both_paths"]
+            }
+            Self::Barrier => &["dtype", "mode", "buffers", "both_paths"],
             Self::ClassCenterSample => &["num_classes", "num_samples", "batch"],
             Self::MarginCrossEntropy | Self::CSoftmaxWithCrossEntropy => &["dtype", "num_classes", "rows"],
             Self::Executor | Self::Buckets | Self::Overlap | Self::Replay | Self::HostTime => &[],

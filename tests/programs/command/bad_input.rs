@@ -82,7 +82,7 @@ fn bad_files_and_options() {
         ("sum.toml --fetch y --input in.safetensors --startup absent.toml", &["absent.toml"]),
         ("sum.toml --fetch yy --input in.safetensors", &["no variable `yy` to fetch; did you mean `y`?"]),
         ("sum.toml --input in.safetensors", &["name some with --fetch"]),
-        ("sum.toml --fetch y --input in.safetensors --engine smoke", &["no engine `smoke`"]),
+        ("sum.toml --fetch y --input in.safetensors --engine nccl", &["the nccl engine does not run on cpu"]),
         ("sum.toml --fetch y --input in.safetensors --trace absent/trace.json", &["absent/trace.json"]),
     ];
     cases.into_iter().for_each(|(arguments, parts)| assert_refused(&folder, arguments, parts));

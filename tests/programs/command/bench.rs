@@ -23,6 +23,8 @@ fn a_line_of_json_describes_what_was_timed() {
 
 #[test]
 fn an_option_of_another_subject_gets_one_warning() {
-    let [_, warnings] = Folder::new().expect(0, "bench barrier --nproc 2 --num-classes 3 --mode step");
-    assert_eq!(warnings, "warning: --num-classes has no effect on \"barrier\"\n");
+    let [_, warnings] =
+        Folder::new().expect(0, "bench barrier --nproc 2 --num-classes 3 --mode step --sizes 8");
+    let warning = |option| format!("warning: --{option} has no effect on \"barrier\"\n");
+    assert_eq!(warnings, warning("num-classes") + &warning("sizes"));
 }

@@ -102,6 +102,7 @@ fn bad_usage_exits_with_2() {
         ("run p.toml --repeat 0", "--repeat"),
         ("run p.toml --timeout nan", "a positive number of seconds"),
         ("run p.toml --device tpu", "cpu, cuda"),
+        ("run p.toml --engine smoke", "shm, gloo, nccl, peer"),
         ("run p.toml --nproc 2 --fetch y --output out.safetensors", "put {rank} in the path"),
         ("check p.toml", "--nproc"),
         ("bench all_reduce --sizes 1X", "such as 8, 64K or 16M"),
