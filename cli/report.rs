@@ -1,6 +1,7 @@
 //! What a rank has to say, and how it reaches the user: directly, or through the launcher.
 
 use std::env;
+use std::fmt::Display;
 use std::io::{self, Write};
 
 use anyhow::ensure;
@@ -23,6 +24,10 @@ pub(super) enum Message {
         total: u64,
     },
     Failed(Error),
+}
+
+pub(super) fn warn(text: impl Display) {
+    let _ = writeln!(io::stderr(), "warning: {text}");
 }
 
 /// The user's terminal.

@@ -66,10 +66,11 @@ def times_of(entrant: Entrant, op: str, sizes: list[str]) -> list[float]:
 
 
 def ringops(options: argparse.Namespace, buffers: str, ranks: int) -> Entrant:
-    rest = ["--nproc", str(ranks), "--mode", options.mode, "--buffers", buffers, "--json"]
+    rest = ["--nproc", str(ranks), "--mode", options.mode, "--json"]
 
     def command(op: str, sizes: list[str]) -> list[str]:
-        return [options.bin, "bench", op, *rest, *([] if op == "barrier" else ["--sizes", ",".join(sizes)])]
+        data = [] if op == "barrier" else ["--buffers", buffers, "--sizes", ",".join(sizes)]
+        return [options.bin, "bench", op, *rest, *data]
 
     return Entrant(buffers, (buffers,), command, {})
 

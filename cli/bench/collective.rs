@@ -159,7 +159,8 @@ impl<'a> Cell<'a> {
 }
 
 pub(super) fn measure(runtime: &Runtime, bench: &Bench, bytes: usize) -> Result<Row> {
-    ensure!(bench.dtype != DType::Bool, "bools have no sum to check; use uint8");
+    let has_data = bench.subject != Subject::Barrier;
+    ensure!(bench.dtype != DType::Bool || !has_data, "bools have no sum to check; use uint8");
     let mut cell = Cell::new(runtime, bench, bytes)?;
     if runtime.place() == Place::Cpu {
         // A ring's first call on planned buffers is staged like any other.

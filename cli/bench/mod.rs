@@ -8,7 +8,6 @@ mod sampler;
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
-use std::io::{self, Write};
 use std::num::NonZeroUsize;
 use std::time::Instant;
 
@@ -18,7 +17,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use serde_json::{Value, json};
 
 use super::job::Job;
-use super::report::{Message, is_launched};
+use super::report::{Message, is_launched, warn};
 use crate::{DType, Reduction, Result, Runtime};
 
 const BATCHES: usize = 7;
@@ -59,7 +58,7 @@ impl Subject {
             Self::AllReduce | Self::AllGather | Self::AllToAll | Self::ReduceScatter | Self::Broadcast => {
                 &["dtype", "sizes", "mode", "buffers", "both_paths"]
             }
-            Self::Barrier => &["dtype", "mode", "buffers", "both_paths"],
+            Self::Barrier => &["mode", "both_paths"],
             Self::ClassCenterSample => &["num_classes", "num_samples", "batch"],
             Self::MarginCrossEntropy | Self::CSoftmaxWithCrossEntropy => &["dtype", "num_classes", "rows"],
             Self::Executor | Self::Buckets | Self::Overlap | Self::Replay | Self::HostTime => &[],
@@ -146,7 +145,7 @@ impl Bench {
         for option in all {
             if is_given(option) && !self.subject.options().contains(option) && !is_launched() {
                 let (option, subject) = (option.replace('_', "-"), json!(self.subject));
-                let _ = writeln!(io::stderr(), "warning: --{option} has no effect on {subject}");
+                warn(format_args!("--{option} has no effect on {subject}"));
             }
         }
     }

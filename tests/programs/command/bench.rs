@@ -23,8 +23,8 @@ fn a_line_of_json_describes_what_was_timed() {
 
 #[test]
 fn an_option_of_another_subject_gets_one_warning() {
-    let [_, warnings] =
-        Folder::new().expect(0, "bench barrier --nproc 2 --num-classes 3 --mode step --sizes 8");
+    let line = "bench barrier --nproc 2 --num-classes 3 --mode step --sizes 8 --dtype bool --buffers planned";
+    let [_, warnings] = Folder::new().expect(0, line);
     let warning = |option| format!("warning: --{option} has no effect on \"barrier\"\n");
-    assert_eq!(warnings, warning("num-classes") + &warning("sizes"));
+    assert_eq!(warnings, ["buffers", "dtype", "num-classes", "sizes"].map(warning).concat());
 }
