@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use clap::Args;
 
+use super::report::warn;
 use crate::error::{ensure, suggestion};
 use crate::graph::format::inputs::split_name;
 use crate::tensor::file::Content;
@@ -88,7 +89,11 @@ impl Programs {
                     suggestion(name, known())
                 );
             }
-            for (name, tensor) in program.load_wanted_inputs(&path, &|name| names.contains(name))? {
+            let found = program.load_wanted_inputs(&path, &|name| names.contains(name))?;
+            if found.is_empty() && rank == 0 && !self.differ_by_rank() {
+                warn(format_args!("{} has no tensor that the program names", path.display()));
+            }
+            for (name, tensor) in found {
                 ensure!(
                     !tensors.contains_key(&name),
                     "{}: an earlier --input also has `{name}`",

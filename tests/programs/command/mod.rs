@@ -175,6 +175,24 @@ fn check_gives_each_ranks_program_its_own_tensors_of_a_shared_input() {
 }
 
 #[test]
+fn an_input_file_that_supplies_nothing_gets_one_warning() {
+    let folder = Folder::new();
+    for name in ["p.toml", "0.toml", "1.toml"] {
+        folder.write_program(name, "y = c_allreduce_sum x");
+    }
+    let zeros = || Tensor::zeros(ringops::DType::F32, &[4]).unwrap();
+    folder.write_tensors("x.safetensors", &[("x", zeros()), ("spare", zeros())]);
+    folder.write_tensors("idle.safetensors", &[("arr_0", zeros())]);
+    for command in ["check", "run --fetch y"] {
+        let line = format!("{command} --nproc 2 --input x.safetensors --input idle.safetensors");
+        let [_, warnings] = folder.expect(0, &format!("{line} p.toml"));
+        assert_eq!(warnings, "warning: idle.safetensors has no tensor that the program names\n");
+        // Another rank's program might want it.
+        folder.succeed(&format!("{line} {{rank}}.toml"));
+    }
+}
+
+#[test]
 fn check_reads_the_headers_of_inputs_and_not_their_data() {
     let folder = Folder::new();
     folder.write_program("p.toml", "y = c_broadcast x");
