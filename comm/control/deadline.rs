@@ -69,7 +69,13 @@ impl Monitor {
             before = involved;
             involved.extend(before.iter().filter_map(stall_of).flat_map(|(lacks, _)| lacks.iter()));
         }
-        let mut shown: Vec<_> = involved.iter().filter(|&rank| rank != board.rank).collect();
+        // A rank whose peer stopped inside their call lacks nobody, so the chain breaks off at it.
+        let others = |ranks: RankSet| ranks.iter().filter(|&rank| rank != board.rank);
+        let breaks_off = others(involved).any(|rank| stall_of(rank).is_none());
+        if breaks_off && !involved.iter().any(|rank| silent.contains(rank)) {
+            involved.extend(silent.iter().filter(|&rank| !board.has_left(rank)));
+        }
+        let mut shown: Vec<_> = others(involved).collect();
         shown.sort_by_key(|&rank| (!silent.contains(rank), !late.contains(rank)));
         let lines = shown.into_iter().take(RANKS_SHOWN).map(|rank| {
             let last_call = peers.iter().find(|(peer, call)| *peer == rank && !call.is_empty());

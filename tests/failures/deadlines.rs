@@ -8,7 +8,7 @@ use ringops::{ErrorKind, Place, Reduction, Result, Ring, RuntimeOptions};
 use rustix::process::Signal;
 
 use crate::puppets::{Puppets, await_cue, say, send_signal};
-use crate::support::vendor;
+use crate::support::{TIMEOUT, vendor, with_flag};
 use crate::{assert_fails, under_both_flags};
 
 const DEADLINE: Duration = Duration::from_secs(2);
@@ -80,4 +80,30 @@ fn time_that_a_job_spends_suspended_does_not_count() {
     pause();
     ranks.cue([1]);
     (0..2).for_each(|rank| ranks.hear::<Result<()>>(rank).unwrap());
+}
+
+#[test]
+fn a_chain_of_waits_leads_to_a_rank_that_stopped_inside_its_call() {
+    for unified in [true, false] {
+        let rank = move |options: RuntimeOptions| {
+            let timeout = if options.rank() == 0 { DEADLINE } else { TIMEOUT };
+            let runtime = with_flag(options, unified).timeout(timeout).start().unwrap();
+            let (ring, mut data) = (runtime.world().unwrap(), vec![0_u8; 16 << 20]);
+            say(());
+            await_cue();
+            say(match runtime.rank() {
+                2 => ring.send(&data[..], 1),
+                rank => ring.recv(&mut data[..], rank + 1),
+            });
+        };
+        let Some(mut ranks) = Puppets::spawn(3, false, rank) else { continue };
+        ranks.cue(0..3);
+        (0..3).for_each(|rank| ranks.hear(rank));
+        ranks.cue([2]);
+        thread::sleep(Duration::from_millis(200));
+        send_signal(ranks.pid(2), Signal::STOP);
+        ranks.cue([1, 0]);
+        let parts = ["rank 0 waits for rank 1", "rank 2 is busy or stopped"];
+        assert_fails(ranks.hear::<Result<()>>(0), ErrorKind::Timeout, &parts);
+    }
 }
