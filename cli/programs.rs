@@ -80,7 +80,8 @@ impl Programs {
         }
         let known = || startup.into_iter().chain([program]).flat_map(Program::variable_names);
         let (names, mut tensors) = (known().collect::<HashSet<_>>(), BTreeMap::new());
-        for path in self.inputs.iter().map(|path| for_rank(path, rank)) {
+        for pattern in &self.inputs {
+            let (path, is_first_reader) = (for_rank(pattern, rank), rank == 0 || depends_on_rank(pattern));
             // A file may hold more than is needed, and a pipeline's stages need different inputs.
             if let Some((name, _)) = split_name(&path).filter(|_| !self.differ_by_rank()) {
                 ensure!(
@@ -90,7 +91,7 @@ impl Programs {
                 );
             }
             let found = program.load_wanted_inputs(&path, &|name| names.contains(name))?;
-            if found.is_empty() && rank == 0 && !self.differ_by_rank() {
+            if found.is_empty() && is_first_reader && !self.differ_by_rank() {
                 warn(format_args!("{} has no tensor that the program names", path.display()));
             }
             for (name, tensor) in found {

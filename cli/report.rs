@@ -26,8 +26,9 @@ pub(super) enum Message {
     Failed(Error),
 }
 
+/// Writes the line at once, since other ranks share the stream.
 pub(super) fn warn(text: impl Display) {
-    let _ = writeln!(io::stderr(), "warning: {text}");
+    let _ = io::stderr().write_all(format!("warning: {text}\n").as_bytes());
 }
 
 /// The user's terminal.

@@ -182,13 +182,19 @@ fn an_input_file_that_supplies_nothing_gets_one_warning() {
     }
     let zeros = || Tensor::zeros(ringops::DType::F32, &[4]).unwrap();
     folder.write_tensors("x.safetensors", &[("x", zeros()), ("spare", zeros())]);
-    folder.write_tensors("idle.safetensors", &[("arr_0", zeros())]);
+    let idle = ["idle0.safetensors", "idle1.safetensors"];
+    idle.iter().for_each(|name| folder.write_tensors(name, &[("arr_0", zeros())]));
+    let expected = idle.map(|name| format!("warning: {name} has no tensor that the program names"));
     for command in ["check", "run --fetch y"] {
-        let line = format!("{command} --nproc 2 --input x.safetensors --input idle.safetensors");
-        let [_, warnings] = folder.expect(0, &format!("{line} p.toml"));
-        assert_eq!(warnings, "warning: idle.safetensors has no tensor that the program names\n");
-        // Another rank's program might want it.
-        folder.succeed(&format!("{line} {{rank}}.toml"));
+        for (input, files) in [("idle0", 1), ("idle{rank}", 2)] {
+            let line = format!("{command} --nproc 2 --input x.safetensors --input {input}.safetensors");
+            let [_, warnings] = folder.expect(0, &format!("{line} p.toml"));
+            let mut warnings: Vec<_> = warnings.lines().collect();
+            warnings.sort();
+            assert_eq!(warnings, expected[..files]);
+            // Another rank's program might want it.
+            folder.succeed(&format!("{line} {{rank}}.toml"));
+        }
     }
 }
 
