@@ -292,7 +292,7 @@ def check_bad_arguments_leave_the_group_usable(rig):
         "MAX cannot reduce torch.uint64": lambda: dist.all_reduce(new(2, dtype=torch.uint64), ReduceOp.MAX),
         "expanded": lambda: dist.all_reduce(new(1).expand(3)),
         f"7 float32 are not {rig.size} blocks of 2 float32": lambda: all_gather_single(new(7), new(2)),
-        "a list holds 1 tensors": lambda: dist.all_gather([new(2)], new(2)),
+        "a list's length is 1": lambda: dist.all_gather([new(2)], new(2)),
         "split sizes": lambda: dist.all_to_all_single(new(7), new(7), [1] * rig.size, [1] * rig.size),
         "equal blocks of rows": lambda: dist.all_to_all_single(new(7), new(7)),
         "the root is 9": lambda: dist.broadcast(new(2), group_src=9),
