@@ -149,6 +149,8 @@ def check_a_wait_with_a_timeout_leaves_the_call_running(rig):
 def check_ctrl_c(rig):
     sums(rig)
     if rig.rank == 0:
+        # A shell's background jobs ignore SIGINT, and would pass that on.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
         with fails(KeyboardInterrupt, None):
             dist.all_reduce(rig.tensor((4,)), async_op=True).wait()
