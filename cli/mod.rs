@@ -88,7 +88,7 @@ pub fn main_in_interpreter(prelude: &[OsString], arguments: impl IntoIterator<It
             0
         }
         Err(cause) => {
-            let _ = writeln!(io::stderr(), "error: {cause:#}");
+            let _ = report::complain("error", format_args!("{cause:#}"));
             if cause.is::<Usage>() { 2 } else { 1 }
         }
     }

@@ -27,8 +27,12 @@ pub(super) enum Message {
 }
 
 /// Writes the line at once, since other ranks share the stream.
+pub(super) fn complain(level: &str, text: impl Display) -> io::Result<()> {
+    io::stderr().write_all(format!("{level}: {text}\n").as_bytes())
+}
+
 pub(super) fn warn(text: impl Display) {
-    let _ = io::stderr().write_all(format!("warning: {text}\n").as_bytes());
+    let _ = complain("warning", text);
 }
 
 /// The user's terminal.
@@ -91,7 +95,7 @@ impl Reporter {
             }
             (Some(screen), Message::Failed(cause)) => {
                 screen.clear();
-                writeln!(io::stderr(), "error: {cause}")
+                complain("error", cause)
             }
         };
         if self.written.is_ok() {
