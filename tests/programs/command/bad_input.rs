@@ -156,7 +156,8 @@ fn only_a_tensor_that_the_program_names_needs_a_known_dtype() {
         ((header.len() as u64).to_le_bytes(), [0.0_f32, 1.5, 2.5].map(f32::to_le_bytes).concat());
     folder.write("mixed.safetensors", [&len, header.as_bytes(), &data].concat());
     let inputs = "--input mixed.safetensors --input fixtures/arrays/int16.npz";
-    let [printed, _] = folder.expect(0, &format!("run sum.toml {inputs} --fetch y"));
+    let [printed, warnings] = folder.expect(0, &format!("run sum.toml {inputs} --fetch y"));
+    assert_eq!(warnings, "warning: fixtures/arrays/int16.npz has no tensor that the program names\n");
     assert_eq!(printed, "y: float32[1, 2] =\n  [[1.5, 2.5]]\n");
     folder.write_program("step.toml", "y = c_allreduce_sum step");
     assert_refused(&folder, &format!("step.toml {inputs} --fetch y"), &["tensor `step`", "I16"]);
