@@ -2,35 +2,16 @@
 
 use std::any::Any;
 use std::collections::{BTreeMap, HashMap};
-use std::fmt;
 use std::sync::Arc;
 
 use super::Program;
 use super::program::Variable;
-use crate::error::{Result, error, list};
+use super::site::Site;
+use super::support::may_be_opaque;
+use crate::error::Result;
 use crate::kernels::Reduction;
-use crate::ops::{Attr, Op, OpDesc, Registry, RingUse};
+use crate::ops::{Op, Registry, RingUse};
 use crate::tensor::TensorSpec;
-
-/// Where a step stands in its program, for messages.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Site {
-    pub(crate) index: usize,
-    pub(crate) name: String,
-    /// The operator's first input, or else its first output.
-    pub(crate) variable: Option<String>,
-    line: Option<usize>,
-}
-
-impl fmt::Display for Site {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "op {} ({})", self.index, self.name)?;
-        if let Some(line) = self.line {
-            write!(f, " at line {line}")?;
-        }
-        self.variable.as_ref().map_or(Ok(()), |variable| write!(f, ", variable `{variable}`"))
-    }
-}
 
 /// One run of an operator.
 #[derive(Clone)]
@@ -106,14 +87,7 @@ impl Lowered {
         lowered.numbers.reserve(program.ops.len());
         for (index, desc) in program.ops.iter().enumerate() {
             let built = registry.build(desc, Some(index)).and_then(|op| Ok((op.def.bind(desc)?, op)));
-            let site = |variable: Option<&str>| {
-                Arc::new(Site {
-                    index,
-                    name: desc.name.clone(),
-                    variable: variable.map(str::to_owned),
-                    line: desc.line,
-                })
-            };
+            let site = |variable: Option<&str>| Arc::new(Site::new(index, desc, variable));
             match built {
                 Ok((bindings, op)) => {
                     for binding in bindings {
@@ -190,57 +164,4 @@ impl Lowered {
 
 fn names(slots: &BTreeMap<String, Vec<String>>) -> Vec<Option<&str>> {
     slots.values().flatten().map(|name| Some(name.as_str())).collect()
-}
-
-/// Whether an operator has a ring to communicate on.
-pub(super) fn names_a_ring(desc: &OpDesc) -> bool {
-    matches!(desc.attrs.get("ring_id"), Some(Attr::Int(0..)))
-}
-
-/// Paddle's own files may use a local operator in ways that we do not implement. In a hand-written
-/// file, that is a mistake.
-fn may_be_opaque(desc: &OpDesc, registry: &Registry) -> bool {
-    match registry.get(&desc.name) {
-        Some(def) => desc.from_paddle && def.attrs.iter().all(|attr| attr.name != "ring_id"),
-        None => !desc.name.starts_with("c_") && (desc.from_paddle || !seems_to_communicate(desc)),
-    }
-}
-
-fn seems_to_communicate(desc: &OpDesc) -> bool {
-    const COLLECTIVES: [&str; 5] = ["allreduce", "allgather", "alltoall", "reducescatter", "barrier"];
-    let letters = desc.name.to_lowercase().replace(['_', '-', ' '], "");
-    names_a_ring(desc) || COLLECTIVES.iter().any(|name| letters.contains(name))
-}
-
-impl Program {
-    /// Lists, in one error, every operator type that `registry` lacks.
-    pub(crate) fn check_supported(&self, registry: &Registry) -> Result<()> {
-        const SHOWN: usize = 100;
-        let mut unknown = BTreeMap::new();
-        for (index, desc) in
-            self.ops.iter().enumerate().filter(|(_, desc)| registry.get(&desc.name).is_none())
-        {
-            unknown.entry(desc.name.as_str()).or_insert((index, desc.line));
-        }
-        let first_use = |(index, line): (usize, Option<usize>)| {
-            line.map_or(format!("op {index}"), |line| format!("line {line}"))
-        };
-        match (unknown.len(), unknown.first_key_value()) {
-            (_, None) => Ok(()),
-            (1, Some((name, &place))) => Err(registry.unknown(name).within(first_use(place))),
-            (count, _) => {
-                let types = list(
-                    unknown
-                        .iter()
-                        .take(SHOWN)
-                        .map(|(name, &place)| format!("`{name}` ({})", first_use(place))),
-                );
-                Err(error!(
-                    Unavailable,
-                    "{count} unknown operators: {types}{}",
-                    if count > SHOWN { ", ..." } else { "" }
-                ))
-            }
-        }
-    }
 }

@@ -11,7 +11,9 @@ mod program;
 mod replay;
 mod schedule;
 mod shapes;
+mod site;
 mod step;
+mod support;
 pub(crate) mod trace;
 mod verify;
 

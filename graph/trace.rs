@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use rustix::time::{ClockId, clock_gettime};
 use serde_json::json;
 
-use super::lower::Site;
+use super::site::Site;
 use crate::device::cuda::{CudaDevice, CudaEvent};
 use crate::device::{DeviceEvent, Stream, lock};
 use crate::error::{Error, Result};

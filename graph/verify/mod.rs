@@ -14,7 +14,7 @@ use rings::{Memberships, Rings};
 use script::{Prepared, Script, Values};
 
 use super::Program;
-use super::lower::Site;
+use super::site::Site;
 use crate::error::{Result, count_of_ranks, ensure};
 use crate::ops::Registry;
 use crate::tensor::TensorSpec;

@@ -8,7 +8,7 @@ use super::script::Instruction;
 use super::{RankScript, VerifierReport};
 use crate::comm::CallKind;
 use crate::error::{Error, ErrorKind, Result, error};
-use crate::graph::lower::Site;
+use crate::graph::site::Site;
 use crate::ops::Traffic;
 
 /// The most links of a cycle that a message shows.

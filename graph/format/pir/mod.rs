@@ -1,5 +1,6 @@
 //! Paddle 3's PIR programs. Their operators make numbered values, which become our variables.
 
+mod calls;
 mod json;
 mod naming;
 mod signatures;
@@ -8,13 +9,12 @@ use std::collections::{BTreeSet, HashMap};
 
 use json::Op;
 use naming::{Draft, Publication, Step, Storage};
-use signatures::Signature;
 
 use super::limits::{self, NameBudget};
 use crate::error::{Result, ensure, error};
 use crate::graph::program::{Program, Variable};
 use crate::ops::{Attr, OpDesc};
-use crate::tensor::{Convert, Shape, TensorSpec, with_element};
+use crate::tensor::TensorSpec;
 
 pub(super) fn parse(bytes: Vec<u8>) -> Result<Program> {
     let ops = json::read(&bytes)?;
@@ -120,7 +120,7 @@ impl Translator {
                 outputs: vec![("Out", results.concat())],
             }
         });
-        let constant = self.spec(results.first()).and_then(|spec| constant(op, spec));
+        let constant = self.spec(results.first()).and_then(|spec| calls::constant(op, spec));
         self.draft.push(call, constant);
         Ok(())
     }
@@ -158,61 +158,6 @@ impl Translator {
 
     fn spec(&self, value: Option<&Value>) -> Option<TensorSpec> {
         self.draft.storage[*value?.first()?].variable.spec
-    }
-
-    /// The call to a registry's operator that does the same, if there is one.
-    fn in_our_terms(
-        &self,
-        signature: Signature,
-        desc: &OpDesc,
-        operands: &[Value],
-        results: &[Value],
-    ) -> Option<naming::Call> {
-        if operands.len() > signature.operands.len() || results.len() > signature.results.len() {
-            return None;
-        }
-        let mut desc = OpDesc { name: signature.name.to_owned(), ..desc.clone() };
-        let mut inputs = Vec::new();
-        for (&slot, operand) in signature.operands.iter().zip(operands) {
-            let constant = operand.first().and_then(|&storage| self.draft.storage[storage].constant.clone());
-            match (slot.strip_prefix('='), constant) {
-                _ if slot == signatures::UNREAD || operand.is_empty() => {}
-                (None, _) => inputs.push((slot, operand.clone())),
-                (Some(name), Some(constant)) => desc = desc.attr(name, constant),
-                (Some("scale"), None) => inputs.push(("ScaleTensor", operand.clone())),
-                (Some(_), None) => return None,
-            }
-        }
-        match signature.name {
-            "fill_constant" => {
-                let spec = self.spec(results.first()).filter(|spec| spec.shape.is_known())?;
-                let dims: Vec<_> = spec.shape.dims().iter().map(|&dim| dim as i64).collect();
-                desc = desc.attr("shape", dims).attr("dtype", spec.dtype.name());
-            }
-            "reduce_mean" | "reduce_mean_grad" => {
-                let axes = if let Some(Attr::List(axes)) = desc.attrs.get("dim") { axes.len() } else { 1 };
-                let rank = self.spec(operands.first())?.shape.dims().len();
-                desc = desc.attr("reduce_all", axes == 0 || axes >= rank);
-            }
-            _ => {}
-        }
-        let outputs = signature.results.iter().copied().zip(results.iter().cloned()).collect();
-        Some(naming::Call { desc, inputs, outputs })
-    }
-}
-
-/// The value of an operator's result, if it is a number or a short list that can be an attribute.
-fn constant(op: &Op, spec: TensorSpec) -> Option<Attr> {
-    match (op.name(), op.attribute("value")?) {
-        ("full_int_array", Attr::List(values)) => {
-            let integers = values.iter().all(|value| matches!(value, Attr::Int(_)));
-            (integers && values.len() <= Shape::MAX_DIMS).then_some(Attr::List(values))
-        }
-        ("full", Attr::Float(value)) if spec.shape.numel() == Some(1) => {
-            let stored = with_element!(spec.dtype, T => Convert::to_f64(<T as Convert>::from_f64(value)));
-            Some(if spec.dtype.is_float() { Attr::Float(stored) } else { Attr::Int(stored as i64) })
-        }
-        _ => None,
     }
 }
 
