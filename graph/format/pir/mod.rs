@@ -126,26 +126,22 @@ impl Translator {
     }
 
     fn results(&mut self, op: &Op, operands: &[Value]) -> Result<Vec<Value>> {
-        let mut overwritten =
-            signatures::overwritten_operand(op.name()).and_then(|index| operands.get(index));
         let mut results = Vec::new();
-        for (id, declared) in op.results() {
+        for (result, (id, declared)) in op.results().enumerate() {
             let members = declared.members();
             limits::check_variables(self.draft.storage.len() + members.len())?;
-            let value = match overwritten.take() {
+            let specs = members.iter().map(json::Data::spec).collect::<Result<Vec<_>>>()?;
+            let overwritten =
+                signatures::overwritten_operand(op.name(), result).and_then(|index| operands.get(index));
+            let value = match overwritten.filter(|operand| !operand.is_empty()) {
                 // `reshape_` and its like declare another shape, which needs a variable of its own.
-                Some(operand)
-                    if signatures::find(op.name()).is_some()
-                        || self.spec(Some(operand)) == declared.spec()? =>
-                {
-                    operand.clone()
-                }
+                Some(operand) if self.fits(operand, &specs) => operand.clone(),
                 _ => {
                     let mut value = Value::new();
-                    for (index, member) in members.iter().enumerate() {
+                    for (index, &spec) in specs.iter().enumerate() {
                         let name =
                             if members.len() == 1 { format!("%{id}") } else { format!("%{id}.{index}") };
-                        value.push(self.draft.add(Storage::new(name, member.spec()?)));
+                        value.push(self.draft.add(Storage::new(name, spec)));
                     }
                     value
                 }
@@ -154,6 +150,12 @@ impl Translator {
             results.push(value);
         }
         Ok(results)
+    }
+
+    /// Whether a result declares no specs, or those of this value's members.
+    fn fits(&self, value: &Value, declared: &[Option<TensorSpec>]) -> bool {
+        let specs = value.iter().map(|&member| self.draft.storage[member].variable.spec);
+        declared.iter().all(Option::is_none) || specs.eq(declared.iter().copied())
     }
 
     fn spec(&self, value: Option<&Value>) -> Option<TensorSpec> {

@@ -63,9 +63,10 @@ pub(super) fn find(pir_name: &str) -> Option<Signature> {
     unchanged.or_else(|| renamed().map(|&(_, name, operands, results)| Signature { name, operands, results }))
 }
 
-/// The operand that an operator's first result is another id for.
-pub(super) fn overwritten_operand(pir_name: &str) -> Option<usize> {
+/// The operand that one of an operator's results is another id for.
+pub(super) fn overwritten_operand(pir_name: &str, result: usize) -> Option<usize> {
     match pir_name {
+        _ if result > 0 => None,
         "assign_out_" => Some(1),
         "margin_cross_entropy_grad_" => Some(2),
         "relu_grad_" => Some(1),
