@@ -11,6 +11,7 @@ use clap::Args;
 use super::report::warn;
 use crate::error::{ensure, suggestion};
 use crate::graph::format::inputs::split_name;
+use crate::graph::format::rings::RingsFile;
 use crate::tensor::file::Content;
 use crate::{Program, Registry, Result, TensorSpec, Verifier, VerifierReport};
 
@@ -37,6 +38,9 @@ pub(super) struct Programs {
     /// A program that runs once before it, to make rings and parameters
     #[arg(long, value_name = "PROGRAM")]
     startup: Option<PathBuf>,
+    /// A .toml file with only a [rings] table, for rings that neither program makes
+    #[arg(long, value_name = "FILE")]
+    rings: Option<PathBuf>,
     /// Inputs by name: .safetensors, .npz, .pdiparams or NAME=FILE.npy; may be repeated
     #[arg(long = "input", value_name = "FILE")]
     inputs: Vec<PathBuf>,
@@ -53,15 +57,40 @@ pub(super) enum Aim {
 
 impl Programs {
     /// The main program and the startup program.
-    pub(super) fn load(&self, rank: usize) -> Result<(Program, Option<Program>)> {
+    pub(super) fn load(&self, rank: usize, size: usize) -> Result<(Program, Option<Program>)> {
         let load = |path: &PathBuf| Program::load(for_rank(path, rank));
-        Ok((load(&self.program)?, self.startup.as_ref().map(load).transpose()?))
+        let (mut program, mut startup) = (load(&self.program)?, self.startup.as_ref().map(load).transpose()?);
+        if let Some(rings) = self.load_rings(&program, startup.as_ref(), rank, size)? {
+            rings.add_to(startup.as_mut().unwrap_or(&mut program));
+        }
+        Ok((program, startup))
+    }
+
+    /// The rings of `--rings`. The program that runs first makes them, so that both have them.
+    fn load_rings(
+        &self,
+        program: &Program,
+        startup: Option<&Program>,
+        rank: usize,
+        size: usize,
+    ) -> Result<Option<RingsFile>> {
+        let Some(pattern) = &self.rings else { return Ok(None) };
+        let rings = RingsFile::load(&for_rank(pattern, rank), size)?;
+        for (program, pattern) in
+            startup.zip(self.startup.as_ref()).into_iter().chain([(program, &self.program)])
+        {
+            rings.check_against(program, &for_rank(pattern, rank))?;
+        }
+        Ok(Some(rings))
     }
 
     /// The paths of the programs, and those of the inputs.
     pub(super) fn files(&self) -> [Vec<&Path>; 2] {
         let inputs = self.inputs.iter().map(|path| split_name(path).map_or(&**path, |(_, file)| file));
-        [self.startup.iter().chain([&self.program]).map(PathBuf::as_path).collect(), inputs.collect()]
+        [
+            self.startup.iter().chain([&self.program]).chain(&self.rings).map(PathBuf::as_path).collect(),
+            inputs.collect(),
+        ]
     }
 
     fn differ_by_rank(&self) -> bool {
@@ -123,15 +152,23 @@ impl Programs {
         };
         let (mut last, mut startup, mut specs) = (None, None, BTreeMap::new());
         let inputs_differ = self.inputs.iter().any(|path| depends_on_rank(path));
+        let (rings_differ, mut with_rings) =
+            (self.rings.as_deref().is_some_and(depends_on_rank), (Arc::default(), None));
         for rank in 0..size {
             let program = load(&self.program, rank, last)?;
             startup = self.startup.as_ref().map(|path| load(path, rank, startup)).transpose()?;
             if aim == Aim::Check && (rank == 0 || inputs_differ || self.differ_by_rank()) {
                 specs = self.load_inputs::<TensorSpec>(&program, startup.as_deref(), rank)?;
             }
+            if rank == 0 || rings_differ || self.differ_by_rank() {
+                with_rings = (Arc::clone(&program), startup.clone());
+                if let Some(rings) = self.load_rings(&program, startup.as_deref(), rank, size)? {
+                    rings.add_to(Arc::make_mut(with_rings.1.as_mut().unwrap_or(&mut with_rings.0)));
+                }
+            }
             verifier.add_rank(
-                &program,
-                startup.as_ref(),
+                &with_rings.0,
+                with_rings.1.as_ref(),
                 specs.iter().map(|(name, spec)| (name.as_str(), *spec)),
             )?;
             last = Some(program);

@@ -124,7 +124,7 @@ impl Run {
         trace: Option<&Arc<Trace>>,
         reporter: &mut Reporter,
     ) -> Result<Vec<(String, Tensor)>> {
-        let (program, startup) = self.programs.load(runtime.rank())?;
+        let (program, startup) = self.programs.load(runtime.rank(), runtime.size())?;
         let mut inputs = self.programs.load_inputs(&program, startup.as_ref(), runtime.rank())?;
         let mut fetch =
             if self.fetch.is_empty() { program.default_fetch().to_vec() } else { self.fetch.clone() };

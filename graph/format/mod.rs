@@ -5,6 +5,7 @@ mod limits;
 mod pir;
 mod program_desc;
 mod proto;
+pub(crate) mod rings;
 mod toml_reader;
 mod toml_writer;
 

@@ -3,6 +3,7 @@
 mod bad_input;
 mod bench;
 mod paddle;
+mod rings;
 mod running;
 
 use std::collections::BTreeSet;
@@ -223,8 +224,8 @@ fn check_reads_the_headers_of_inputs_and_not_their_data() {
 fn subcommands_keep_their_options() {
     const JOB: &str = "nproc nnodes node-rank master device engine timeout";
     let kept = [
-        ("run", format!("{JOB} startup input fetch output repeat trace no-verify no-optimize")),
-        ("check", "nproc startup input".to_owned()),
+        ("run", format!("{JOB} startup rings input fetch output repeat trace no-verify no-optimize")),
+        ("check", "nproc startup rings input".to_owned()),
         (
             "bench",
             format!("{JOB} dtype sizes mode buffers both-paths num-classes rows json num-samples batch"),
