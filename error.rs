@@ -1,6 +1,6 @@
 //! The one error type.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
@@ -79,6 +79,12 @@ impl Error {
         Self(Box::new(Details { kind, message: message.into() }))
     }
 
+    /// What `error!` makes. Names from files reach messages this way, so they are made printable.
+    #[cold]
+    pub(crate) fn formatted(kind: ErrorKind, message: fmt::Arguments<'_>) -> Self {
+        Self::new(kind, printable_lines(&message.to_string()))
+    }
+
     /// The class of the failure.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
@@ -87,7 +93,7 @@ impl Error {
     /// Puts `place` (a file, an operator, a rank) before the message.
     #[cold]
     pub(crate) fn within(mut self, place: impl Display) -> Self {
-        self.0.message = format!("{place}: {}", self.0.message);
+        self.0.message = format!("{}: {}", printable(&place.to_string()), self.0.message);
         self
     }
 
@@ -99,14 +105,14 @@ impl Error {
             std::io::ErrorKind::OutOfMemory => ErrorKind::OutOfMemory,
             _ => ErrorKind::Io,
         };
-        Self::new(kind, format!("cannot {action}: {cause}"))
+        Self::new(kind, printable(&format!("cannot {action}: {cause}")))
     }
 }
 
 /// Builds an [`Error`] of the named kind from a format string.
 macro_rules! error {
     ($kind:ident, $($message:tt)+) => {
-        $crate::error::Error::new($crate::error::ErrorKind::$kind, format!($($message)+))
+        $crate::error::Error::formatted($crate::error::ErrorKind::$kind, format_args!($($message)+))
     };
 }
 
@@ -121,6 +127,34 @@ macro_rules! ensure {
 }
 
 pub(crate) use {ensure, error};
+
+/// The text with control characters and other invisible ones escaped, as `\n` or `\u{1b}`.
+pub(crate) fn printable(text: &str) -> String {
+    // These stay, so that a message can be passed on without changing again.
+    const KEPT: [char; 3] = ['\\', '"', '\''];
+    let mut printable = String::with_capacity(text.len());
+    for part in text.split_inclusive(KEPT) {
+        let plain = part.trim_end_matches(KEPT);
+        printable.extend(plain.escape_debug());
+        printable += &part[plain.len()..];
+    }
+    printable
+}
+
+/// As [`printable`], but keeps a message's own line breaks. Those are followed by an indent, and are
+/// not within a name's backticks, so no name can pass for a message of its own.
+pub(crate) fn printable_lines(message: &str) -> String {
+    let mut lines = message.split("\n  ");
+    let first = lines.next().unwrap_or_default();
+    let toggles = |line: &str| line.matches('`').count() % 2 == 1;
+    let (mut text, mut is_in_name) = (printable(first), toggles(first));
+    for line in lines {
+        text += if is_in_name { "\\n  " } else { "\n  " };
+        text += &printable(line);
+        is_in_name ^= toggles(line);
+    }
+    text
+}
 
 /// The end of a message about an unknown name: the nearest known one, if any is near.
 pub(crate) fn suggestion<'a>(unknown: &str, known: impl IntoIterator<Item = &'a str>) -> String {

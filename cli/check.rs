@@ -4,7 +4,7 @@ use clap::Args;
 
 use super::programs::{Aim, Programs};
 use crate::Result;
-use crate::error::list;
+use crate::error::{list, printable};
 
 const NOTES_SHOWN: usize = 20;
 
@@ -26,7 +26,7 @@ impl Check {
         if undecided.len() > NOTES_SHOWN {
             text += &format!("undecided: {} more\n", undecided.len() - NOTES_SHOWN);
         }
-        let opaque = list(report.opaque_operators());
+        let opaque = list(report.opaque_operators().map(printable));
         if !opaque.is_empty() {
             text += &format!(
                 "note: ringops cannot run these as they are used, so their declared shapes were trusted: {opaque}\n"

@@ -1,24 +1,27 @@
 //! `--nproc`: starts a process for each rank, ends them all when one fails, and reports the cause.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::io::{BufRead, BufReader};
 use std::ops::Range;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitStatus, Stdio};
-use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use anyhow::Context;
-use rustix::process::Signal;
+use rustix::process::{Pid, Signal, kill_process};
 
 use super::report::{Message, Screen};
+use super::signals::{DeferredSignals, LOOK_EVERY, die_of};
 use crate::comm::engine::nccl::shared_gpu_environment;
 use crate::comm::store::{COUNT_VARIABLES, Endpoint, LAUNCHER_VARIABLE, MASTER_VARIABLE};
 use crate::error::error;
 use crate::{Error, ErrorKind, internal};
 
-/// After a failure, how long ranks get to write their traces; and otherwise, to name a first cause.
+/// After a failure or a signal, how long ranks get to turn to their files; and otherwise, to name a
+/// first cause.
 const GRACE: [Duration; 2] = [Duration::from_secs(3), Duration::from_millis(300)];
 
 /// This host's ranks of a job.
@@ -62,6 +65,49 @@ impl Ranks {
         thread::Builder::new().stack_size(128 << 10).spawn(forward)?;
         Ok(())
     }
+
+    fn pass_on(&mut self, signal: i32) {
+        let signal = Signal::from_named_raw(signal).unwrap_or(Signal::TERM);
+        for rank in &mut self.0 {
+            // The pid of a rank that has been waited for may be another process's by now.
+            if matches!(rank.try_wait(), Ok(None)) {
+                let _ = kill_process(Pid::from_child(rank), signal);
+            }
+        }
+    }
+}
+
+/// What the launcher knows of its ranks.
+#[derive(Default)]
+struct Course {
+    results: BTreeMap<usize, String>,
+    failures: Vec<(usize, Error)>,
+    /// The first signal that the launcher got.
+    signal: Option<i32>,
+    /// When that or the first failure came.
+    ending_since: Option<Instant>,
+    is_committing: bool,
+    /// The ranks that are writing their traces.
+    tracing: BTreeSet<usize>,
+}
+
+impl Course {
+    /// The loss of a peer follows from another failure, so it counts only if none is reported.
+    fn cause(&self) -> Option<&Error> {
+        self.failures.iter().map(|(_, failure)| failure).find(|failure| failure.kind() != ErrorKind::PeerLost)
+    }
+
+    /// Whether the ranks have had their time to end by themselves.
+    fn is_past_grace(&self, let_finish: bool) -> bool {
+        let grace = match let_finish || self.is_committing {
+            // To end the ranks now could leave some outputs old and some new.
+            _ if self.is_committing && self.failures.is_empty() => return false,
+            true => GRACE[0],
+            false if self.cause().is_some() && self.signal.is_none() => return true,
+            false => GRACE[1],
+        };
+        self.ending_since.is_some_and(|since| since.elapsed() >= grace)
+    }
 }
 
 impl Drop for Ranks {
@@ -74,7 +120,7 @@ impl Drop for Ranks {
 impl Launch<'_> {
     pub(super) fn run(&self) -> anyhow::Result<()> {
         let (job, (sender, events)) = (internal::new_job()?, mpsc::channel());
-        let mut ranks = Ranks(Vec::new());
+        let (signals, mut ranks) = (DeferredSignals::new()?, Ranks(Vec::new()));
         for rank in self.share.ranks.clone() {
             self.command(&job, rank)
                 .and_then(|command| ranks.start(command, sender.clone()))
@@ -82,9 +128,15 @@ impl Launch<'_> {
         }
         drop(sender);
         let mut screen = Screen::default();
-        let results = self.supervise(&mut ranks, &events, &mut screen);
+        let course = self.supervise(&mut ranks, &events, &signals, &mut screen);
         screen.clear();
-        Ok(screen.print(&results?.concat())?)
+        drop((ranks, signals));
+        let course = course?;
+        course.signal.inspect(|&signal| die_of(signal));
+        match course.cause().or(course.failures.first().map(|(_, failure)| failure)) {
+            Some(failure) => Err(failure.clone().into()),
+            None => Ok(screen.print(&course.results.into_values().collect::<String>())?),
+        }
     }
 
     /// `job` names this host's share.
@@ -108,42 +160,42 @@ impl Launch<'_> {
         Ok(command)
     }
 
-    /// Returns each rank's results, or the first cause of a failure.
+    /// Follows the ranks until all have ended, or those that are left may be killed.
     fn supervise(
         &self,
         ranks: &mut Ranks,
         events: &Receiver<Event>,
+        signals: &DeferredSignals,
         screen: &mut Screen,
-    ) -> anyhow::Result<Vec<String>> {
-        let mut results = vec![String::new(); ranks.0.len()];
-        let mut failures: Vec<(usize, Error)> = Vec::new();
-        let mut first_failure: Option<Instant> = None;
-        // The loss of a peer follows from another failure, so it counts only if none is reported.
-        let is_cause = |(_, failure): &(usize, Error)| failure.kind() != ErrorKind::PeerLost;
-        while self.let_finish || !failures.iter().any(is_cause) {
-            let patience = first_failure.map_or(Duration::MAX, |since| {
-                GRACE[usize::from(!self.let_finish)].saturating_sub(since.elapsed())
-            });
-            let Ok((rank, message)) = events.recv_timeout(patience) else { break };
-            match message {
-                Some(Message::Line(text)) => screen.print(&text)?,
-                Some(Message::Results(text)) => results[rank] = text,
-                Some(Message::Progress { done, total }) => screen.progress(done, total),
-                Some(Message::Failed(failure)) => failures.push((rank, failure)),
-                None => {
+    ) -> anyhow::Result<Course> {
+        let mut course = Course::default();
+        loop {
+            match events.recv_timeout(LOOK_EVERY) {
+                Ok((_, Some(Message::Line(text)))) => screen.print(&text)?,
+                Ok((rank, Some(Message::Results(text)))) => drop(course.results.insert(rank, text)),
+                Ok((_, Some(Message::Progress { done, total }))) => screen.progress(done, total),
+                Ok((rank, Some(Message::Failed(failure)))) => course.failures.push((rank, failure)),
+                Ok((_, Some(Message::Committing))) => course.is_committing = true,
+                Ok((rank, Some(Message::Tracing))) => drop(course.tracing.insert(rank)),
+                Ok((rank, None)) => {
+                    course.tracing.remove(&rank);
                     let status = ranks.0[rank].wait()?;
-                    if !status.success() && failures.iter().all(|(failed, _)| *failed != rank) {
-                        failures.push((rank, unexplained(self.share.ranks.start + rank, status)));
+                    if !status.success() && course.failures.iter().all(|(failed, _)| *failed != rank) {
+                        course.failures.push((rank, unexplained(self.share.ranks.start + rank, status)));
                     }
                 }
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => return Ok(course),
             }
-            if !failures.is_empty() {
-                first_failure.get_or_insert_with(Instant::now);
+            let signal = signals.take().inspect(|&signal| ranks.pass_on(signal));
+            course.signal = course.signal.or(signal);
+            if signal.is_some() || !course.failures.is_empty() {
+                course.ending_since.get_or_insert_with(Instant::now);
             }
-        }
-        match failures.iter().find(|failure| is_cause(failure)).or(failures.first()) {
-            Some((_, failure)) => Err(failure.clone().into()),
-            None => Ok(results),
+            // A long trace takes longer than the grace, and only a further signal cuts it short.
+            if course.is_past_grace(self.let_finish) && (course.tracing.is_empty() || signal.is_some()) {
+                return Ok(course);
+            }
         }
     }
 }

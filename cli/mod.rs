@@ -5,6 +5,7 @@
 mod bench;
 mod check;
 mod doctor;
+mod inputs;
 mod job;
 mod launcher;
 mod ops;
@@ -12,6 +13,8 @@ mod programs;
 mod render;
 mod report;
 mod run;
+mod sets;
+mod signals;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -22,6 +25,7 @@ use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use tracing_subscriber::filter::LevelFilter;
 
 use crate::Program;
+use crate::error::printable;
 
 /// Runs and checks static ML graphs across ranks, with PaddlePaddle's collective operators.
 #[derive(Parser)]
@@ -107,7 +111,7 @@ fn dispatch(command: Command, arguments: &[OsString]) -> anyhow::Result<u8> {
     let text = match command {
         Command::Run(run) => return run.execute(arguments),
         Command::Bench(bench) => return bench.execute(arguments),
-        Command::Check(check) => check.execute()?,
+        Command::Check(check) => check.execute()?.lines().map(|line| printable(line) + "\n").collect(),
         Command::Show { program } => Program::load(program)?.to_toml(),
         Command::Ops { name } => ops::describe(name.as_deref())?,
         Command::Doctor => doctor::examine(),

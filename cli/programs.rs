@@ -1,6 +1,6 @@
 //! The files that describe a job, for each rank.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
@@ -8,11 +8,8 @@ use std::sync::Arc;
 
 use clap::Args;
 
-use super::report::warn;
-use crate::error::{ensure, suggestion};
-use crate::graph::format::inputs::split_name;
+use super::inputs;
 use crate::graph::format::rings::RingsFile;
-use crate::tensor::file::Content;
 use crate::{Program, Registry, Result, TensorSpec, Verifier, VerifierReport};
 
 const PLACEHOLDER: &[u8] = b"{rank}";
@@ -41,9 +38,10 @@ pub(super) struct Programs {
     /// A .toml file with only a [rings] table, for rings that neither program makes
     #[arg(long, value_name = "FILE")]
     rings: Option<PathBuf>,
-    /// Inputs by name: .safetensors, .npz, .pdiparams or NAME=FILE.npy; may be repeated
+    /// Inputs by name: .safetensors, .npz, .pdiparams, a folder of Paddle's parameter files, or
+    /// NAME=FILE for one of those or a .npy; may be repeated
     #[arg(long = "input", value_name = "FILE")]
-    inputs: Vec<PathBuf>,
+    pub(super) inputs: Vec<PathBuf>,
 }
 
 /// What a job is verified for.
@@ -84,55 +82,8 @@ impl Programs {
         Ok(Some(rings))
     }
 
-    /// The paths of the programs, and those of the inputs.
-    pub(super) fn files(&self) -> [Vec<&Path>; 2] {
-        let inputs = self.inputs.iter().map(|path| split_name(path).map_or(&**path, |(_, file)| file));
-        [
-            self.startup.iter().chain([&self.program]).chain(&self.rings).map(PathBuf::as_path).collect(),
-            inputs.collect(),
-        ]
-    }
-
     fn differ_by_rank(&self) -> bool {
         self.startup.iter().chain([&self.program]).any(|path| depends_on_rank(path))
-    }
-
-    /// The inputs that the programs name.
-    pub(super) fn load_inputs<T: Content>(
-        &self,
-        program: &Program,
-        startup: Option<&Program>,
-        rank: usize,
-    ) -> Result<BTreeMap<String, T>> {
-        if self.inputs.is_empty() {
-            return Ok(BTreeMap::new());
-        }
-        let known = || startup.into_iter().chain([program]).flat_map(Program::variable_names);
-        let (names, mut tensors) = (known().collect::<HashSet<_>>(), BTreeMap::new());
-        for pattern in &self.inputs {
-            let (path, is_first_reader) = (for_rank(pattern, rank), rank == 0 || depends_on_rank(pattern));
-            // A file may hold more than is needed, and a pipeline's stages need different inputs.
-            if let Some((name, _)) = split_name(&path).filter(|_| !self.differ_by_rank()) {
-                ensure!(
-                    names.contains(name),
-                    "--input names `{name}`, which the program does not have{}",
-                    suggestion(name, known())
-                );
-            }
-            let found = program.load_wanted_inputs(&path, &|name| names.contains(name))?;
-            if found.is_empty() && is_first_reader && !self.differ_by_rank() {
-                warn(format_args!("{} has no tensor that the program names", path.display()));
-            }
-            for (name, tensor) in found {
-                ensure!(
-                    !tensors.contains_key(&name),
-                    "{}: an earlier --input also has `{name}`",
-                    path.display()
-                );
-                tensors.insert(name, tensor);
-            }
-        }
-        Ok(tensors)
     }
 
     pub(super) fn verify(&self, size: usize, aim: Aim) -> Result<VerifierReport> {
@@ -151,6 +102,7 @@ impl Programs {
             }
         };
         let (mut last, mut startup, mut specs) = (None, None, BTreeMap::new());
+        let mut accounts = Vec::new();
         let inputs_differ = self.inputs.iter().any(|path| depends_on_rank(path));
         let (rings_differ, mut with_rings) =
             (self.rings.as_deref().is_some_and(depends_on_rank), (Arc::default(), None));
@@ -158,7 +110,11 @@ impl Programs {
             let program = load(&self.program, rank, last)?;
             startup = self.startup.as_ref().map(|path| load(path, rank, startup)).transpose()?;
             if aim == Aim::Check && (rank == 0 || inputs_differ || self.differ_by_rank()) {
-                specs = self.load_inputs::<TensorSpec>(&program, startup.as_deref(), rank)?;
+                let programs = (&*program, startup.as_deref());
+                let (found, account) =
+                    inputs::load::<TensorSpec>(&self.inputs, programs, program.default_fetch(), rank)?;
+                specs = found;
+                accounts.push(account);
             }
             if rank == 0 || rings_differ || self.differ_by_rank() {
                 with_rings = (Arc::clone(&program), startup.clone());
@@ -173,6 +129,7 @@ impl Programs {
             )?;
             last = Some(program);
         }
+        inputs::compare(&accounts)?;
         verifier.finish()
     }
 }

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Error;
 use crate::comm::store::LAUNCHER_VARIABLE;
+use crate::error::printable_lines;
 
 /// A launched rank writes these to its standard output, as a line of JSON each.
 #[derive(Serialize, Deserialize)]
@@ -24,11 +25,15 @@ pub(super) enum Message {
         total: u64,
     },
     Failed(Error),
+    /// The rank is about to give its output its name, and no signal stops it now.
+    Committing,
+    /// The rank is writing its trace.
+    Tracing,
 }
 
 /// Writes the line at once, since other ranks share the stream.
 pub(super) fn complain(level: &str, text: impl Display) -> io::Result<()> {
-    io::stderr().write_all(format!("{level}: {text}\n").as_bytes())
+    io::stderr().write_all(format!("{level}: {}\n", printable_lines(&text.to_string())).as_bytes())
 }
 
 pub(super) fn warn(text: impl Display) {
@@ -60,6 +65,15 @@ pub(super) fn is_launched() -> bool {
     env::var_os(LAUNCHER_VARIABLE).is_some()
 }
 
+fn send(message: &Message) -> io::Result<()> {
+    writeln!(io::stdout(), "\n{}", serde_json::to_string(message)?)
+}
+
+/// For news that only a launcher needs, from any thread.
+pub(super) fn tell_launcher(message: &Message) {
+    let _ = is_launched().then(|| send(message));
+}
+
 /// Has the kernel kill this rank when the launcher ends, however that happens.
 fn end_with_launcher() -> anyhow::Result<()> {
     set_parent_process_death_signal(Some(Signal::KILL))?;
@@ -85,9 +99,8 @@ impl Reporter {
 
     pub(super) fn say(&mut self, message: Message) {
         let written = match (&mut self.screen, message) {
-            (None, message) => serde_json::to_string(&message)
-                .map_err(io::Error::from)
-                .and_then(|line| writeln!(io::stdout(), "\n{line}")),
+            (None, message) => send(&message),
+            (Some(_), Message::Committing | Message::Tracing) => return,
             (Some(screen), Message::Progress { done, total }) => return screen.progress(done, total),
             (Some(screen), Message::Line(text) | Message::Results(text)) => {
                 screen.clear();

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use crate::error::printable;
 use crate::ops::OpDesc;
 
 /// Where a step stands in its program, for messages.
@@ -22,10 +23,10 @@ impl Site {
 
 impl fmt::Display for Site {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "op {} ({})", self.index, self.name)?;
+        write!(f, "op {} ({})", self.index, printable(&self.name))?;
         if let Some(line) = self.line {
             write!(f, " at line {line}")?;
         }
-        self.variable.as_ref().map_or(Ok(()), |variable| write!(f, ", variable `{variable}`"))
+        self.variable.as_ref().map_or(Ok(()), |variable| write!(f, ", variable `{}`", printable(variable)))
     }
 }

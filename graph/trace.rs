@@ -1,13 +1,15 @@
 //! Records when each step ran, and writes that in Chrome's trace format.
 
 use std::collections::BTreeSet;
+use std::fmt;
 use std::fs::{File, OpenOptions};
-use std::io::{self, BufWriter, Seek, SeekFrom, Write};
+use std::io::{self, BufWriter, Read, Seek, SeekFrom, Write};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use rustix::time::{ClockId, clock_gettime};
-use serde_json::json;
+use serde_json::{json, to_string};
 
 use super::site::Site;
 use crate::device::cuda::{CudaDevice, CudaEvent};
@@ -16,8 +18,13 @@ use crate::error::{Error, Result};
 
 /// A rank records this many steps, and after them only failures.
 const MAX_SPANS: usize = 1_000_000;
+/// What every trace starts with, and tells it from other files.
+const HEAD: &str = "{\"traceEvents\":[";
+
 /// Every rank inserts its events before this, so the file is valid JSON between writers.
-const TAIL: &str = "{}]}\n";
+fn tail(job: u64) -> String {
+    format!("{{}}],\"otherData\":{{\"job\":\"{job:016x}\"}}}}\n")
+}
 
 /// One rank's recorded steps.
 pub(crate) struct Trace {
@@ -100,50 +107,72 @@ impl Trace {
         }
     }
 
-    /// Starts a trace with no events.
-    pub(crate) fn create_file(path: &Path) -> Result<()> {
-        std::fs::write(path, format!("{{\"traceEvents\":[\n{TAIL}"))
-            .map_err(|cause| Error::io(format_args!("write {}", path.display()), cause))
+    /// Whether the file holds a trace.
+    pub(crate) fn is_in(path: &Path) -> bool {
+        let mut start = [0; HEAD.len()];
+        File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok() && start == HEAD.as_bytes()
     }
 
-    /// Adds this rank's events to that file. `failure` is what ended the rank.
-    pub(crate) fn append_to(&self, path: &Path, rank: usize, failure: Option<&Error>) -> Result<()> {
-        let file = OpenOptions::new().write(true).open(path);
-        file.and_then(|file| self.write(file, rank, failure))
-            .map_err(|cause| Error::io(format_args!("write {}", path.display()), cause))
+    /// Adds this rank's events to the file, in which the first rank of `job` replaces an earlier
+    /// trace. `failure` is what ended the rank; one that came before any step replaces nothing.
+    pub(crate) fn write_to(&self, path: &Path, job: u64, rank: usize, failure: Option<&Error>) -> Result<()> {
+        let has_started = failure.is_none() || !lock(&self.state).spans.is_empty();
+        let (tail, head) = (tail(job), format!("{HEAD}\n"));
+        let write = || {
+            if !has_started && !path.exists() {
+                return Ok(());
+            }
+            let mut file =
+                OpenOptions::new().read(true).write(true).create(true).truncate(false).open(path)?;
+            file.lock()?;
+            let (len, mut end) = (file.metadata()?.len(), vec![0; tail.len()]);
+            let events_end = len.saturating_sub(tail.len() as u64);
+            if file.read_exact_at(&mut end, events_end).is_ok() && end == tail.as_bytes() {
+                file.seek(SeekFrom::Start(events_end))?;
+            } else if !has_started {
+                return Ok(());
+            } else if len == 0 || Self::is_in(path) {
+                file.set_len(0)?;
+                file.write_all(head.as_bytes())?;
+            } else {
+                return Err(io::Error::other("it is not a trace"));
+            }
+            let mut output = BufWriter::new(file);
+            self.write_events(&mut output, rank, failure)?;
+            output.write_all(tail.as_bytes())?;
+            output.flush()
+        };
+        write().map_err(|cause| Error::io(format_args!("write {}", path.display()), cause))
     }
 
-    fn write(&self, mut file: File, rank: usize, failure: Option<&Error>) -> io::Result<()> {
-        file.lock()?;
-        file.seek(SeekFrom::End(-(TAIL.len() as i64)))?;
-        let (mut output, spans) = (BufWriter::new(file), &lock(&self.state).spans);
-        let mut emit = |event| writeln!(output, "{event},");
+    fn write_events(&self, output: &mut impl Write, rank: usize, failure: Option<&Error>) -> io::Result<()> {
+        let spans = &lock(&self.state).spans;
+        let mut emit = |event: fmt::Arguments<'_>| writeln!(output, "{event},");
         let thread = |ring_id: Option<u32>| ring_id.map_or(0, |ring_id| u64::from(ring_id) + 1);
-        emit(
-            json!({"ph": "M", "name": "process_name", "pid": rank, "args": {"name": format!("rank {rank}")}}),
-        )?;
+        let name_of = |kind, tid, name| json!({"ph": "M", "name": kind, "pid": rank, "tid": tid, "args": {"name": name}});
+        emit(format_args!("{}", name_of("process_name", 0, format!("rank {rank}"))))?;
         for ring_id in spans.iter().map(|span| span.ring_id).collect::<BTreeSet<_>>() {
             let name =
                 ring_id.map_or("calc stream".to_owned(), |ring_id| format!("comm stream of ring {ring_id}"));
-            emit(
-                json!({"ph": "M", "name": "thread_name", "pid": rank, "tid": thread(ring_id), "args": {"name": name}}),
-            )?;
+            emit(format_args!("{}", name_of("thread_name", thread(ring_id), name)))?;
         }
+        // There may be a million, and whoever has pressed Ctrl-C is waiting, so no JSON tree is built.
         for Span { site, ring_id, times: [start, end], failure } in spans {
-            let mut args = json!({"op": site.index, "variable": site.variable});
-            if let Some(failure) = failure {
-                args["error"] = failure.to_string().into();
-            }
-            emit(
-                json!({"ph": "X", "name": site.name, "pid": rank, "tid": thread(*ring_id), "ts": start, "dur": end - start, "args": args}),
-            )?;
+            let (name, variable) = (to_string(&site.name)?, to_string(&site.variable)?);
+            let error = failure.as_ref().map(|failure| format!(r#","error":{}"#, json!(failure.to_string())));
+            emit(format_args!(
+                r#"{{"ph":"X","name":{name},"pid":{rank},"tid":{},"ts":{start},"dur":{},"args":{{"op":{},"variable":{variable}{}}}}}"#,
+                thread(*ring_id),
+                end - start,
+                site.index,
+                error.unwrap_or_default()
+            ))?;
         }
-        if let Some(failure) = failure {
-            emit(
-                json!({"ph": "i", "s": "p", "name": "failed", "pid": rank, "tid": 0, "ts": now(), "args": {"error": failure.to_string()}}),
-            )?;
-        }
-        output.write_all(TAIL.as_bytes())?;
-        output.flush()
+        let Some(failure) = failure else { return Ok(()) };
+        let args = json!({"error": failure.to_string()});
+        emit(format_args!(
+            "{}",
+            json!({"ph": "i", "s": "p", "name": "failed", "pid": rank, "tid": 0, "ts": now(), "args": args})
+        ))
     }
 }

@@ -114,7 +114,7 @@ pub(crate) fn compile(source: &Source, capability: u32) -> Result<Compiled> {
     };
     if status != 0 {
         let log = String::from_utf8_lossy(&log);
-        let log = log.trim_end_matches('\0');
+        let log = log.trim_end_matches('\0').trim_end().replace('\n', "\n  ");
         return Err(error!(Device, "NVRTC cannot compile {}.cu for sm_{capability}: {log}", source.name));
     }
     let ptx = String::from_utf8_lossy(&ptx);

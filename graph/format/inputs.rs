@@ -1,21 +1,20 @@
 //! A program's inputs, from formats that name their tensors and from those that do not.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use prost::Message;
-
-use super::proto::{TensorDesc, damaged};
-use crate::error::{Result, ensure, error};
+use super::parameters::is_parameter_file;
+use crate::error::{Result, error};
 use crate::graph::Program;
-use crate::tensor::file::{Content, Source, Wanted, extension, load_npy, load_wanted, read_file};
-use crate::tensor::{Tensor, TensorSpec};
+use crate::tensor::Tensor;
+use crate::tensor::file::{Content, Wanted, extension, load_npy, load_wanted};
 
 impl Program {
-    /// Reads what one `--input` argument names: a `.safetensors` or `.npz` file, `NAME=FILE.npy`,
-    /// or Paddle's `.pdiparams`, which holds this program's persistable variables.
+    /// Reads what one `--input` argument names: a `.safetensors` or `.npz` file; Paddle's
+    /// `.pdiparams`, which holds this program's persistable variables; a folder in which Paddle has
+    /// saved a file for each; or `NAME=FILE`, with such a file or a `.npy`.
     pub fn load_inputs(&self, argument: impl AsRef<Path>) -> Result<BTreeMap<String, Tensor>> {
         self.load_wanted_inputs(argument.as_ref(), &|_| true)
     }
@@ -26,70 +25,55 @@ impl Program {
         wanted: Wanted<'_>,
     ) -> Result<BTreeMap<String, T>> {
         let extension = extension(argument);
-        if extension == "npy" {
-            let (name, path) = split_name(argument).ok_or_else(|| {
-                error!(Invalid, "{0}: a .npy file holds no name; write NAME={0}", argument.display())
-            })?;
-            return wanted(name).then(|| Ok((name.to_owned(), load_npy(path)?))).into_iter().collect();
-        }
-        match split_at_equals(argument).filter(|(_, file)| file.exists() && !argument.exists()) {
-            Some((name, file)) => {
-                Err(error!(Invalid, "`{name}=` is only for a .npy file; pass {} alone", file.display()))
+        let one = |name: &str, path: &Path| {
+            let load = || if extension == "npy" { load_npy(path) } else { self.load_parameter(name, path) };
+            wanted(name).then(|| Ok((name.to_owned(), load()?))).into_iter().collect()
+        };
+        let holds_many = matches!(&*extension, "safetensors" | "npz" | "pdiparams");
+        let named = split_at_equals(argument).filter(|_| extension == "npy" || !argument.exists());
+        match named {
+            Some((name, file)) if file.is_dir() || (holds_many && file.exists()) => Err(error!(
+                Invalid,
+                "`{name}=` is only for a file of one tensor; pass {} alone",
+                file.display()
+            )),
+            Some((name, file)) if !holds_many => one(name, file),
+            _ if argument.is_dir() => self.load_folder(argument, wanted),
+            _ if extension == "npy" => {
+                Err(error!(Invalid, "{0}: a .npy file holds no name; write NAME={0}", argument.display()))
             }
-            None if extension == "pdiparams" => read_file(argument, |source| self.read_parameters(source)),
-            None => load_wanted(argument, wanted),
+            _ if extension == "pdiparams" => self.load_parameters(argument),
+            _ if !holds_many && is_parameter_file(argument)? => {
+                one(&argument.file_name().unwrap_or_default().to_string_lossy(), argument)
+            }
+            _ => load_wanted(argument, wanted),
         }
     }
 
-    /// Paddle writes the persistable variables one after the other, sorted by name.
-    fn read_parameters<T: Content>(&self, source: &mut Source) -> Result<BTreeMap<String, T>> {
-        let parameters: Vec<_> = self.variables.iter().filter(|(_, variable)| variable.persistable).collect();
-        let count = parameters.len();
-        let mut tensors = BTreeMap::new();
-        for (index, (name, variable)) in parameters.into_iter().enumerate() {
-            ensure!(
-                source.left() > 0,
-                "it ends before `{name}`, after {index} of the program's {count} persistable variables"
-            );
-            let tensor = read_parameter(source, variable.spec)
-                .map_err(|error| error.within(format_args!("tensor {index}, for `{name}`")))?;
-            tensors.insert(name.clone(), tensor);
-        }
-        ensure!(source.left() == 0, "it holds more than the program's {count} persistable variables");
-        Ok(tensors)
+    fn load_folder<T: Content>(&self, folder: &Path, wanted: Wanted<'_>) -> Result<BTreeMap<String, T>> {
+        let files =
+            self.parameter_names(self.input_names(&[])).into_iter().map(|name| (name, folder.join(name)));
+        // A link that leads nowhere is an error, not an absent parameter.
+        let present =
+            files.filter(|(name, file)| file.symlink_metadata().is_ok() && !file.is_dir() && wanted(name));
+        present.map(|(name, file)| Ok((name.to_owned(), self.load_parameter(name, &file)?))).collect()
     }
-}
 
-/// The parts of a `NAME=FILE.npy`.
-pub(crate) fn split_name(argument: &Path) -> Option<(&str, &Path)> {
-    split_at_equals(argument).filter(|_| extension(argument) == "npy")
+    /// The variables whose given values matter: those that are read, or in `fetch`, before they are written.
+    pub(crate) fn input_names<'a>(&'a self, fetch: &'a [String]) -> HashSet<&'a str> {
+        let (mut read, mut written) = (HashSet::new(), HashSet::new());
+        for op in &self.ops {
+            read.extend(op.inputs.values().flatten().filter(|name| !written.contains(name)));
+            // `feed` only marks an input.
+            written.extend(op.outputs.values().flatten().filter(|_| op.name != "feed"));
+        }
+        read.extend(fetch.iter().filter(|name| !written.contains(name)));
+        read.into_iter().map(String::as_str).collect()
+    }
 }
 
 fn split_at_equals(argument: &Path) -> Option<(&str, &Path)> {
     let mut parts = argument.as_os_str().as_bytes().splitn(2, |&byte| byte == b'=');
     let name = str::from_utf8(parts.next()?).ok().filter(|name| !name.is_empty())?;
     Some((name, Path::new(OsStr::from_bytes(parts.next()?))))
-}
-
-/// A version, sequence offsets, another version, a `TensorDesc` after its length, and the data.
-fn read_parameter<T: Content>(source: &mut Source, declared: Option<TensorSpec>) -> Result<T> {
-    const MAX_DESC_BYTES: u32 = 1024;
-    let expect_version = |source: &mut Source| match u32::from_le_bytes(source.array()?) {
-        0 => Ok(()),
-        version => Err(damaged(format!("tensor version {version} is not 0"))),
-    };
-    expect_version(source)?;
-    let levels = u64::from_le_bytes(source.array()?);
-    ensure!(levels == 0, "it has {levels} levels of sequence offsets (LoD), which are not supported");
-    expect_version(source)?;
-    let desc_len = u32::from_le_bytes(source.array()?);
-    if desc_len > MAX_DESC_BYTES {
-        return Err(damaged(format!("a tensor description of {desc_len} bytes")));
-    }
-    let spec = TensorDesc::decode(&source.bytes(desc_len.into())?[..]).map_err(damaged)?.spec()?;
-    if let Some(declared) = declared {
-        let agrees = declared.dtype == spec.dtype && declared.shape.agrees_with(&spec.shape);
-        ensure!(agrees, "the file holds {spec}, but the program declares {declared}");
-    }
-    source.tensor(spec.dtype, spec.shape.dims())
 }

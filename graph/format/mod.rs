@@ -2,6 +2,7 @@
 
 pub(crate) mod inputs;
 mod limits;
+mod parameters;
 mod pir;
 mod program_desc;
 mod proto;

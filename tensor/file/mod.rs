@@ -10,6 +10,7 @@ use std::collections::BTreeMap;
 use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 
+pub(crate) use self::safetensors::{Annotations, Header};
 use atomic_write_file::AtomicWriteFile;
 pub(crate) use source::{Content, Source, Wanted, extension, read_file};
 
@@ -34,6 +35,11 @@ pub(crate) fn load_wanted<T: Content>(path: &Path, wanted: Wanted<'_>) -> Result
     })
 }
 
+/// Reads a safetensors file as far as its data.
+pub(crate) fn read_header(path: &Path) -> Result<Header> {
+    read_file(path, safetensors::read_header)
+}
+
 /// Reads the one array of a `.npy` file.
 pub(crate) fn load_npy<T: Content>(path: &Path) -> Result<T> {
     read_file(path, numpy::read_array)
@@ -53,35 +59,43 @@ pub fn save_tensors<'a>(
     path: impl AsRef<Path>,
     tensors: impl IntoIterator<Item = (&'a str, TensorView<'a>)>,
 ) -> Result<()> {
-    stage_tensors(path.as_ref(), tensors)?.commit()
+    stage_tensors(path.as_ref(), tensors, None)?.commit()
 }
 
 /// Does all that [`save_tensors`] does, except giving the file its name.
 pub(crate) fn stage_tensors<'a>(
     path: &Path,
     tensors: impl IntoIterator<Item = (&'a str, TensorView<'a>)>,
+    annotations: Option<Annotations>,
 ) -> Result<StagedFile> {
-    let file = stage(path, tensors.into_iter().collect()).map_err(|error| error.within(path.display()))?;
+    let file = stage(path, tensors.into_iter().collect(), annotations)
+        .map_err(|error| error.within(path.display()))?;
     Ok(StagedFile { file, path: path.to_owned() })
 }
 
 /// Fails where [`save_tensors`] would for this path, but leaves no file.
 pub(crate) fn probe_output(path: &Path) -> Result<()> {
-    stage_tensors(path, []).map(drop)
+    stage_tensors(path, [], None).map(drop)
 }
 
-fn stage(path: &Path, tensors: Vec<(&str, TensorView<'_>)>) -> Result<AtomicWriteFile> {
+fn stage(
+    path: &Path,
+    tensors: Vec<(&str, TensorView<'_>)>,
+    annotations: Option<Annotations>,
+) -> Result<AtomicWriteFile> {
     ensure!(
         !matches!(extension(path).as_str(), "npz" | "npy" | "pdiparams"),
         "tensors are written as safetensors only; name the file .safetensors"
     );
-    let (target, parts) = (write_target(path)?, safetensors::lay_out(tensors)?);
+    let (target, parts) = (write_target(path)?, safetensors::lay_out(tensors, annotations)?);
     let write = || {
         let mut file = AtomicWriteFile::open(&target)?;
         let mut writer = BufWriter::new(&mut file);
         parts.iter().try_for_each(|part| writer.write_all(part))?;
         writer.flush()?;
         drop(writer);
+        // Now, so that a full disk shows before any rank commits, and a commit is quick.
+        file.as_file().sync_data()?;
         std::io::Result::Ok(file)
     };
     write().map_err(|cause| Error::io("write it", cause))
@@ -92,7 +106,11 @@ pub(crate) fn write_target(path: &Path) -> Result<PathBuf> {
     ensure!(!path.as_os_str().as_encoded_bytes().ends_with(b"/"), "it names a directory, not a file");
     let Ok(existing) = path.metadata() else {
         ensure!(!path.is_symlink(), "it is a link to a file that does not exist");
-        return std::path::absolute(path).map_err(|cause| Error::io("write it", cause));
+        let absolute = std::path::absolute(path).map_err(|cause| Error::io("write it", cause))?;
+        let folder = absolute.parent().and_then(|folder| folder.canonicalize().ok());
+        return Ok(folder
+            .zip(absolute.file_name())
+            .map_or(absolute.clone(), |(folder, name)| folder.join(name)));
     };
     source::expect_regular(&existing)?;
     path.canonicalize().map_err(|cause| Error::io("write it", cause))
@@ -121,7 +139,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("out.safetensors");
         let entries = || folder.path().read_dir().unwrap().count();
-        let stage = |values: &[i32]| stage_tensors(&path, [("x", values.into())]).unwrap();
+        let stage = |values: &[i32]| stage_tensors(&path, [("x", values.into())], None).unwrap();
         let saved = || load_tensors(&path).unwrap()["x"].as_slice::<i32>().unwrap().to_vec();
 
         let (dropped, kept) = (stage(&[1]), stage(&[2, 3]));

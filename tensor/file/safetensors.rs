@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 use safetensors::tensor::{Dtype, Metadata, TensorInfo};
 
@@ -27,7 +27,22 @@ fn stored(dtype: DType) -> Dtype {
     }
 }
 
-pub(super) fn read<T: Content>(source: &mut Source, wanted: Wanted<'_>) -> Result<BTreeMap<String, T>> {
+/// A file's `__metadata__`.
+pub(crate) type Annotations = HashMap<String, String>;
+
+/// What a file says of itself.
+pub(crate) struct Header {
+    /// In the order of their data.
+    pub(crate) names: Vec<String>,
+    pub(crate) annotations: Annotations,
+}
+
+pub(super) fn read_header(source: &mut Source) -> Result<Header> {
+    let header = read_metadata(source)?;
+    Ok(Header { names: header.offset_keys(), annotations: header.metadata().clone().unwrap_or_default() })
+}
+
+fn read_metadata(source: &mut Source) -> Result<Metadata> {
     let header_len = u64::from_le_bytes(source.array()?);
     ensure!(
         header_len <= MAX_HEADER_BYTES,
@@ -35,8 +50,12 @@ pub(super) fn read<T: Content>(source: &mut Source, wanted: Wanted<'_>) -> Resul
         MAX_HEADER_BYTES >> 20
     );
     // Parsing also checks that the tensors follow each other without gaps, and fit their shapes.
-    let header: Metadata = serde_json::from_slice(&source.bytes(header_len)?)
-        .map_err(|cause| error!(Invalid, "bad safetensors header: {cause}"))?;
+    serde_json::from_slice(&source.bytes(header_len)?)
+        .map_err(|cause| error!(Invalid, "bad safetensors header: {cause}"))
+}
+
+pub(super) fn read<T: Content>(source: &mut Source, wanted: Wanted<'_>) -> Result<BTreeMap<String, T>> {
+    let header = read_metadata(source)?;
     let mut entries = Vec::from_iter(header.tensors());
     entries.sort_by_key(|(_, info)| info.data_offsets);
     let mut tensors = BTreeMap::new();
@@ -60,7 +79,10 @@ fn read_tensor<T: Content>(source: &mut Source, info: &TensorInfo) -> Result<T> 
 }
 
 /// The parts of a file, in order. The data is borrowed, not copied.
-pub(super) fn lay_out<'a>(mut tensors: Vec<(&str, TensorView<'a>)>) -> Result<Vec<Cow<'a, [u8]>>> {
+pub(super) fn lay_out<'a>(
+    mut tensors: Vec<(&str, TensorView<'a>)>,
+    annotations: Option<Annotations>,
+) -> Result<Vec<Cow<'a, [u8]>>> {
     tensors.sort_by_key(|&(name, _)| name);
     if let Some(pair) = tensors.windows(2).find(|pair| pair[0].0 == pair[1].0) {
         return Err(error!(Invalid, "two tensors are named `{}`", pair[0].0));
@@ -76,7 +98,7 @@ pub(super) fn lay_out<'a>(mut tensors: Vec<(&str, TensorView<'a>)>) -> Result<Ve
         let info = TensorInfo { dtype: stored(view.dtype()), shape: view.dims().to_vec(), data_offsets };
         entries.push((name.to_owned(), info));
     }
-    let header = Metadata::new(None, entries).map_err(|cause| error!(Invalid, "{cause}"))?;
+    let header = Metadata::new(annotations, entries).map_err(|cause| error!(Invalid, "{cause}"))?;
     let mut header = serde_json::to_vec(&header).map_err(|cause| error!(Invalid, "{cause}"))?;
     header.resize(header.len().next_multiple_of(8), b' ');
     let header_len = header.len() as u64;

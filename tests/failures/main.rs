@@ -13,6 +13,7 @@ mod memory;
 mod mismatches;
 mod puppets;
 mod recovery;
+mod signals;
 mod start_up;
 
 use ringops::{ErrorKind, Result, RuntimeOptions};

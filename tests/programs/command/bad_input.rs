@@ -39,11 +39,11 @@ fn bad_programs() {
         ("y = c_allreduce_sum x ring_id=7", &["op 0 (c_allreduce_sum)", "ring 7 does not exist"]),
         ("out:y = all_reduce x:x reduce_type=9", &["`reduce_type` is 9"]),
         ("y = c_allgather x nranks=2", &["`nranks` is 2"]),
-        ("y = c_allreduce_sum z", &["input `z` was not given"]),
+        ("y = elementwise_add x Y:z", &["input `z` was not given"]),
         ("input x int32 [4,2]; y = c_allreduce_sum x", &["`x` is float32[4, 2]", "declares int32[4, 2]"]),
         ("input x float32 [-1,3]; y = c_allreduce_sum x", &["declares float32[-1, 3]"]),
         (&format!("{sample} num_samples=2"), &["class_center_sample", "out of range"]),
-        ("y = fill_constant shape=[65536,65536,65536]", &["out of memory"]),
+        ("z = relu x; y = fill_constant shape=[65536,65536,65536]", &["out of memory"]),
     ];
     for (program, parts) in cases {
         folder.write_program("bad.toml", program);
@@ -63,7 +63,7 @@ fn bad_files_and_options() {
     let cases: [(&str, &[&str]); 14] = [
         (
             "sum.toml --fetch y --input X=fixtures/arrays/plain.npy",
-            &["--input names `X`", "did you mean `x`?"],
+            &["no rank uses --input X=", "did you mean `x`?"],
         ),
         ("sum.toml --fetch y --input in.safetensors --trace ./sum.toml", &["--trace would overwrite"]),
         (
@@ -95,7 +95,7 @@ fn an_output_goes_through_a_link_and_never_over_the_program() {
     let (folder, run) = (folder(), "run sum.toml --fetch y --input in.safetensors --output");
     std::os::unix::fs::symlink("target.safetensors", folder.path("link")).unwrap();
     folder.fail(1, &format!("{run} link"), &["a link to a file that does not exist"]);
-    folder.write("target.safetensors", "old");
+    folder.write_tensors("target.safetensors", &[]);
     folder.succeed(&format!("{run} link"));
     assert!(folder.path("link").is_symlink() && folder.tensors("target.safetensors").contains_key("y"));
     folder.fail(1, &format!("{run} sum.toml"), &["--output would overwrite sum.toml"]);
@@ -155,9 +155,10 @@ fn only_a_tensor_that_the_program_names_needs_a_known_dtype() {
     let (len, data) =
         ((header.len() as u64).to_le_bytes(), [0.0_f32, 1.5, 2.5].map(f32::to_le_bytes).concat());
     folder.write("mixed.safetensors", [&len, header.as_bytes(), &data].concat());
-    let inputs = "--input mixed.safetensors --input fixtures/arrays/int16.npz";
-    let [printed, warnings] = folder.expect(0, &format!("run sum.toml {inputs} --fetch y"));
-    assert_eq!(warnings, "warning: fixtures/arrays/int16.npz has no tensor that the program names\n");
+    let inputs = "--input mixed.safetensors";
+    let printed = folder.succeed(&format!("run sum.toml {inputs} --fetch y"));
+    let archive = "run sum.toml --input fixtures/arrays/int16.npz --fetch y";
+    folder.fail(1, archive, &["no rank uses", "which the program does not have"]);
     assert_eq!(printed, "y: float32[1, 2] =\n  [[1.5, 2.5]]\n");
     folder.write_program("step.toml", "y = c_allreduce_sum step");
     assert_refused(&folder, &format!("step.toml {inputs} --fetch y"), &["tensor `step`", "I16"]);
@@ -169,7 +170,7 @@ fn only_a_tensor_that_the_program_names_needs_a_known_dtype() {
 #[test]
 fn a_name_before_a_file_of_named_tensors() {
     for file in ["in.safetensors", "fixtures/paddle2/inference.pdiparams"] {
-        let message = format!("`x=` is only for a .npy file; pass {file} alone");
+        let message = format!("`x=` is only for a file of one tensor; pass {file} alone");
         assert_refused(&folder(), &format!("sum.toml --input x={file} --fetch y"), &[&message]);
     }
 }
@@ -179,4 +180,35 @@ fn a_lone_rank_is_counted_in_the_singular() {
     let folder = folder();
     folder.write_program("p.toml", "y = c_allgather x nranks=2");
     folder.fail(1, "run p.toml --input in.safetensors --fetch y", &["the ring has 1 rank\n"]);
+}
+
+#[test]
+fn control_characters_in_names_are_escaped_in_every_message() {
+    const NAME: &str = r"\u001b[31m\r\u202ex\nerror:fake\n  --> y";
+    const SHOWN: &str = r"\u{1b}[31m\r\u{202e}x\nerror:fake\n  --> y";
+    let folder = Folder::new();
+    let input = format!("[inputs]\n\"{NAME}\" = {{ dtype = 'float32', shape = [-1] }}");
+    let op = |name: &str, attrs: &str| {
+        format!(
+            "[[op]]\ntype = \"{name}\"\ninputs = {{ X = \"{NAME}\" }}\noutputs = {{ Out = 'y' }}\nattrs = {{ {attrs} }}"
+        )
+    };
+    let cases = [
+        ("run", 1, format!("fetch = [\"{NAME}\"]\n{input}")),
+        ("run", 1, format!("\"{NAME}\" = 1")),
+        ("run", 1, op(NAME, "")),
+        ("check", 0, op(NAME, "")),
+        ("check", 1, op("c_allreduce_sum", "ring_id = 7")),
+        ("check", 1, format!("{input}\n{}", op("c_broadcast", "root = 5"))),
+        ("check", 0, format!("{input}\n{}", op("c_allreduce_sum", ""))),
+    ];
+    for (command, status, program) in cases {
+        folder.write("p.toml", format!("version = 1\n{program}"));
+        let said = folder.expect(status, &format!("{command} p.toml --nproc 2")).concat();
+        assert!(
+            said.contains(SHOWN) && !said.contains(['\u{1b}', '\r']) && !said.contains("\nerror"),
+            "{said:?}"
+        );
+    }
+    folder.fail(1, "show \u{1b}größe\\.toml", &[r"\u{1b}größe\.toml"]);
 }

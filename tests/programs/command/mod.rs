@@ -2,14 +2,17 @@
 
 mod bad_input;
 mod bench;
+mod inputs;
 mod paddle;
+mod replacing;
 mod rings;
 mod running;
+mod sets;
 
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use ringops::{Tensor, load_tensors, save_tensors};
 use tempfile::TempDir;
@@ -61,15 +64,33 @@ impl Folder {
         fs::read_dir(self.directory.path()).unwrap().count()
     }
 
+    fn command(&self, line: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_ringops"));
+        command.current_dir(&self.directory).env("FLAGS_dynamic_static_unified_comm", self.unified);
+        command.args(line.split_whitespace());
+        command
+    }
+
+    /// Starts a rank for each line, as another launcher would. All must end with `status`. Returns their stderr.
+    #[track_caller]
+    fn expect_by_hand(&self, status: i32, lines: &[&str]) -> String {
+        let start = |(rank, line): (usize, &&str)| {
+            let mut command = self.command(line);
+            command.env("RINGOPS_JOB", self.directory.path().file_name().unwrap());
+            command.env("RANK", rank.to_string()).env("WORLD_SIZE", lines.len().to_string());
+            command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap()
+        };
+        let ranks: Vec<_> = lines.iter().enumerate().map(start).collect();
+        let ends: Vec<_> = ranks.into_iter().map(|rank| rank.wait_with_output().unwrap()).collect();
+        let complaints: String = ends.iter().map(|end| String::from_utf8_lossy(&end.stderr)).collect();
+        assert!(ends.iter().all(|end| end.status.code() == Some(status)), "{lines:?}\n{complaints}");
+        complaints
+    }
+
     /// Runs a command line that must end with `status`, and returns its stdout and stderr.
     #[track_caller]
     fn expect(&self, status: i32, line: &str) -> [String; 2] {
-        let output = Command::new(env!("CARGO_BIN_EXE_ringops"))
-            .current_dir(&self.directory)
-            .env("FLAGS_dynamic_static_unified_comm", self.unified)
-            .args(line.split_whitespace())
-            .output()
-            .unwrap();
+        let output = self.command(line).output().unwrap();
         let texts = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
         assert_eq!(output.status.code(), Some(status), "ringops {line}\n{}", texts.concat());
         texts
@@ -173,30 +194,6 @@ fn check_gives_each_ranks_program_its_own_tensors_of_a_shared_input() {
     folder.fail(1, line, &["ranks disagree on the count", "4 float32", "6 float32"]);
     folder.write_tensors("in.safetensors", &[("a", zeros(4)), ("b", zeros(4))]);
     assert_eq!(folder.succeed(line), "ok: no fault found (ranks: 2, calls matched: 1)\n");
-}
-
-#[test]
-fn an_input_file_that_supplies_nothing_gets_one_warning() {
-    let folder = Folder::new();
-    for name in ["p.toml", "0.toml", "1.toml"] {
-        folder.write_program(name, "y = c_allreduce_sum x");
-    }
-    let zeros = || Tensor::zeros(ringops::DType::F32, &[4]).unwrap();
-    folder.write_tensors("x.safetensors", &[("x", zeros()), ("spare", zeros())]);
-    let idle = ["idle0.safetensors", "idle1.safetensors"];
-    idle.iter().for_each(|name| folder.write_tensors(name, &[("arr_0", zeros())]));
-    let expected = idle.map(|name| format!("warning: {name} has no tensor that the program names"));
-    for command in ["check", "run --fetch y"] {
-        for (input, files) in [("idle0", 1), ("idle{rank}", 2)] {
-            let line = format!("{command} --nproc 2 --input x.safetensors --input {input}.safetensors");
-            let [_, warnings] = folder.expect(0, &format!("{line} p.toml"));
-            let mut warnings: Vec<_> = warnings.lines().collect();
-            warnings.sort();
-            assert_eq!(warnings, expected[..files]);
-            // Another rank's program might want it.
-            folder.succeed(&format!("{line} {{rank}}.toml"));
-        }
-    }
 }
 
 #[test]

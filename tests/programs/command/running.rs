@@ -116,9 +116,6 @@ fn a_trace_is_written_on_failure_too() {
         events(&folder, "t.json", "X").into_iter().filter(|span| span["args"]["error"].is_string()).collect();
     assert_eq!((failed.len(), events(&folder, "t.json", "i").len()), (2, 2));
     assert_mentions(&failed[0], &["c_allreduce_sum", "2 float32", "3 float32"]);
-    // A job that never starts leaves an empty trace, and not the last one.
-    folder.fail(1, "run {rank}.toml --nproc 2 --trace t.json", &["count"]);
-    assert_eq!(events(&folder, "t.json", "X").len(), 0);
 }
 
 #[test]
