@@ -3,6 +3,7 @@
 mod limits;
 mod mutations;
 mod paddle;
+mod parameters;
 mod program_file;
 mod tensors;
 mod version1;
