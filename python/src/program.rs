@@ -44,7 +44,8 @@ impl Program {
         self.0.default_fetch().to_vec()
     }
 
-    /// Reads tensors by name from a .safetensors, .npz or .pdiparams file, or "NAME=FILE.npy".
+    /// Reads tensors by name from a .safetensors, .npz or .pdiparams file, a folder of Paddle's
+    /// parameter files, or "NAME=FILE" with one of those or a .npy.
     fn load_inputs(&self, py: Python<'_>, path: PathBuf) -> Outcome<BTreeMap<String, Tensor>> {
         lend_all(detach(py, || self.0.load_inputs(path))?)
     }
