@@ -35,6 +35,7 @@ from ._job import (
 )
 from ._native import Program, Ring, Tensor, __version__
 from ._paddle import CommContextManager, ParallelContext, ParallelStrategy, TCPStore
+from ._paddle_job import save_paddle_job
 from ._programs import Executor, Op, Report, TensorLike, check
 
 __all__ = [
@@ -69,6 +70,7 @@ __all__ = [
     "get_ring",
     "get_world_size",
     "init",
+    "save_paddle_job",
     "set_flags",
     "shutdown",
     "world",
