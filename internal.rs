@@ -19,7 +19,7 @@ use crate::{Error, Op, Program, Registry, Result, Runtime, RuntimeOptions, Strea
 
 /// Reads a program as [`Program::load`] would from a file with this extension and these contents.
 pub fn parse_program(extension: &str, bytes: &[u8]) -> Result<Program> {
-    crate::graph::format::parser(extension)?(bytes.to_vec())
+    crate::graph::format::parse(extension, bytes.to_vec())
 }
 
 /// The environment for one rank of a new job on this host, whose ranks share a GPU if so told.

@@ -5,7 +5,7 @@
 use ringops::internal::parse_program;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    for extension in ["pdmodel", "json", "toml"] {
+    for extension in ["pdmodel", "json", "toml", "txt"] {
         if let Ok(program) = parse_program(extension, bytes) {
             let shown = program.to_toml();
             if let Err(error) = parse_program("toml", shown.as_bytes()) {

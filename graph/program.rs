@@ -13,6 +13,8 @@ pub struct Program {
     pub(crate) fetch: Vec<String>,
     /// Each ring's groups of ranks, from the `[rings]` table.
     pub(crate) rings: BTreeMap<u32, Vec<Vec<usize>>>,
+    /// What printing lost, if it was read from `str(program)`. It can then be checked, but not run.
+    pub(crate) lost_in_print: Option<&'static str>,
 }
 
 /// What a program declares about a variable.

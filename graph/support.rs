@@ -30,6 +30,7 @@ impl Program {
     /// Lists, in one error, every operator type that `registry` lacks.
     pub(crate) fn check_supported(&self, registry: &Registry) -> Result<()> {
         const SHOWN: usize = 100;
+        self.check_nothing_is_lost()?;
         let mut unknown = BTreeMap::new();
         for (index, desc) in
             self.ops.iter().enumerate().filter(|(_, desc)| registry.get(&desc.name).is_none())

@@ -6,6 +6,7 @@ mod paddle;
 mod parameters;
 mod program_file;
 mod tensors;
+mod text;
 mod version1;
 
 use std::fmt::Debug;
@@ -26,6 +27,14 @@ const PROGRAMS: [&str; 11] = [
     "paddle3/training.json",
     "paddle3/training_startup.json",
     "toml/rings.toml",
+];
+
+const PRINTED: [&str; 5] = [
+    "printed/branch.paddle2.txt",
+    "printed/startup0.paddle2.txt",
+    "printed/branch.paddle3.pbtxt",
+    "printed/branch.pir.txt",
+    "printed/printed_loop.pir.txt",
 ];
 
 fn fixture(name: &str) -> PathBuf {

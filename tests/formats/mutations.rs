@@ -39,7 +39,7 @@ fn survives(name: &str, original: &[u8], accepts: impl Fn(&[u8]) -> bool) {
 
 #[test]
 fn programs() {
-    for name in PROGRAMS {
+    for name in PROGRAMS.into_iter().chain(PRINTED) {
         let extension = name.rsplit('.').next().unwrap();
         survives(name, &fixture_bytes(name), |bytes| {
             let shown = parse_program(extension, bytes).map(|program| program.to_toml());
