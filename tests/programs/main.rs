@@ -13,3 +13,5 @@ mod pipelines;
 mod properties;
 mod replay;
 mod streams;
+#[cfg(feature = "cli")]
+mod training;
