@@ -91,7 +91,7 @@ class PirJob:
         """
         import paddle
 
-        startup, state = whole.clone(), self._state()
+        startup, state = whole.clone(), _state(self.main)
         paddle.base.libpaddle.pir.apply_dist2dense_pass(startup)
         for op in reversed(startup.global_block().ops):
             if op.name() == "builtin.shadow_output":
@@ -105,13 +105,7 @@ class PirJob:
 
     def state(self) -> list[str]:
         """The persistable tensors that a step takes over from the one before."""
-        return list(self._state())
-
-    def _state(self, program: Any = None) -> dict[str, Any]:
-        ops = (self.main if program is None else program).global_block().ops
-        keys = {"builtin.parameter": "parameter_name", "pd_op.data": "name"}
-        inputs = [op for op in ops if op.name() in keys and not op.result(0).use_empty()]
-        return {op.str_attr(keys[op.name()]): op.result(0) for op in inputs if op.result(0).persistable}
+        return list(_state(self.main))
 
     def scheduled_rate(self) -> dict[str, Any]:
         import numpy
@@ -131,12 +125,11 @@ class PirJob:
         results: dict[str, Any] = {}
         for position, wanted in enumerate(fetch_list):
             results |= self._find(wanted, ops, f"fetch{position}")
-        added = [
-            (name, value) for name, value in (results | self._state(copy)).items() if name not in fetched
-        ]
         with paddle.pir_utils.IrGuard(), paddle.static.program_guard(copy):
-            for column, (name, value) in enumerate(added, len(fetched)):
-                paddle._pir_ops.fetch(value, name, column)
+            _declare_keyword_arguments(copy)
+            results |= _state(copy)
+            for column, name in enumerate((name for name in results if name not in fetched), len(fetched)):
+                paddle._pir_ops.fetch(results[name], name, column)
         _save_pir(copy, path)
 
     def _find(self, wanted: Any, copied_ops: list[Any], fallback: str) -> dict[str, Any]:
@@ -167,6 +160,27 @@ def _copy_desc(program: Any) -> Any:
         for op in map(block.op, range(block.op_size())):
             op.remove_attr("op_callstack")
     return desc
+
+
+def _state(program: Any) -> dict[str, Any]:
+    block, keys = program.global_block(), {"builtin.parameter": "parameter_name", "pd_op.data": "name"}
+    inputs = {op.str_attr(keys[op.name()]): op.result(0) for op in block.ops if op.name() in keys}
+    inputs |= block.kwargs()
+    return {name: value for name, value in inputs.items() if value.persistable and not value.use_empty()}
+
+
+def _declare_keyword_arguments(copy: Any) -> None:
+    """Gradient merging keeps its sums in these. Paddle 3.3 saves their uses but not them, so they become data."""
+    import paddle
+
+    block = copy.global_block()
+    for name, argument in block.kwargs().items():
+        paddle.pir.set_insertion_point(block.ops[0])
+        data = paddle._pir_ops.data(name, argument.shape, argument.dtype, paddle.base.core.Place())
+        data.persistable = argument.persistable
+        argument.replace_all_uses_with(data)
+        block.erase_kwarg(name)
+    paddle.pir.reset_insertion_point_to_end()
 
 
 def _save_pir(copy: Any, path: Path) -> None:

@@ -11,6 +11,7 @@ A name is words joined by `_`:
     decay, clip, schedule  weight decay, clipping by global norm, a learning-rate schedule
     gelu, tanh, sigmoid    in place of relu
     mse                    in place of cross-entropy
+    merged                 auto_parallel merges the gradients of two micro-batches
     dynamic                no batch size is declared
 
 FOLDER/NAME gets the files of `save_paddle_job`, and `expected{rank}.npz` with the rank's share of the weights
@@ -191,12 +192,15 @@ class Job:
         if "dynamic" in self.words:
             for spec in specs:
                 spec.shape = (-1, *spec.shape[1:])
+        strategy = dist.Strategy({"gradient_merge": {"enable": "merged" in self.words, "k_steps": 2}})
         with ExitStack() as absent:
             groups = dist.auto_parallel.static.process_group.ProcessGroup
             absent.enter_context(patch.object(groups, "instantiate"))
             absent.enter_context(patch.object(paddle._legacy_C_ops, "barrier", create=True))
             absent.enter_context(patch.object(paddle.base.core, "reshard", lambda tensor, _: tensor))
-            model = dist.to_static(model, None, self.loss, optimizer, input_spec=[[spec] for spec in specs])
+            model = dist.to_static(
+                model, None, self.loss, optimizer, strategy, input_spec=[[spec] for spec in specs]
+            )
             model.train()
         programs = [model.dist_main_program(), model.dist_startup_program(), model._engine.main_program]
         save_and_compare(programs, folder, model, feed=self.share({"x": self.x, "y": self.y}, rank))

@@ -27,6 +27,7 @@ JOBS = [
     "engine_sharding_adamw_schedule",
     "pir_arcface_momentum",
 ]
+MERGED = "engine_tp_merged"
 
 
 def shell(script, folder, **variables):
@@ -97,7 +98,7 @@ def test_the_readme_trains_a_fleet_script(tmp_path, unified):
 @pytest.fixture(scope="module")
 def jobs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("jobs")
-    shell(shlex.join(["python", str(Path(__file__).with_name("paddle_jobs.py")), ".", *JOBS]), folder)
+    shell(shlex.join(["python", str(Path(__file__).with_name("paddle_jobs.py")), ".", *JOBS, MERGED]), folder)
     return folder
 
 
@@ -118,6 +119,13 @@ def test_a_saved_job_trains_as_paddle_does_unsharded(jobs, tmp_path, name, unifi
                 np.testing.assert_allclose(value, expected[weight], atol=2e-5, err_msg=f"rank {rank}, {key}")
                 compared.add(weight)
     assert compared == set(expected)
+
+
+@pytest.mark.paddle
+def test_the_sums_of_gradient_merging_are_saved_as_inputs(jobs):
+    assert "w0.dist@GRAD@MERGE" in np.load(jobs / MERGED / "inputs0.npz")
+    line = "ringops check main{rank}.json --rings rings{rank}.toml --input inputs{rank}.npz --nproc 2"
+    assert "calls matched: 1" in shell(line, jobs / MERGED)
 
 
 SAVING = """
