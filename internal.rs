@@ -85,7 +85,7 @@ pub fn required_outputs(op: &Op) -> impl Iterator<Item = &'static str> {
 
 /// The input and the output that [`crate::Invocation::in_place`] binds.
 pub fn in_place_slots(op: &Op) -> Option<(&'static str, &'static str)> {
-    op.def.in_place.map(|(input, output)| (op.def.inputs[input].name, op.def.outputs[output].name))
+    op.def.in_place.first().map(|&(input, output)| (op.def.inputs[input].name, op.def.outputs[output].name))
 }
 
 /// The variables that `startup` writes, and that `main` reads or is asked for.
@@ -157,7 +157,7 @@ impl Launched {
 /// A Markdown row for each built-in operator: name, summary, inputs, outputs and attributes.
 pub fn operator_rows() -> String {
     let row = |def: &OpDef| {
-        let name = format!("`{}`{}", def.name, if def.in_place.is_some() { " †" } else { "" });
+        let name = format!("`{}`{}", def.name, if def.in_place.is_empty() { "" } else { " †" });
         let summary = def.summary.replace('*', "\\*");
         format!(
             "| {name} | {summary} | {} | {} | {} |\n",

@@ -61,7 +61,7 @@ impl Programs {
         if let Some(rings) = self.load_rings(&program, startup.as_ref(), rank, size)? {
             rings.add_to(startup.as_mut().unwrap_or(&mut program));
         }
-        Ok((program, startup))
+        Ok((startup.as_ref().and_then(|startup| program.with_views_of(startup)).unwrap_or(program), startup))
     }
 
     /// The rings of `--rings`. The program that runs first makes them, so that both have them.

@@ -117,6 +117,7 @@ enum Owner {
     Pinned { _pages: Pinned },
     Source { _pages: Box<dyn HostPages> },
     Device(Arc<dyn Device>),
+    Shared(Arc<Memory>),
 }
 
 // SAFETY: the buffer is owned, like a `Vec<u8>`, and every owner can free it from any thread.
@@ -141,6 +142,23 @@ impl Memory {
         (!start.is_null()).then(|| Self { start, bytes, owner: Owner::Heap(layout) })
     }
 
+    /// Another handle on `bytes` of this buffer from `offset` on. The buffer lives as long as any handle.
+    pub(crate) fn part(&mut self, offset: usize, bytes: usize) -> Result<Self> {
+        ensure!(offset.saturating_add(bytes) <= self.bytes, "a view lies outside its buffer");
+        let (start, len) = (self.start, self.bytes);
+        let whole = match &self.owner {
+            Owner::Shared(whole) => Arc::clone(whole),
+            _ => Arc::new(std::mem::replace(self, Self::NONE)),
+        };
+        *self = Self { start, bytes: len, owner: Owner::Shared(Arc::clone(&whole)) };
+        Ok(Self { start: start.wrapping_add(offset), bytes, owner: Owner::Shared(whole) })
+    }
+
+    #[inline]
+    pub(crate) fn is_shared(&self) -> bool {
+        matches!(self.owner, Owner::Shared(_))
+    }
+
     #[inline]
     pub(crate) fn start(&self) -> *mut u8 {
         self.start
@@ -159,7 +177,11 @@ impl Drop for Memory {
             Owner::Heap(layout) => unsafe { alloc::dealloc(self.start, *layout) },
             // SAFETY: this address and size came from this device, and are freed only here.
             Owner::Device(device) => unsafe { device.free(self.start as u64, self.bytes) },
-            Owner::Nobody | Owner::Mapping { .. } | Owner::Pinned { .. } | Owner::Source { .. } => {}
+            Owner::Nobody
+            | Owner::Shared(_)
+            | Owner::Mapping { .. }
+            | Owner::Pinned { .. }
+            | Owner::Source { .. } => {}
         }
     }
 }

@@ -105,11 +105,14 @@ impl<'rt> Executor<'rt> {
         let buffer = |variable| Cell(RwLock::new(plan.new_buffer(variable)));
         let cells: Arc<[Cell]> = (0..lowered.variables.len()).map(buffer).collect();
         let replay = Replay::new(&plan, &cells).map(Box::new);
-        let layout = || Layout::new(replay.is_some());
+        let layout = |step: &Step| Layout::new(step, replay.is_some());
         let runner = |(index, step): (usize, &Step)| match step.ring {
             Some(RingUse::Comm(ring_id)) => {
-                let mut state =
-                    CommState { layout: layout(), scratch: Args::new_scratch(&calc), ..CommState::default() };
+                let mut state = CommState {
+                    layout: layout(step),
+                    scratch: Args::new_scratch(&calc),
+                    ..CommState::default()
+                };
                 state.layout.outgrown = calc.device().map(|_| Vec::new());
                 let state = Mutex::new(state);
                 let step = CommStep {
@@ -121,7 +124,7 @@ impl<'rt> Executor<'rt> {
                 };
                 Runner::Comm(Arc::new(step), None)
             }
-            _ => Runner::Calc(layout()),
+            _ => Runner::Calc(layout(step)),
         };
         let steps = lowered.steps.iter().enumerate().map(runner).collect();
         let (contents, scratch) = (vec![Contents::Nothing; cells.len()], Args::new_scratch(&calc));
@@ -153,6 +156,9 @@ impl<'rt> Executor<'rt> {
         let variable = self.input(name, tensor.spec())?;
         self.contents[variable] = Contents::Nothing;
         let mut cell = self.cells[variable].write();
+        if cell.is_shared() && cell.spec() != tensor.spec() {
+            *cell = self.plan.new_buffer(variable);
+        }
         cell.resize(tensor.spec())?;
         self.calc.copy(tensor, cell.view_mut())?;
         self.contents[variable] = Contents::Input;
@@ -185,11 +191,16 @@ impl<'rt> Executor<'rt> {
         self.plan.runtime.download(&*tensor)
     }
 
-    /// Moves such a variable out, on the runtime's place and without a copy.
+    /// Moves such a variable out, on the runtime's place and without a copy unless it is part of a
+    /// fused buffer.
     pub fn take(&mut self, name: &str) -> Result<Tensor> {
         let variable = self.result(name)?;
         self.contents[variable] = Contents::Nothing;
-        Ok(std::mem::replace(&mut *self.cells[variable].write(), self.plan.new_buffer(variable)))
+        let mut cell = self.cells[variable].write();
+        if cell.is_shared() {
+            return self.plan.runtime.upload(&*cell);
+        }
+        Ok(std::mem::replace(&mut *cell, self.plan.new_buffer(variable)))
     }
 
     fn result(&self, name: &str) -> Result<usize> {

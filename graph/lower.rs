@@ -8,9 +8,9 @@ use super::Program;
 use super::program::Variable;
 use super::site::Site;
 use super::support::may_be_opaque;
-use crate::error::Result;
+use crate::error::{Result, ensure, error};
 use crate::kernels::Reduction;
-use crate::ops::{Op, Registry, RingUse};
+use crate::ops::{Coalesce, Op, PerTensor, Registry, RingUse, Role};
 use crate::tensor::TensorSpec;
 
 /// One run of an operator.
@@ -27,6 +27,8 @@ pub(super) struct Step {
     pub(super) named_output: Option<usize>,
     /// Set if it stands for several all-reduces, with an input and an output for each.
     pub(super) bucket: Option<Reduction>,
+    /// It may leave elements of its first output, which nothing has written before, so that starts as zeros.
+    pub(super) clears_output: bool,
 }
 
 impl Step {
@@ -35,13 +37,18 @@ impl Step {
         (&*self.op.as_ref()?.operator as &dyn Any).downcast_ref()
     }
 
-    /// The input and output slots that hold one variable, if the operator can overwrite that.
-    pub(super) fn in_place(&self) -> Option<(usize, usize)> {
-        self.op.as_ref()?.def.in_place.filter(|&(input, output)| {
+    /// The input and output slots that hold one variable, where the operator can overwrite that.
+    pub(super) fn in_place(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.op.iter().flat_map(|op| &op.def.in_place).copied().filter(|&(input, output)| {
             let variable = self.outputs[output];
             let readers = self.inputs.iter().filter(|&&input| input == variable).count();
             variable.is_some() && self.inputs[input] == variable && readers == 1
         })
+    }
+
+    /// Whether elements of its first output may keep the values that they had.
+    pub(super) fn may_leave_output(&self) -> bool {
+        self.op.as_ref().is_some_and(|op| op.def.may_leave_output(|input| self.inputs[input].is_some()))
     }
 }
 
@@ -58,6 +65,16 @@ pub(super) struct Slot {
     /// It is read before it is written.
     pub(super) is_input: bool,
     pub(super) is_written: bool,
+    /// For a fused buffer, the variables that are views of it.
+    pub(super) views: Vec<usize>,
+    pub(super) is_view: bool,
+}
+
+impl Slot {
+    /// Whether other variables have some of its memory.
+    pub(super) fn is_aliased(&self) -> bool {
+        self.is_view || !self.views.is_empty()
+    }
 }
 
 #[derive(Default)]
@@ -93,7 +110,9 @@ impl Lowered {
                     for binding in bindings {
                         let site =
                             site(binding.inputs.iter().chain(&binding.outputs).copied().flatten().next());
-                        lowered.push(program, site, Some(op.clone()), binding.inputs, binding.outputs);
+                        let pushed = Arc::clone(&site);
+                        lowered.push(program, pushed, Some(op.clone()), binding.inputs, binding.outputs);
+                        lowered.note_views().map_err(|cause| cause.within(&site))?;
                     }
                 }
                 Err(_) if unsupported == Unsupported::Opaque && may_be_opaque(desc, registry) => {
@@ -116,15 +135,22 @@ impl Lowered {
         let inputs = inputs.into_iter().map(|name| Some(self.read(program, name?))).collect();
         let outputs = outputs.into_iter().map(|name| Some(self.number(program, name?))).collect();
         let ring = op.as_ref().and_then(|op| op.operator.ring());
-        let mut step = Step { site, ring, op, inputs, outputs, named_output: None, bucket: None };
-        let overwrites = step.in_place().map(|(_, output)| output);
+        let mut step =
+            Step { site, ring, op, inputs, outputs, named_output: None, bucket: None, clears_output: false };
+        let overwrites: PerTensor<_> = step.in_place().map(|(_, output)| output).collect();
+        let keeps_variables = step.op.as_ref().is_none_or(|op| op.def.role == Role::Views);
+        step.clears_output = step.may_leave_output()
+            && step.outputs[0].map(|output| &self.variables[output]).is_some_and(|variable| {
+                !variable.is_written && !variable.is_input && !variable.declared.persistable
+            });
         for (slot, output) in step.outputs.iter_mut().enumerate() {
             let Some(variable) = output else { continue };
-            let Slot { name, declared, .. } = &self.variables[*variable];
+            let known @ Slot { name, declared, .. } = &self.variables[*variable];
             // A result that cannot overwrite the operand of its name becomes a variable of its own.
-            if step.op.is_some()
+            if !keeps_variables
+                && !known.is_aliased()
                 && !declared.persistable
-                && overwrites != Some(slot)
+                && !overwrites.contains(&slot)
                 && step.inputs.contains(&Some(*variable))
             {
                 *variable = self.add(name.clone(), declared.clone());
@@ -133,6 +159,44 @@ impl Lowered {
         }
         step.named_output = step.outputs.first().copied().flatten();
         self.steps.push(step);
+    }
+
+    /// Records the views that the last step makes, and checks that its outputs lie apart.
+    fn note_views(&mut self) -> Result<()> {
+        let Self { steps, variables, .. } = self;
+        let Some(step) = steps.last() else { return Ok(()) };
+        let mut outputs = step.outputs.iter().flatten().copied();
+        if step.operator::<Coalesce>().is_none() {
+            let holder = outputs.clone().find(|&output| {
+                let views = &variables[output].views;
+                !views.is_empty() && outputs.clone().any(|other| views.contains(&other))
+            });
+            return holder.map_or(Ok(()), |holder| {
+                Err(error!(Invalid, "it writes both `{}` and a view of that", variables[holder].name))
+            });
+        }
+        let Some(fused) = outputs.next() else { return Ok(()) };
+        let nested = outputs.clone().find(|&view| !variables[view].views.is_empty());
+        if let Some(nested) = nested.or(variables[fused].is_view.then_some(fused)) {
+            let name = &variables[nested].name;
+            return Err(error!(Invalid, "`{name}` cannot be both a fused buffer and a view of another"));
+        }
+        ensure!(!step.inputs.contains(&Some(fused)), "FusedOutput is one of its own inputs");
+        outputs.clone().for_each(|view| variables[view].is_view = true);
+        variables[fused].views.extend(outputs);
+        Ok(())
+    }
+
+    /// The variables in `slots`, and the views of those. Two steps use the same memory if these meet.
+    pub(super) fn touched<'a>(&'a self, slots: &'a [Option<usize>]) -> impl Iterator<Item = usize> + Clone {
+        let with_views = |variable: &'a usize| [variable].into_iter().chain(&self.variables[*variable].views);
+        slots.iter().flatten().flat_map(with_views).copied()
+    }
+
+    /// Whether a step reads any of the memory of this variable.
+    pub(super) fn reads(&self, step: &Step, variable: usize) -> bool {
+        let views = &self.variables[variable].views;
+        self.touched(&step.inputs).any(|input| input == variable || views.contains(&input))
     }
 
     /// What the program declares for a step's first output.

@@ -16,6 +16,7 @@ mod step;
 mod support;
 pub(crate) mod trace;
 mod verify;
+mod views;
 
 pub use executor::Executor;
 pub use plan::{Plan, PlanOptions};

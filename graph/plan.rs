@@ -13,13 +13,14 @@ use crate::comm::{CallKind, Issue, Ring, Runtime};
 use crate::device::{AllocatorKind, Place};
 use crate::error::{Result, count_of_ranks, ensure, suggestion};
 use crate::kernels;
-use crate::ops::{CommInit, Inference, MAX_SLOTS, Registry, RingUse, Traffic};
+use crate::ops::{CommInit, Dropout, Inference, MAX_SLOTS, Registry, RingUse, Traffic};
 use crate::tensor::{DType, Shape, Tensor, TensorSpec};
 
 /// What ranks tell each other while they build a plan.
 const USES_RING_ZERO: u32 = 1;
 const MAKES_RING_ZERO: u32 = 2;
 const SENDS_IN_BACKGROUND: u32 = 4;
+const DROPS_OUT: u32 = 8;
 
 /// How a [`Plan`] is built. Ranks may differ in them.
 #[derive(Clone, Copy)]
@@ -115,7 +116,7 @@ impl<'rt> Plan<'rt> {
         let inputs = inputs.map(|(number, variable)| (variable.name.clone(), number)).collect();
 
         kernels::cuda::preload(&runtime.calc_stream())?;
-        make_rings(runtime, program, &lowered.steps)?;
+        meet_peers(runtime, program, &lowered.steps)?;
         let mut lent = HashSet::new();
         if options.optimize {
             losses::fuse(&mut lowered, program, &fetched)?;
@@ -188,7 +189,8 @@ impl fmt::Display for Plan<'_> {
     }
 }
 
-fn make_rings(runtime: &Runtime, program: &Program, steps: &[Step]) -> Result<()> {
+/// Settles what ranks must have in common before any step runs: rings, seeds and connections.
+fn meet_peers(runtime: &Runtime, program: &Program, steps: &[Step]) -> Result<()> {
     let declared = program.rings_of(runtime.rank(), runtime.size())?;
     let starts_up =
         runtime.ran_startup.get() || steps.iter().any(|step| step.operator::<CommInit>().is_some());
@@ -198,10 +200,14 @@ fn make_rings(runtime: &Runtime, program: &Program, steps: &[Step]) -> Result<()
         (USES_RING_ZERO, steps.iter().any(|step| step.ring.is_some_and(|ring| ring.id() == 0))),
         (MAKES_RING_ZERO, starts_up || runtime.has_ring(0) || program.rings.contains_key(&0)),
         (SENDS_IN_BACKGROUND, steps.iter().any(sends_in_background)),
+        (DROPS_OUT, steps.iter().any(|step| step.operator::<Dropout>().is_some())),
     ];
     let votes = runtime
         .monitor
         .meet(Purpose::Plan, facts.iter().filter(|(_, holds)| *holds).map(|(bit, _)| bit).sum())?;
+    if votes & DROPS_OUT != 0 {
+        seed_dropouts(runtime, steps)?;
+    }
     if votes & (USES_RING_ZERO | MAKES_RING_ZERO) == USES_RING_ZERO {
         runtime.world()?;
     }
@@ -211,6 +217,16 @@ fn make_rings(runtime: &Runtime, program: &Program, steps: &[Step]) -> Result<()
     } else {
         Ok(())
     }
+}
+
+/// Ranks that hold copies of one activation must drop the same elements, so all take rank 0's seed.
+fn seed_dropouts(runtime: &Runtime, steps: &[Step]) -> Result<()> {
+    let own = if runtime.rank() == 0 { u32::from_le_bytes(kernels::random::entropy()?) } else { 0 };
+    let seed = runtime.monitor.meet(Purpose::Plan, own)?;
+    for (number, dropout) in steps.iter().filter_map(Step::operator::<Dropout>).enumerate() {
+        dropout.seed_with(seed, number);
+    }
+    Ok(())
 }
 
 /// NCCL connects two ranks at their first transfer, and blocks the host until both are there.

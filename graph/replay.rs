@@ -12,7 +12,7 @@ use crate::comm::{Home, Runtime};
 use crate::device::Stream;
 use crate::device::cuda::{CudaDevice, Graph};
 use crate::error::Result;
-use crate::ops::{Op, Registry};
+use crate::ops::{Dropout, Op, Registry};
 use crate::tensor::{Tensor, TensorSpec};
 
 /// CUDA drops a recording if another thread waits for the whole GPU meanwhile.
@@ -62,7 +62,9 @@ impl Replay {
         calc.device().and_then(CudaDevice::of).filter(|_| plan.may_replay)?;
         let ring_ids: BTreeSet<_> = steps.iter().filter_map(|step| Some(step.ring?.id())).collect();
         let mut homes = ring_ids.iter().filter_map(|&ring_id| plan.runtime.find_ring(ring_id));
+        // The host counts the runs of a dropout.
         let is_possible = steps.iter().flat_map(|step| &step.op).all(is_builtin)
+            && steps.iter().all(|step| step.operator::<Dropout>().is_none())
             && homes.all(|home| home.communicator().is_recordable());
         let exposed: BTreeSet<_> = plan.inputs.values().chain(plan.results.values()).collect();
         is_possible.then(|| Self {

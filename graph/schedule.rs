@@ -43,11 +43,11 @@ pub(super) fn waits(lowered: &Lowered) -> Vec<Vec<usize>> {
             None
         };
         let mut needed = Vec::new();
-        for &input in step.inputs.iter().flatten() {
+        for input in lowered.touched(&step.inputs) {
             needed.extend(uses[input].writer);
             uses[input].readers.extend(own);
         }
-        for &output in step.outputs.iter().flatten() {
+        for output in lowered.touched(&step.outputs) {
             let earlier = std::mem::replace(&mut uses[output], Uses { writer: own, readers: Vec::new() });
             needed.extend(earlier.writer.into_iter().chain(earlier.readers));
         }

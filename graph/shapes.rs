@@ -1,10 +1,8 @@
 //! What can be told of a program's variables and calls without running it.
 
-use arrayvec::ArrayVec;
-
-use super::lower::{Lowered, Step};
+use super::lower::{Lowered, Step, filled};
 use crate::error::Result;
-use crate::ops::{Inference, MAX_SLOTS, Traffic};
+use crate::ops::{Inference, PerTensor, Traffic};
 use crate::tensor::{DType, Shape, TensorSpec};
 
 /// What is known of a variable.
@@ -42,11 +40,14 @@ impl Shapes<'_> {
         lenient: bool,
     ) -> Result<Option<Vec<Traffic>>> {
         let Some(op) = &step.op else { return Ok(self.skip(step)) };
-        let inputs: ArrayVec<_, MAX_SLOTS> =
+        let inputs: PerTensor<_> =
             step.inputs.iter().map(|input| input.map(|variable| self.values[variable].spec)).collect();
         let trusted = step.inputs.iter().flatten().all(|&variable| self.values[variable].trusted);
         let mut cx = Inference::new(&op.def, &inputs, geometry, self.lowered.declared_output(step));
-        match op.infer(&mut cx) {
+        let fills_outputs = |cx: &Inference<'_>| {
+            filled(&step.outputs).try_for_each(|(slot, _)| op.stated_output(cx, slot).map(drop))
+        };
+        match op.infer(&mut cx).and_then(|()| fills_outputs(&cx)) {
             Err(_) if lenient => return Ok(self.skip(step)),
             Err(cause) if trusted => return Err(cause),
             _ => {}

@@ -2,14 +2,14 @@
 
 use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
-use arrayvec::ArrayVec;
-
 use super::lower::{Lowered, Step, filled};
+use super::views;
 use crate::device::AllocatorKind;
-use crate::error::{Result, error};
+use crate::error::Result;
 use crate::kernels::Reduction;
 use crate::kernels::copies::Copies;
-use crate::ops::{Args, Inference, MAX_SLOTS, Op, OpContext, Output};
+use crate::kernels::elementwise::fill;
+use crate::ops::{Args, Coalesce, Inference, Op, OpContext, Output, PerTensor};
 use crate::tensor::{Tensor, TensorSpec};
 
 /// A variable's tensor. The schedule keeps steps that conflict apart, so its lock never waits.
@@ -33,6 +33,8 @@ pub(super) struct Layout {
     is_inferred: bool,
     /// Whether a spare is copied into its variable instead, since a CUDA graph cannot swap buffers.
     keeps_addresses: bool,
+    /// For `coalesce_tensor`, which runs on the variables themselves.
+    makes_views: bool,
     /// Leaves out the input that the operator gets as an output instead.
     sources: Vec<Source>,
     targets: Vec<Target>,
@@ -55,6 +57,8 @@ struct Target {
     /// Absent if only running can size it.
     spec: Option<TensorSpec>,
     in_place: bool,
+    /// The operator may leave some of it as it was.
+    is_partial: bool,
     /// Stands in for a variable that the step also reads, and is swapped with it afterwards.
     spare: Option<Box<Tensor>>,
 }
@@ -79,8 +83,8 @@ fn fit(
 }
 
 impl Layout {
-    pub(super) fn new(keeps_addresses: bool) -> Self {
-        Self { keeps_addresses, ..Self::default() }
+    pub(super) fn new(step: &Step, keeps_addresses: bool) -> Self {
+        Self { keeps_addresses, makes_views: step.operator::<Coalesce>().is_some(), ..Self::default() }
     }
 
     /// `geometry` gives this rank's position in the step's ring and the ring's size.
@@ -96,6 +100,9 @@ impl Layout {
         self.outgrown.iter_mut().for_each(Vec::clear);
         if let (Some(reduction), Some(ring)) = (step.bucket, step.ring) {
             return self.run_bucket(step, (ring.id(), reduction), cells, cx, &mut scratch[0]);
+        }
+        if let Some(coalesce) = self.makes_views.then(|| step.operator::<Coalesce>()).flatten() {
+            return views::coalesce(coalesce, step, cells, cx);
         }
         while !(self.is_inferred && self.run_if_unchanged(step, op, cells, cx, scratch)?) {
             self.infer((lowered, step, cells), op, geometry()?, cx)?;
@@ -113,7 +120,7 @@ impl Layout {
         scratch: &mut [Tensor],
     ) -> Result<bool> {
         {
-            let mut inputs = ArrayVec::<_, MAX_SLOTS>::new();
+            let mut inputs = PerTensor::new();
             for source in &self.sources {
                 let tensor = cells[source.variable].read();
                 if !same(tensor.spec(), &source.spec) {
@@ -121,7 +128,7 @@ impl Layout {
                 }
                 inputs.push(tensor);
             }
-            let mut outputs = ArrayVec::<_, MAX_SLOTS>::new();
+            let mut outputs = PerTensor::new();
             for target in self.targets.iter().filter(|target| target.spare.is_none()) {
                 outputs.push(cells[target.variable].write());
             }
@@ -132,13 +139,17 @@ impl Layout {
                 args.inputs[source.slot] = Some(tensor.view());
             }
             let mut outputs = outputs.iter_mut().map(|guard| &mut **guard);
-            for Target { slot, spec, in_place, spare, .. } in &mut self.targets {
+            for Target { slot, spec, in_place, is_partial, spare, .. } in &mut self.targets {
                 let Some(tensor) = spare.as_deref_mut().or_else(|| outputs.next()) else { break };
-                if let Some(spec) = spec.as_ref().filter(|spec| !same(tensor.spec(), spec)) {
+                let changed = spec.as_ref().filter(|spec| !same(tensor.spec(), spec));
+                if let Some(spec) = changed {
                     if *in_place {
                         return Ok(false);
                     }
                     fit(tensor, spec, &mut self.outgrown, cx)?;
+                }
+                if *is_partial && (step.clears_output || changed.is_some()) {
+                    fill(cx.stream(), 0, tensor.view_mut())?;
                 }
                 args.outputs[*slot] = Some(Output::Tensor(tensor));
             }
@@ -147,7 +158,7 @@ impl Layout {
         for Target { variable, spare, .. } in &mut self.targets {
             let Some(spare) = spare else { continue };
             let mut tensor = cells[*variable].write();
-            if self.keeps_addresses {
+            if self.keeps_addresses || tensor.is_shared() {
                 fit(&mut tensor, spare.spec(), &mut self.outgrown, cx)?;
                 cx.stream().copy(spare.view(), tensor.view_mut())?;
             } else {
@@ -176,28 +187,28 @@ impl Layout {
     ) -> Result<()> {
         self.is_inferred = false;
         self.look_at(step, cells);
-        let mut inputs = [None; MAX_SLOTS];
+        let mut inputs: PerTensor<_> = step.inputs.iter().map(|_| None).collect();
         self.sources.iter().for_each(|source| inputs[source.slot] = Some(source.spec));
         let mut inference = Inference::new(&op.def, &inputs, geometry, lowered.declared_output(step));
         op.infer(&mut inference)?;
-        let in_place = step.in_place().filter(|&(input, output)| inputs[input] == inference.outputs[output]);
-        self.sources.retain(|source| in_place.is_none_or(|(input, _)| input != source.slot));
-        let mut spares: ArrayVec<_, MAX_SLOTS> =
-            self.targets.drain(..).filter_map(|target| target.spare).collect();
+        let in_place: PerTensor<_> =
+            step.in_place().filter(|&(input, output)| inputs[input] == inference.outputs[output]).collect();
+        self.sources.retain(|source| in_place.iter().all(|&(input, _)| input != source.slot));
+        let mut spares: PerTensor<_> = self.targets.drain(..).filter_map(|target| target.spare).collect();
         self.targets.reserve_exact(step.outputs.len());
         for (slot, variable) in filled(&step.outputs) {
-            let spec = inference.outputs[slot]
-                .ok_or_else(|| error!(Invalid, "output {} gets no value", op.def.outputs[slot].name))?;
-            let in_place = in_place.is_some_and(|(_, output)| output == slot);
-            let spare = (!in_place && step.inputs.contains(&Some(variable))).then(|| {
+            let spec = op.stated_output(&inference, slot)?;
+            let in_place = in_place.iter().any(|&(_, output)| output == slot);
+            let spare = (!in_place && lowered.reads(step, variable)).then(|| {
                 let new = || Box::new(Tensor::empty(cx.stream().allocator(AllocatorKind::Device)));
-                spares.pop_at(0).unwrap_or_else(new)
+                if spares.is_empty() { new() } else { spares.remove(0) }
             });
             self.targets.push(Target {
                 slot,
                 variable,
                 spec: spec.shape.is_known().then_some(spec),
                 in_place,
+                is_partial: slot == 0 && step.may_leave_output(),
                 spare,
             });
         }

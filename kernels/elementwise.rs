@@ -6,7 +6,7 @@
 pub(crate) use super::arguments::elementwise::Affine;
 use super::operands::{dispatch, expect, expect_alike, expect_float, expect_number, expect_place};
 use crate::device::Stream;
-use crate::error::{Result, ensure};
+use crate::error::Result;
 use crate::tensor::{InOut, TensorView, TensorViewMut};
 
 /// Sets every element to the low bytes of `bits`.
@@ -17,8 +17,7 @@ pub(crate) fn fill(stream: &Stream, bits: u64, output: TensorViewMut<'_>) -> Res
 
 /// Applies `affine`, with the one element of `factor`, if given, in place of its own factor.
 ///
-/// Integers are exact if all three terms are whole. Otherwise they go through f64, and come back
-/// rounded toward zero and saturated.
+/// For integers, the terms are first rounded toward zero, as in Paddle.
 #[inline]
 pub(crate) fn scale(
     stream: &Stream,
@@ -34,21 +33,7 @@ pub(crate) fn scale(
     dispatch!(stream, elementwise::scale(affine, factor, data))
 }
 
-/// Adds `addend`, each of whose elements serves `run` neighbours, over and over to the end.
-pub(crate) fn add(stream: &Stream, data: InOut<'_>, addend: TensorView<'_>, run: usize) -> Result<()> {
-    let input = data.input();
-    expect_alike(stream, data.output(), input)?;
-    expect_number(input)?;
-    expect(stream, &addend, input.dtype(), addend.numel())?;
-    if input.numel() == 0 {
-        return Ok(());
-    }
-    let tiles = input.numel().is_multiple_of(addend.numel().saturating_mul(run));
-    ensure!(tiles, "{} in runs of {run} does not tile {}", addend.spec(), input.spec());
-    dispatch!(stream, elementwise::add(data, addend, run))
-}
-
-/// Replaces negative numbers by 0. NaN stays.
+/// Keeps positive numbers, and writes 0 for the rest, NaN included.
 pub(crate) fn relu(stream: &Stream, data: InOut<'_>) -> Result<()> {
     expect_alike(stream, data.output(), data.input())?;
     expect_float(data.input())?;
@@ -71,14 +56,6 @@ pub(crate) fn sgd(
     expect_paired_floats(stream, &parameter, &gradient)?;
     expect(stream, &rate, rate.dtype(), 1)?;
     dispatch!(stream, elementwise::sgd(parameter, gradient, rate))
-}
-
-/// Shares the one element of `total` equally among those of `output`: the gradient of a mean.
-pub(crate) fn share(stream: &Stream, total: TensorView<'_>, output: TensorViewMut<'_>) -> Result<()> {
-    expect_place(stream, output.view())?;
-    expect_float(output.view())?;
-    expect(stream, &total, output.view().dtype(), 1)?;
-    dispatch!(stream, elementwise::share(total, output))
 }
 
 fn expect_paired_floats(stream: &Stream, data: &InOut<'_>, other: &TensorView<'_>) -> Result<()> {

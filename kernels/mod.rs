@@ -5,14 +5,17 @@
 
 mod arguments;
 pub(crate) mod blocks;
+pub(crate) mod broadcast;
 pub(crate) mod centres;
 pub(crate) mod copies;
 pub(crate) mod cpu;
 pub(crate) mod cuda;
 pub(crate) mod elementwise;
+pub(crate) mod functions;
 pub(crate) mod loss;
 pub(crate) mod matmul;
 mod operands;
+pub(crate) mod optimizers;
 pub(crate) mod random;
 mod reduction;
 pub(crate) mod rows;

@@ -44,7 +44,7 @@ pub(crate) fn copy_columns(
 /// How indices name the rows of a table.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Lookup {
-    /// Each index is a row.
+    /// Each index is a row; negative ones count from the end.
     Gather,
     /// The table holds the ids from `start` on. Other ids of the vocabulary have no row here.
     Embedding { start: i64, vocabulary: Option<i64> },
@@ -68,10 +68,10 @@ impl Lookup {
         let width = row.iter().product();
         expect(stream, picked, table.dtype(), indices.numel().saturating_mul(width))?;
         Ok(match self {
-            Self::Gather => (Table { rows, width, start: 0, limit: rows as i64 }, bad_row),
+            Self::Gather => (Table { rows, width, start: 0, limit: rows as i64, wrap: rows as i64 }, bad_row),
             Self::Embedding { start, vocabulary } => {
                 ensure!(start >= 0, "a table cannot start at id {start}");
-                (Table { rows, width, start, limit: vocabulary.unwrap_or(-1) }, bad_id)
+                (Table { rows, width, start, limit: vocabulary.unwrap_or(-1), wrap: 0 }, bad_id)
             }
         })
     }

@@ -1,24 +1,32 @@
-//! Means and L2 norms. Sums are kept in f64, in an order that depends only on the shape.
+//! Sums along axes, and L2 norms. Sums are kept in f64, in an order that depends only on the shape.
 
 use super::arguments::sums::Lines;
-pub(crate) use super::arguments::sums::MEAN_SCRATCH;
+pub(crate) use super::arguments::sums::{Total, sum_scratch};
+use super::arguments::walk::{Strides, Walk, dense};
 use super::operands::{dispatch, expect, expect_alike, expect_float, expect_place, expect_scratch};
 use crate::device::Stream;
 use crate::error::{Result, ensure};
 use crate::tensor::{TensorView, TensorViewMut};
 
-/// Writes the mean of all elements, which is NaN if there are none.
-pub(crate) fn mean(
+/// Adds up `input` into `output`, whose `strides` on the input's axes are 0 along those to sum over.
+/// `scratch` has [`sum_scratch`] elements of float64.
+pub(crate) fn sum(
     stream: &Stream,
-    input: TensorView<'_>,
+    total: Total,
+    (input, strides): (TensorView<'_>, Strides),
     output: TensorViewMut<'_>,
     scratch: TensorViewMut<'_>,
 ) -> Result<()> {
+    let (walk, results) = (Walk::new(input.dims(), [dense(input.dims()), strides]), output.view().numel());
     expect_place(stream, &input)?;
     expect_float(&input)?;
-    expect(stream, output.view(), input.dtype(), 1)?;
-    expect_scratch(stream, scratch.view(), MEAN_SCRATCH)?;
-    dispatch!(stream, sums::mean(input, output, scratch))
+    expect(stream, output.view(), input.dtype(), results)?;
+    walk.expect_within(1, output.view())?;
+    expect_scratch(stream, scratch.view(), sum_scratch(results) * size_of::<f64>())?;
+    if results == 0 {
+        return Ok(());
+    }
+    dispatch!(stream, sums::sum(total, &walk, input, output, scratch))
 }
 
 impl Lines {

@@ -1,5 +1,6 @@
 //! Reductions over a ring, to every rank or to one.
 
+use super::def::Coverage;
 use super::spelling::Spelling::{Legacy, Phi};
 use super::{Args, Attrs, Inference, OpContext, OpDef, Operator, RingUse, Traffic};
 use crate::comm::CallKind;
@@ -27,7 +28,8 @@ pub(super) fn defs() -> Vec<OpDef> {
             "The elementwise sum over the ring; skipped if Cond is false",
             Reduction::Sum,
         )
-        .optional_input("Cond"),
+        .optional_input("Cond")
+        .covering(Coverage::WholeUnless(COND)),
         named("c_allreduce_max", "The elementwise maximum over the ring", Reduction::Max),
         named("c_allreduce_min", "The elementwise minimum over the ring", Reduction::Min),
         named("c_allreduce_prod", "The elementwise product over the ring", Reduction::Prod),
@@ -92,7 +94,9 @@ impl Operator for Reduce {
         let ring = cx.ring(self.ring.id())?;
         match self.root {
             None => ring.all_reduce(args.in_out()?, self.reduction),
-            Some(root) => ring.reduce(args.in_out()?, self.reduction, root),
+            Some(root) if root == ring.rank() => ring.reduce(args.in_out()?, self.reduction, root),
+            // The call leaves the other ranks' outputs alone.
+            Some(root) => ring.reduce(cx.stream().pass_through(args.in_out()?)?, self.reduction, root),
         }
     }
 

@@ -1,9 +1,7 @@
 //! The tensors that an operator runs on.
 
-use arrayvec::ArrayVec;
-
 use super::inference::absent;
-use super::{MAX_SLOTS, OpDef};
+use super::{OpDef, PerTensor};
 use crate::device::{AllocatorKind, Stream};
 use crate::error::{Result, ensure, error};
 use crate::tensor::{
@@ -85,10 +83,10 @@ pub struct Args<'a> {
     def: &'a OpDef,
     stream: &'a Stream,
     /// The input that is also an output is absent here.
-    pub(crate) inputs: ArrayVec<Option<TensorView<'a>>, MAX_SLOTS>,
-    pub(crate) outputs: ArrayVec<Option<Output<'a>>, MAX_SLOTS>,
+    pub(crate) inputs: PerTensor<Option<TensorView<'a>>>,
+    pub(crate) outputs: PerTensor<Option<Output<'a>>>,
     /// The outputs that the operator has sized.
-    pub(super) sized: ArrayVec<(usize, Shape), MAX_SLOTS>,
+    pub(super) sized: PerTensor<(usize, Shape)>,
     scratch: std::slice::IterMut<'a, Tensor>,
 }
 
@@ -103,9 +101,9 @@ impl<'a> Args<'a> {
         Self {
             def,
             stream,
-            inputs: ArrayVec::new(),
-            outputs: ArrayVec::new(),
-            sized: ArrayVec::new(),
+            inputs: PerTensor::new(),
+            outputs: PerTensor::new(),
+            sized: PerTensor::new(),
             scratch: scratch.iter_mut(),
         }
     }
@@ -113,8 +111,7 @@ impl<'a> Args<'a> {
     /// An input. For one that may be overwritten in place, use [`Args::in_out`].
     #[inline]
     pub fn input(&self, slot: usize) -> Result<TensorView<'a>> {
-        self.optional_input(slot)
-            .ok_or_else(|| absent("input", self.def.inputs.get(slot).map(|slot| slot.name)))
+        self.optional_input(slot).ok_or_else(|| absent("input", &self.def.inputs, slot))
     }
 
     /// An input that may be left out.
@@ -128,7 +125,7 @@ impl<'a> Args<'a> {
         self.outputs
             .get_mut(slot)
             .and_then(Option::take)
-            .ok_or_else(|| absent("output", self.def.outputs.get(slot).map(|slot| slot.name)))
+            .ok_or_else(|| absent("output", &self.def.outputs, slot))
     }
 
     /// An output, with the dtype and shape that were inferred. Its elements are unspecified.
@@ -149,8 +146,22 @@ impl<'a> Args<'a> {
     /// The input and the output that the definition lets be one tensor.
     #[inline]
     pub fn in_out(&mut self) -> Result<InOut<'a>> {
-        let (input, output) =
-            self.def.in_place.ok_or_else(|| error!(Invalid, "the operator does not work in place"))?;
+        let &(input, output) = self
+            .def
+            .in_place
+            .first()
+            .ok_or_else(|| error!(Invalid, "the operator does not work in place"))?;
+        self.pair(input, output)
+    }
+
+    /// An output that is updated in place, holding the value of the input that goes with it.
+    #[inline]
+    pub(super) fn state(&mut self, (input, output): (usize, usize)) -> Result<TensorViewMut<'a>> {
+        self.stream.pass_through(self.pair(input, output)?)
+    }
+
+    #[inline]
+    fn pair(&mut self, input: usize, output: usize) -> Result<InOut<'a>> {
         let output = self.output(output)?;
         match self.inputs.get(input) {
             Some(Some(input)) => Ok(InOut::Separate(*input, output)),
@@ -163,6 +174,11 @@ impl<'a> Args<'a> {
         let output = self.take(slot)?.fit(&spec, self.stream)?;
         self.sized.push((slot, spec.shape));
         Ok(output)
+    }
+
+    /// A temporary tensor; see [`Args::scratch`].
+    pub(super) fn temporary(&mut self, dtype: DType, dims: &[usize]) -> Result<TensorViewMut<'a>> {
+        self.scratch(dtype, dims.iter().product())?.reshape(dims)
     }
 
     /// A temporary vector with unspecified elements, aligned to 64 bytes or more. There are four,

@@ -49,9 +49,7 @@ impl Attrs<'_> {
 
     /// A float, which may be written as an integer.
     pub fn float(&self, name: &str) -> Result<f64> {
-        self.read(name, "a number", |value| {
-            if let Attr::Float(value) = value { Some(*value) } else { int(value).map(|value| value as f64) }
-        })
+        self.read(name, "a number", float)
     }
 
     /// A string.
@@ -62,6 +60,23 @@ impl Attrs<'_> {
     /// A list of integers.
     pub fn ints(&self, name: &str) -> Result<Vec<i64>> {
         self.read(name, "a list of integers", |value| items(value)?.iter().map(int).collect())
+    }
+
+    /// A list of anything.
+    pub(super) fn list(&self, name: &str) -> Result<&[Attr]> {
+        self.read(name, "a list", items)
+    }
+
+    /// A dtype, or Paddle's -1 for "as the input".
+    pub(super) fn optional_dtype(&self, name: &str) -> Result<Option<DType>> {
+        (self.find(name) != Some(&Attr::Int(-1))).then(|| self.dtype(name)).transpose()
+    }
+
+    /// Refuses any value of a switch but the one that is implemented.
+    pub(super) fn require(&self, name: &str, supported: bool) -> Result<()> {
+        let value = self.bool(name)?;
+        ensure!(value == supported, "attribute `{name}` is {value}, which is not supported");
+        Ok(())
     }
 
     /// A list of strings.
@@ -115,6 +130,10 @@ fn missing(name: &str) -> Error {
 
 fn int(value: &Attr) -> Option<i64> {
     if let Attr::Int(value) = value { Some(*value) } else { None }
+}
+
+fn float(value: &Attr) -> Option<f64> {
+    if let Attr::Float(value) = value { Some(*value) } else { int(value).map(|value| value as f64) }
 }
 
 fn string(value: &Attr) -> Option<&str> {

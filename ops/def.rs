@@ -3,12 +3,17 @@
 use std::fmt;
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::{Attr, Attrs, Operator};
 use crate::device::Place;
 use crate::error::Result;
 
 /// The most input slots that an operator can have, and the most output slots.
 pub(crate) const MAX_SLOTS: usize = 8;
+
+/// Something for each tensor on one side of an operator. Only a long list takes the heap.
+pub(crate) type PerTensor<T> = SmallVec<[T; MAX_SLOTS]>;
 
 type Build = dyn Fn(&Attrs<'_>) -> Result<Arc<dyn Operator>> + Send + Sync;
 
@@ -20,8 +25,11 @@ pub struct OpDef {
     pub(crate) inputs: Vec<Slot>,
     pub(crate) outputs: Vec<Slot>,
     pub(crate) attrs: Vec<AttrDef>,
-    /// The input and the output that may be one tensor.
-    pub(crate) in_place: Option<(usize, usize)>,
+    /// The inputs and outputs that may be one tensor. The first pair is the operator's main one.
+    pub(crate) in_place: Vec<(usize, usize)>,
+    /// Whether Paddle's operator of this name also takes slots or attributes that this one lacks.
+    pub(crate) has_other_forms: bool,
+    coverage: Coverage,
     pub(crate) role: Role,
     kernels: Kernels,
     pub(super) build: Arc<Build>,
@@ -31,6 +39,24 @@ pub struct OpDef {
 pub(crate) struct Slot {
     pub(crate) name: &'static str,
     pub(crate) optional: bool,
+    /// It takes any number of tensors, which are numbered on from it. Only a side's last slot does.
+    pub(crate) is_list: bool,
+}
+
+impl Slot {
+    /// The slot that the tensor of this number belongs to.
+    pub(crate) fn of(slots: &[Self], number: usize) -> Option<&Self> {
+        slots.get(number).or(slots.last().filter(|last| last.is_list))
+    }
+}
+
+/// Whether a run writes all of the first output.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Coverage {
+    Whole,
+    Part,
+    /// It may write nothing if this input is given.
+    WholeUnless(usize),
 }
 
 #[derive(Clone)]
@@ -47,6 +73,8 @@ pub(crate) enum Role {
     Ordinary,
     /// Its slots hold lists. Each output gets the value of the input that goes with it.
     Pairwise,
+    /// Its slots hold lists, and the outputs after the first become views of the first.
+    Views,
     /// It only marks a variable, and does not run.
     Marker,
 }
@@ -76,6 +104,8 @@ impl OpDef {
             outputs,
             attrs,
             in_place,
+            has_other_forms: false,
+            coverage: Coverage::Whole,
             role: Role::Ordinary,
             kernels: Kernels::Cpu,
             build,
@@ -90,28 +120,42 @@ impl OpDef {
     /// Adds input slots.
     #[must_use]
     pub fn inputs(mut self, names: &[&'static str]) -> Self {
-        self.inputs.extend(names.iter().map(|&name| Slot { name, optional: false }));
+        self.inputs.extend(names.iter().map(|&name| Slot { name, optional: false, is_list: false }));
         self
     }
 
     /// Adds output slots.
     #[must_use]
     pub fn outputs(mut self, names: &[&'static str]) -> Self {
-        self.outputs.extend(names.iter().map(|&name| Slot { name, optional: false }));
+        self.outputs.extend(names.iter().map(|&name| Slot { name, optional: false, is_list: false }));
         self
     }
 
     /// Adds an input slot that may be left out.
     #[must_use]
     pub fn optional_input(mut self, name: &'static str) -> Self {
-        self.inputs.push(Slot { name, optional: true });
+        self.inputs.push(Slot { name, optional: true, is_list: false });
         self
     }
 
     /// Adds an output slot that may be left out.
     #[must_use]
     pub fn optional_output(mut self, name: &'static str) -> Self {
-        self.outputs.push(Slot { name, optional: true });
+        self.outputs.push(Slot { name, optional: true, is_list: false });
+        self
+    }
+
+    /// Adds a last input slot, which takes a list.
+    #[must_use]
+    pub(super) fn input_list(mut self, name: &'static str) -> Self {
+        self.inputs.push(Slot { name, optional: false, is_list: true });
+        self
+    }
+
+    /// Adds a last output slot, which takes a list.
+    #[must_use]
+    pub(super) fn output_list(mut self, name: &'static str) -> Self {
+        self.outputs.push(Slot { name, optional: false, is_list: true });
         self
     }
 
@@ -120,8 +164,35 @@ impl OpDef {
     /// variable gets a buffer of its own.
     #[must_use]
     pub fn in_place(mut self, input: usize, output: usize) -> Self {
-        self.in_place = Some((input, output));
+        self.in_place = vec![(input, output)];
         self
+    }
+
+    /// As [`OpDef::in_place`], for one more pair, which [`Args::state`](super::Args::state) gets.
+    #[must_use]
+    pub(super) fn state(mut self, input: usize, output: usize) -> Self {
+        self.in_place.push((input, output));
+        self
+    }
+
+    #[must_use]
+    pub(super) fn covering(self, coverage: Coverage) -> Self {
+        Self { coverage, ..self }
+    }
+
+    /// Whether a run on the inputs that `is_given` may leave elements of the first output as they were.
+    pub(crate) fn may_leave_output(&self, is_given: impl Fn(usize) -> bool) -> bool {
+        match self.coverage {
+            Coverage::Whole => false,
+            Coverage::Part => true,
+            Coverage::WholeUnless(input) => is_given(input),
+        }
+    }
+
+    /// Says that it computes on the CPU and on a GPU, in some of the forms that Paddle has.
+    #[must_use]
+    pub(super) fn computes(self) -> Self {
+        Self { has_other_forms: true, ..self.with_cuda_kernel() }
     }
 
     /// Adds an attribute with a default.
@@ -181,7 +252,12 @@ impl OpDef {
 
 impl fmt::Display for Slot {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{}", self.name, if self.optional { " (optional)" } else { "" })
+        let note = match self {
+            Self { is_list: true, .. } => " (list)",
+            Self { optional: true, .. } => " (optional)",
+            _ => "",
+        };
+        write!(f, "{}{note}", self.name)
     }
 }
 

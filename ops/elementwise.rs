@@ -1,9 +1,10 @@
-//! Operators that treat each element alone. All of them can work in place.
+//! Operators that treat each element alone.
 
 use super::{Args, Attrs, Inference, OpContext, OpDef, Operator};
-use crate::error::{Result, ensure, error};
+use crate::error::Result;
 use crate::kernels::elementwise::{self, Affine};
-use crate::tensor::Shape;
+use crate::kernels::functions;
+use crate::tensor::{DType, TensorSpec};
 
 pub(super) fn defs() -> Vec<OpDef> {
     let unary = |def: OpDef| def.with_cuda_kernel().inputs(&["X"]).outputs(&["Out"]).in_place(0, 0);
@@ -18,25 +19,18 @@ pub(super) fn defs() -> Vec<OpDef> {
         .attr("scale", 1.0)
         .attr("bias", 0.0)
         .attr("bias_after_scale", true),
-        unary(OpDef::new(
-            "elementwise_add",
-            "X + Y, where Y has X's dimensions from `axis` on; -1 means its last ones",
-            Add::new,
-        ))
-        .inputs(&["Y"])
-        .attr("axis", -1),
-        unary(OpDef::new("relu", "X where it is positive, else 0", |_| Ok(Relu))),
+        unary(OpDef::new("relu", "X where it is positive, else 0, also for NaN", |_| Ok(Relu))),
         OpDef::new("relu_grad", "The gradient of relu", |_| Ok(ReluGrad))
             .with_cuda_kernel()
             .inputs(&["Out", "Out@GRAD"])
             .outputs(&["X@GRAD"])
             .in_place(1, 0),
-        OpDef::new("sgd", "Param - LearningRate * Grad", Sgd::new)
-            .with_cuda_kernel()
-            .inputs(&["Param", "Grad", "LearningRate"])
-            .outputs(&["ParamOut"])
-            .in_place(0, 0)
-            .attr("multi_precision", false),
+        OpDef::new("cast", "X as `out_dtype`", |attrs| attrs.dtype("out_dtype").map(Cast))
+            .computes()
+            .inputs(&["X"])
+            .outputs(&["Out"])
+            .required_attr("out_dtype")
+            .attr("in_dtype", -1),
     ]
 }
 
@@ -76,52 +70,6 @@ impl Operator for Scale {
     }
 }
 
-struct Add {
-    /// The axis of X that Y's first one lies on; without it, their last axes meet.
-    axis: Option<usize>,
-}
-
-impl Add {
-    fn new(attrs: &Attrs<'_>) -> Result<Self> {
-        let axis = attrs.int("axis")?;
-        ensure!(axis >= -1, "attribute `axis` is {axis}, but must be -1 or an axis of X");
-        Ok(Self { axis: usize::try_from(axis).ok() })
-    }
-
-    /// The dimensions of X after those that Y spans. Y's outer sizes of 1 span nothing.
-    fn trailing<'x>(&self, x: &'x Shape, y: &Shape) -> Result<&'x [usize]> {
-        let (x_dims, y_dims) = (x.dims(), y.dims());
-        let end = y_dims.iter().rposition(|&dim| dim != 1).map_or(0, |last| last + 1);
-        let start = y_dims[..end].iter().take_while(|&&dim| dim == 1).count();
-        let spare = x_dims.len().checked_sub(y_dims.len());
-        let axis = spare.and_then(|spare| Some(self.axis.unwrap_or(spare)).filter(|&axis| axis <= spare));
-        let spans =
-            |&axis: &usize| (start..end).all(|dim| Shape::dims_agree(x_dims[axis + dim], y_dims[dim]));
-        axis.filter(spans).map(|axis| &x_dims[axis + end..]).ok_or_else(|| {
-            error!(
-                Invalid,
-                "cannot broadcast Y {y} to X {x} with `axis` = {}: apart from sizes of 1 at its ends, Y must \
-                 have X's dimensions there",
-                self.axis.map_or(-1, |axis| axis as i64)
-            )
-        })
-    }
-}
-
-impl Operator for Add {
-    fn infer(&self, cx: &mut Inference<'_>) -> Result<()> {
-        let x = cx.number_input(0)?;
-        self.trailing(&x.shape, &cx.input_of(1, &[x.dtype])?.shape)?;
-        cx.set_output(0, x)
-    }
-
-    fn run(&self, cx: &OpContext<'_>, args: &mut Args<'_>) -> Result<()> {
-        let (data, y) = (args.in_out()?, args.input(1)?);
-        let run = self.trailing(&data.input().spec().shape, &y.spec().shape)?.iter().product();
-        elementwise::add(cx.stream(), data, y, run)
-    }
-}
-
 struct Relu;
 
 impl Operator for Relu {
@@ -146,27 +94,14 @@ impl Operator for ReluGrad {
     }
 }
 
-struct Sgd;
+struct Cast(DType);
 
-impl Sgd {
-    fn new(attrs: &Attrs<'_>) -> Result<Self> {
-        ensure!(
-            !attrs.bool("multi_precision")?,
-            "attribute `multi_precision` is true, which is not supported"
-        );
-        Ok(Self)
-    }
-}
-
-impl Operator for Sgd {
+impl Operator for Cast {
     fn infer(&self, cx: &mut Inference<'_>) -> Result<()> {
-        let parameter = cx.float_input(0)?;
-        cx.input_like(1, parameter)?;
-        cx.single_number(2)?;
-        cx.set_output(0, parameter)
+        cx.set_output(0, TensorSpec::new(self.0, cx.input(0)?.shape))
     }
 
     fn run(&self, cx: &OpContext<'_>, args: &mut Args<'_>) -> Result<()> {
-        elementwise::sgd(cx.stream(), args.in_out()?, args.input(1)?, args.input(2)?)
+        functions::cast(cx.stream(), args.input(0)?, args.output(0)?)
     }
 }

@@ -1,10 +1,14 @@
-//! Operators that make a tensor from their attributes alone: a constant, or random numbers.
+//! Operators that make a tensor from their attributes: constants, or random numbers.
 
-use super::{Args, Attrs, Inference, OpContext, OpDef, Operator};
+use super::{Args, Attr, Attrs, Inference, OpContext, OpDef, Operator};
 use crate::error::{Result, ensure, error};
 use crate::kernels::elementwise;
 use crate::kernels::random::{self, Distribution};
-use crate::tensor::{Convert, DType, Shape, TensorSpec, with_element};
+use crate::tensor::{Convert, DType, Shape, Tensor, TensorSpec, with_element};
+
+/// Paddle 3 has the first, and Paddle 2 one for each dtype.
+const VALUE_LISTS: [&str; 6] =
+    ["values", "fp32_values", "fp64_values", "int32_values", "int64_values", "bool_values"];
 
 pub(super) fn defs() -> Vec<OpDef> {
     let def = |name, summary, dtype: DType, content: fn(&Attrs<'_>, DType) -> Result<Content>| {
@@ -14,6 +18,8 @@ pub(super) fn defs() -> Vec<OpDef> {
             .attr("shape", Vec::<i64>::new())
             .attr("dtype", dtype.name())
     };
+    let like =
+        |name, summary| OpDef::new(name, summary, FillLike::new).computes().inputs(&["X"]).outputs(&["Out"]);
     vec![
         def(
             "fill_constant",
@@ -51,6 +57,12 @@ pub(super) fn defs() -> Vec<OpDef> {
         .attr("low", 0)
         .required_attr("high")
         .attr("seed", 0),
+        VALUE_LISTS.into_iter().fold(
+            def("assign_value", "The elements that one of the lists gives", DType::F32, listed),
+            |def, name| def.attr(name, Vec::<f64>::new()),
+        ),
+        like("fill_any_like", "A tensor like X, full of `value`").attr("value", 0.0).attr("dtype", -1),
+        like("fill_zeros_like", "A tensor like X, full of zeros"),
     ]
 }
 
@@ -62,6 +74,7 @@ struct Fill {
 enum Content {
     /// The bits of one element.
     Constant(u64),
+    Listed(Tensor),
     Random {
         distribution: Distribution,
         seed: u64,
@@ -85,12 +98,67 @@ impl Operator for Fill {
 
     fn run(&self, cx: &OpContext<'_>, args: &mut Args<'_>) -> Result<()> {
         match self.content {
+            Content::Listed(ref values) => cx.copy(values, args.output(0)?),
             Content::Constant(bits) => elementwise::fill(cx.stream(), bits, args.output(0)?),
             Content::Random { distribution, seed } => {
                 random::fill(cx.stream(), distribution, (seed != 0).then_some(seed), args.output(0)?)
             }
         }
     }
+}
+
+struct FillLike {
+    dtype: Option<DType>,
+    whole: Option<i64>,
+    real: f64,
+}
+
+impl FillLike {
+    fn new(attrs: &Attrs<'_>) -> Result<Self> {
+        if !attrs.defines("value") {
+            return Ok(Self { dtype: None, whole: None, real: 0.0 });
+        }
+        Ok(Self {
+            dtype: attrs.optional_dtype("dtype")?,
+            whole: attrs.int("value").ok(),
+            real: attrs.float("value")?,
+        })
+    }
+}
+
+impl Operator for FillLike {
+    fn infer(&self, cx: &mut Inference<'_>) -> Result<()> {
+        let x = cx.input(0)?;
+        cx.set_output(0, TensorSpec::new(self.dtype.unwrap_or(x.dtype), x.shape))
+    }
+
+    fn run(&self, cx: &OpContext<'_>, args: &mut Args<'_>) -> Result<()> {
+        let output = args.output(0)?;
+        elementwise::fill(
+            cx.stream(),
+            bits_of("value", self.whole, self.real, output.view().dtype())?,
+            output,
+        )
+    }
+}
+
+fn listed(attrs: &Attrs<'_>, dtype: DType) -> Result<Content> {
+    let mut bytes = Vec::new();
+    for name in VALUE_LISTS {
+        for value in attrs.list(name)? {
+            let (whole, real) = match *value {
+                Attr::Bool(value) => (None, f64::from(value)),
+                Attr::Int(value) => (Some(value), value as f64),
+                Attr::Float(value) => (None, value),
+                _ => return Err(error!(Invalid, "attribute `{name}` must be a list of numbers")),
+            };
+            bytes.extend(&bits_of(name, whole, real, dtype)?.to_le_bytes()[..dtype.size()]);
+        }
+    }
+    let shape = Shape::from_signed(&attrs.ints("shape")?)?;
+    let count = bytes.len() / dtype.size();
+    ensure!(shape.numel() == Some(count), "it lists {count} values for the shape {shape}");
+    Tensor::from_bytes(dtype, shape.dims(), &bytes).map(Content::Listed)
 }
 
 fn constant(attrs: &Attrs<'_>, dtype: DType) -> Result<Content> {
@@ -103,20 +171,25 @@ fn constant(attrs: &Attrs<'_>, dtype: DType) -> Result<Content> {
             ("str_value", text.parse::<i64>().ok(), text.parse::<f64>().map_err(not_a_number)?)
         }
     };
+    bits_of(name, whole, real, dtype).map(Content::Constant)
+}
+
+/// The bits of the element that the attribute `name` gives as `real`, and as `whole` if it is an integer.
+pub(super) fn bits_of(name: &str, whole: Option<i64>, real: f64, dtype: DType) -> Result<u64> {
     if dtype == DType::Bool {
-        return Ok(Content::Constant(u64::from(real != 0.0)));
+        return Ok(u64::from(real != 0.0));
     }
     if dtype.is_float() {
         let mut bits = [0; 8];
         with_element!(dtype, T => bits[..dtype.size()].copy_from_slice(bytemuck::bytes_of(&T::from_f64(real))));
-        return Ok(Content::Constant(u64::from_le_bytes(bits)));
+        return Ok(u64::from_le_bytes(bits));
     }
     let whole = whole.map_or(real as i128, i128::from);
     ensure!(
         !real.is_nan() && holds(dtype, whole),
         "attribute `{name}` is {real:?}, which {dtype} cannot hold"
     );
-    Ok(Content::Constant(whole as u64))
+    Ok(whole as u64)
 }
 
 /// Whether an integer dtype has this value.

@@ -1,14 +1,15 @@
 //! What an operator sees while it checks its inputs and states its outputs.
 
-use super::{MAX_SLOTS, OpDef};
+use super::def::Slot;
+use super::{OpDef, PerTensor};
 use crate::error::{Error, Result, count_of_ranks, ensure, error, list};
-use crate::tensor::{DType, TensorSpec};
+use crate::tensor::{DType, Shape, TensorSpec};
 
 /// The dtypes and shapes of one operator's tensors, by slot.
 pub struct Inference<'a> {
     def: &'a OpDef,
     inputs: &'a [Option<TensorSpec>],
-    pub(crate) outputs: [Option<TensorSpec>; MAX_SLOTS],
+    pub(crate) outputs: PerTensor<Option<TensorSpec>>,
     /// This rank's position in the operator's ring, and the ring's size.
     ring: (usize, usize),
     /// What the program declares for the first output, or the buffer given for it.
@@ -27,7 +28,7 @@ impl<'a> Inference<'a> {
         Self {
             def,
             inputs,
-            outputs: [None; MAX_SLOTS],
+            outputs: smallvec::smallvec![None; def.outputs.len()],
             ring: ring.unwrap_or((0, 1)),
             declared_output,
             guessed: false,
@@ -36,13 +37,21 @@ impl<'a> Inference<'a> {
 
     /// An input.
     pub fn input(&self, slot: usize) -> Result<TensorSpec> {
-        self.optional_input(slot)
-            .ok_or_else(|| absent("input", self.def.inputs.get(slot).map(|slot| slot.name)))
+        self.optional_input(slot).ok_or_else(|| absent("input", &self.def.inputs, slot))
     }
 
     /// An input that may be left out.
     pub fn optional_input(&self, slot: usize) -> Option<TensorSpec> {
         self.inputs.get(slot).copied().flatten()
+    }
+
+    /// The number of inputs, with each member of a list.
+    pub(super) fn input_count(&self) -> usize {
+        self.inputs.len()
+    }
+
+    fn name(&self, slot: usize) -> &'static str {
+        Slot::of(&self.def.inputs, slot).map_or("?", |slot| slot.name)
     }
 
     /// An input that must have one of `dtypes`.
@@ -51,7 +60,7 @@ impl<'a> Inference<'a> {
         ensure!(
             dtypes.contains(&input.dtype),
             "input {} is {input}, but its dtype must be one of {}",
-            self.def.inputs[slot].name,
+            self.name(slot),
             list(dtypes)
         );
         Ok(input)
@@ -72,22 +81,37 @@ impl<'a> Inference<'a> {
     pub(super) fn input_like(&self, slot: usize, expected: TensorSpec) -> Result<TensorSpec> {
         let input = self.input(slot)?;
         let alike = input.dtype == expected.dtype && input.shape.agrees_with(&expected.shape);
-        ensure!(alike, "input {} is {input}, but must be {expected}", self.def.inputs[slot].name);
+        ensure!(alike, "input {} is {input}, but must be {expected}", self.name(slot));
         Ok(input)
+    }
+
+    /// Checks that an input has one element for each row of `matrix`, with or without a last axis of 1.
+    pub(super) fn one_per_row(&self, slot: usize, dtypes: &[DType], matrix: &TensorSpec) -> Result<()> {
+        let (input, last) = (self.input_of(slot, dtypes)?, matrix.shape.dims().len() - 1);
+        let (flat, column) = (Shape::new(&matrix.shape.dims()[..last])?, matrix.shape.with_dim(last, 1)?);
+        ensure!(
+            input.shape.agrees_with(&flat) || input.shape.agrees_with(&column),
+            "input {} is {input}, but logits of {matrix} need the shape {column} or {flat}",
+            self.name(slot)
+        );
+        Ok(())
     }
 
     /// Checks that an input is one number.
     pub(super) fn single_number(&self, slot: usize) -> Result<()> {
         let input = self.number_input(slot)?;
         let single = input.shape.numel().is_none_or(|numel| numel == 1);
-        ensure!(single, "input {} is {input}, but must have one element", self.def.inputs[slot].name);
+        ensure!(single, "input {} is {input}, but must have one element", self.name(slot));
         Ok(())
     }
 
     /// States an output, whether or not the program takes it. If its shape has an unknown
     /// dimension, the operator sizes it with [`Args::sized_output`](super::Args::sized_output).
     pub fn set_output(&mut self, slot: usize, spec: TensorSpec) -> Result<()> {
-        ensure!(slot < self.def.outputs.len(), "the operator has no output {slot}");
+        ensure!(Slot::of(&self.def.outputs, slot).is_some(), "the operator has no output {slot}");
+        if slot >= self.outputs.len() {
+            self.outputs.resize(slot + 1, None);
+        }
         self.outputs[slot] = Some(spec);
         Ok(())
     }
@@ -114,6 +138,6 @@ impl<'a> Inference<'a> {
 }
 
 #[cold]
-pub(super) fn absent(side: &str, name: Option<&str>) -> Error {
-    error!(Invalid, "{side} {} is missing", name.unwrap_or("?"))
+pub(super) fn absent(side: &str, slots: &[Slot], number: usize) -> Error {
+    error!(Invalid, "{side} {} is missing", Slot::of(slots, number).map_or("?", |slot| slot.name))
 }

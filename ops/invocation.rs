@@ -1,10 +1,8 @@
 //! Running one operator on the caller's own buffers.
 
-use arrayvec::ArrayVec;
-
 use super::def::Slot;
 use super::registry::slot_number;
-use super::{Args, Inference, MAX_SLOTS, Op, OpContext, Output, RingUse};
+use super::{Args, Inference, Op, OpContext, Output, PerTensor, RingUse};
 use crate::comm::Runtime;
 use crate::device::Stream;
 use crate::error::{Error, Result, ensure};
@@ -27,15 +25,15 @@ use crate::tensor::{Shape, TensorSpec, TensorView, TensorViewMut};
 pub struct Invocation<'a> {
     op: &'a Op,
     runtime: &'a Runtime,
-    inputs: ArrayVec<Option<TensorView<'a>>, MAX_SLOTS>,
-    outputs: ArrayVec<Option<Output<'a>>, MAX_SLOTS>,
+    inputs: PerTensor<Option<TensorView<'a>>>,
+    outputs: PerTensor<Option<Output<'a>>>,
     in_place: bool,
     mistake: Option<Error>,
 }
 
 /// The shapes of a call's outputs, which for some operators only running can tell.
 #[derive(Clone, Debug)]
-pub struct OutputShapes(ArrayVec<(&'static str, Shape), MAX_SLOTS>);
+pub struct OutputShapes(PerTensor<(&'static str, Shape)>);
 
 impl OutputShapes {
     /// The shape of the output in this slot.
@@ -55,21 +53,21 @@ impl Op {
 }
 
 impl<'a> Invocation<'a> {
-    /// Binds an input.
+    /// Binds an input, or the next one of a slot that takes a list.
     #[inline]
     pub fn input(mut self, slot: &str, tensor: impl Into<TensorView<'a>>) -> Self {
         match slot_number("input", &self.op.def.inputs, slot) {
-            Ok(slot) => self.inputs[slot] = Some(tensor.into()),
+            Ok(slot) => bind(&self.op.def.inputs[slot], slot, &mut self.inputs, tensor.into()),
             Err(mistake) => self.mistake = Some(mistake),
         }
         self
     }
 
-    /// Binds an output.
+    /// Binds an output, or the next one of a slot that takes a list.
     #[inline]
     pub fn output(mut self, slot: &str, output: impl Into<Output<'a>>) -> Self {
         match slot_number("output", &self.op.def.outputs, slot) {
-            Ok(slot) => self.outputs[slot] = Some(output.into()),
+            Ok(slot) => bind(&self.op.def.outputs[slot], slot, &mut self.outputs, output.into()),
             Err(mistake) => self.mistake = Some(mistake),
         }
         self
@@ -78,8 +76,8 @@ impl<'a> Invocation<'a> {
     /// Binds one tensor to the input and the output that the operator can run in place.
     #[inline]
     pub fn in_place(mut self, tensor: impl Into<TensorViewMut<'a>>) -> Self {
-        match self.op.def.in_place {
-            Some((_, output)) => {
+        match self.op.def.in_place.first() {
+            Some(&(_, output)) => {
                 (self.outputs[output], self.in_place) = (Some(Output::View(tensor.into())), true)
             }
             None => self.mistake = Some(crate::error::error!(Invalid, "it does not work in place")),
@@ -118,29 +116,26 @@ impl<'a> Invocation<'a> {
             _ => OpContext::on_calc_stream(runtime, &calc, &op.label),
         };
         let mut args = Args::new(&op.def, cx.stream(), &mut scratch);
-        let mut shapes = [None; MAX_SLOTS];
+        let mut shapes = PerTensor::new();
         args.inputs.extend(self.inputs.iter().copied());
-        for (index, (slot, output)) in op.def.outputs.iter().zip(&mut self.outputs).enumerate() {
-            args.outputs.push(fit(slot, output.take(), inference.outputs[index], cx.stream())?);
-            shapes[index] = inference.outputs[index].map(|spec| spec.shape);
+        for (index, output) in self.outputs.iter_mut().enumerate() {
+            let slot = &op.def.outputs[index.min(op.def.outputs.len() - 1)];
+            let spec = match slot.is_list {
+                true => Some(op.stated_output(&inference, index)?),
+                false => inference.outputs[index],
+            };
+            args.outputs.push(fit(slot, output.take(), spec, cx.stream())?);
+            shapes.push((slot.name, spec.map(|spec| spec.shape)));
         }
         let outcome = op.execute(&cx, &mut args).and(cx.synchronize());
-        args.sized.iter().for_each(|&(index, shape)| shapes[index] = Some(shape));
+        args.sized.iter().for_each(|&(index, shape)| shapes[index].1 = Some(shape));
         drop(args);
         runtime.scratch.replace(scratch);
-        outcome.map(|()| {
-            OutputShapes(
-                op.def
-                    .outputs
-                    .iter()
-                    .zip(shapes)
-                    .filter_map(|(slot, shape)| Some((slot.name, shape?)))
-                    .collect(),
-            )
-        })
+        let known = shapes.into_iter().filter_map(|(name, shape)| Some((name, shape?)));
+        outcome.map(|()| OutputShapes(known.collect()))
     }
 
-    fn input_specs(&self) -> Result<ArrayVec<Option<TensorSpec>, MAX_SLOTS>> {
+    fn input_specs(&self) -> Result<PerTensor<Option<TensorSpec>>> {
         let place = self.runtime.place();
         let outputs = self.outputs.iter().flatten().map(Output::view);
         for tensor in self.inputs.iter().flatten().copied().chain(outputs) {
@@ -150,13 +145,22 @@ impl<'a> Invocation<'a> {
                 tensor.place()
             );
         }
-        let mut specs: ArrayVec<_, MAX_SLOTS> =
+        let mut specs: PerTensor<_> =
             self.inputs.iter().map(|input| input.map(|input| *input.spec())).collect();
-        if let Some((input, output)) = self.op.def.in_place.filter(|_| self.in_place) {
+        if let Some(&(input, output)) = self.op.def.in_place.first().filter(|_| self.in_place) {
             ensure!(specs[input].is_none(), "input {} is bound twice", self.op.def.inputs[input].name);
             specs[input] = self.outputs[output].as_ref().map(|output| *output.view().spec());
         }
         Ok(specs)
+    }
+}
+
+#[inline]
+fn bind<T>(slot: &Slot, number: usize, bound: &mut PerTensor<Option<T>>, tensor: T) {
+    if slot.is_list && bound[number].is_some() {
+        bound.push(Some(tensor));
+    } else {
+        bound[number] = Some(tensor);
     }
 }
 

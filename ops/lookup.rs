@@ -1,11 +1,12 @@
 //! Rows of a table by index: `gather`, the sharded `c_embedding`, and their gradients.
 
-use arrayvec::ArrayVec;
-
+use super::axes::{Dims, resolve};
+use super::reshape::transposed;
 use super::{Args, Attrs, Inference, OpContext, OpDef, Operator};
-use crate::error::{Result, ensure, error};
+use crate::error::{Result, error};
+use crate::kernels::broadcast;
 use crate::kernels::rows::{self, Lookup};
-use crate::tensor::{DType, Shape, TensorSpec};
+use crate::tensor::{DType, Shape, TensorSpec, TensorView, TensorViewMut};
 
 const TABLE: usize = 0;
 const INDICES: usize = 1;
@@ -17,8 +18,13 @@ pub(super) fn defs() -> Vec<OpDef> {
         def.with_cuda_kernel().inputs(&["W", "Ids"]).attr("start_index", 0).attr("vocab_size", -1)
     };
     vec![
-        gathers(OpDef::new("gather", "The rows of X that Index names", gather)).outputs(&["Out"]),
-        gathers(OpDef::new("gather_grad", "The gradient of gather; repeated rows add up", |attrs| {
+        gathers(OpDef::new(
+            "gather",
+            "The slices of X along `axis` that Index names; negative ones count from the end",
+            gather,
+        ))
+        .outputs(&["Out"]),
+        gathers(OpDef::new("gather_grad", "The gradient of gather; repeated indices add up", |attrs| {
             gather(attrs).map(RowsGrad)
         }))
         .inputs(&["Out@GRAD"])
@@ -38,35 +44,55 @@ pub(super) fn defs() -> Vec<OpDef> {
 }
 
 fn gather(attrs: &Attrs<'_>) -> Result<Rows> {
-    let axis = attrs.int("axis")?;
-    ensure!(axis == 0, "attribute `axis` is {axis}, but only 0 is supported");
-    Ok(Rows(Lookup::Gather))
+    Ok(Rows { lookup: Lookup::Gather, axis: attrs.int("axis")? })
 }
 
 fn embedding(attrs: &Attrs<'_>) -> Result<Rows> {
     let vocabulary = Some(attrs.int("vocab_size")?).filter(|&size| size >= 0);
-    Ok(Rows(Lookup::Embedding { start: attrs.size("start_index")? as i64, vocabulary }))
+    Ok(Rows { lookup: Lookup::Embedding { start: attrs.size("start_index")? as i64, vocabulary }, axis: 0 })
 }
 
-struct Rows(Lookup);
+struct Rows {
+    lookup: Lookup,
+    axis: i64,
+}
 
 impl Rows {
+    fn axis(&self, table: &TensorSpec) -> Result<usize> {
+        resolve("axis", self.axis, table.shape.dims().len(), table)
+    }
+
     fn picked(&self, cx: &Inference<'_>) -> Result<TensorSpec> {
         let (table, indices) = (cx.input(TABLE)?, cx.input_of(INDICES, &[DType::I32, DType::I64])?);
-        let (outer, row) = match (self.0, indices.shape.dims(), table.shape.dims()) {
+        let picks = match (self.lookup, indices.shape.dims(), table.shape.dims()) {
             (Lookup::Gather, _, []) => return Err(error!(Invalid, "input X is {table}, which has no rows")),
-            (Lookup::Gather, outer @ ([] | [_] | [_, 1]), [_, row @ ..]) => {
-                (&outer[..outer.len().min(1)], row)
-            }
+            (Lookup::Gather, picks @ ([] | [_] | [_, 1]), _) => &picks[..picks.len().min(1)],
             (Lookup::Gather, ..) => return Err(error!(Invalid, "input Index is {indices}, but must be 1-D")),
-            (Lookup::Embedding { .. }, outer, [_, row @ ..]) if row.len() == 1 => (outer, row),
+            (Lookup::Embedding { .. }, picks, [_, _]) => picks,
             (Lookup::Embedding { .. }, ..) => {
                 return Err(error!(Invalid, "input W is {table}, but must be 2-D"));
             }
         };
-        let dims: ArrayVec<_, { Shape::MAX_DIMS + 1 }> = outer.iter().chain(row).copied().collect();
+        let (outer, rest) = table.shape.dims().split_at(self.axis(&table)?);
+        let dims: Dims = outer.iter().chain(picks).chain(&rest[1..]).copied().collect();
         Ok(TensorSpec::new(table.dtype, Shape::new(&dims)?))
     }
+
+    /// The sizes before, at and after the axis, unless that is the first. The kernels take only rows.
+    fn around_axis(&self, table: &TensorView<'_>) -> Result<Option<[usize; 3]>> {
+        let (outer, rest) = table.dims().split_at(self.axis(table.spec())?);
+        Ok((!outer.is_empty()).then(|| [outer.iter().product(), rest[0], rest[1..].iter().product()]))
+    }
+}
+
+/// Copies a tensor of these sizes with its first two axes exchanged.
+fn exchange(
+    cx: &OpContext<'_>,
+    [a, b, c]: [usize; 3],
+    from: TensorView<'_>,
+    to: TensorViewMut<'_>,
+) -> Result<()> {
+    broadcast::copy(cx.stream(), &transposed(&[1, 0, 2], &[a, b, c], &[b, a, c], false), from, to)
 }
 
 impl Operator for Rows {
@@ -75,7 +101,15 @@ impl Operator for Rows {
     }
 
     fn run(&self, cx: &OpContext<'_>, args: &mut Args<'_>) -> Result<()> {
-        rows::gather(cx.stream(), self.0, args.input(TABLE)?, args.input(INDICES)?, args.output(0)?)
+        let (table, indices, output) = (args.input(TABLE)?, args.input(INDICES)?, args.output(0)?);
+        let Some([outer, size, inner]) = self.around_axis(&table)? else {
+            return rows::gather(cx.stream(), self.lookup, table, indices, output);
+        };
+        let mut by_rows = args.temporary(table.dtype(), &[size, outer * inner])?;
+        let mut picked = args.scratch(table.dtype(), output.view().numel())?;
+        exchange(cx, [outer, size, inner], table, by_rows.reborrow())?;
+        rows::gather(cx.stream(), self.lookup, by_rows.into_view(), indices, picked.reborrow())?;
+        exchange(cx, [indices.numel(), outer, inner], picked.into_view(), output)
     }
 }
 
@@ -89,8 +123,16 @@ impl Operator for RowsGrad {
     }
 
     fn run(&self, cx: &OpContext<'_>, args: &mut Args<'_>) -> Result<()> {
-        let (Rows(lookup), indices) = (&self.0, args.input(INDICES)?);
-        let scratch = args.scratch(DType::U8, rows::gather_grad_scratch(indices.numel()))?;
-        rows::gather_grad(cx.stream(), *lookup, args.input(OUT_GRAD)?, indices, args.output(0)?, scratch)
+        let (gradient, indices, output) = (args.input(OUT_GRAD)?, args.input(INDICES)?, args.output(0)?);
+        let (lookup, scratch) =
+            (self.0.lookup, args.scratch(DType::U8, rows::gather_grad_scratch(indices.numel()))?);
+        let Some([outer, size, inner]) = self.0.around_axis(output.view())? else {
+            return rows::gather_grad(cx.stream(), lookup, gradient, indices, output, scratch);
+        };
+        let mut by_rows = args.temporary(gradient.dtype(), &[size, outer * inner])?;
+        let mut picked = args.scratch(gradient.dtype(), gradient.numel())?;
+        exchange(cx, [outer, indices.numel(), inner], gradient, picked.reborrow())?;
+        rows::gather_grad(cx.stream(), lookup, picked.into_view(), indices, by_rows.reborrow(), scratch)?;
+        exchange(cx, [size, outer, inner], by_rows.into_view(), output)
     }
 }

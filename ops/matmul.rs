@@ -1,5 +1,6 @@
 //! The product of two matrices, and its gradients.
 
+use super::axes::{Dims, product};
 use super::{Args, Attrs, Inference, OpContext, OpDef, Operator};
 use crate::error::{Result, ensure, error};
 use crate::kernels::matmul::{Matrix, matmul, matmul_scratch};
@@ -10,46 +11,96 @@ const OUT_GRAD: usize = 2;
 pub(super) fn defs() -> Vec<OpDef> {
     let factors =
         |def: OpDef| def.with_cuda_kernel().inputs(&["X", "Y"]).attr("trans_x", false).attr("trans_y", false);
+    let flattened =
+        |def: OpDef| def.computes().inputs(&["X", "Y"]).attr("x_num_col_dims", 1).attr("y_num_col_dims", 1);
     vec![
-        factors(OpDef::new("matmul_v2", "The product of two matrices", Matmul::new)).outputs(&["Out"]),
+        factors(OpDef::new(
+            "matmul_v2",
+            "The product of two matrices; unless it is transposed, X may have leading axes",
+            Matmul::new,
+        ))
+        .outputs(&["Out"]),
         factors(OpDef::new("matmul_v2_grad", "The gradients of matmul_v2", |attrs| {
             Matmul::new(attrs).map(MatmulGrad)
         }))
         .inputs(&["Out@GRAD"])
         .optional_output("X@GRAD")
         .optional_output("Y@GRAD"),
+        flattened(OpDef::new(
+            "mul",
+            "The product of X, with `x_num_col_dims` axes as its rows, and a matrix",
+            Matmul::mul,
+        ))
+        .outputs(&["Out"]),
+        flattened(OpDef::new("mul_grad", "Its gradients", |attrs| Matmul::mul(attrs).map(MatmulGrad)))
+            .inputs(&["Out@GRAD"])
+            .optional_output("X@GRAD")
+            .optional_output("Y@GRAD"),
     ]
 }
 
 struct Matmul {
     transposed: [bool; 2],
+    /// How many axes of X make its rows; without it, all but the last.
+    row_axes: Option<usize>,
 }
 
 impl Matmul {
     fn new(attrs: &Attrs<'_>) -> Result<Self> {
-        Ok(Self { transposed: [attrs.bool("trans_x")?, attrs.bool("trans_y")?] })
+        Ok(Self { transposed: [attrs.bool("trans_x")?, attrs.bool("trans_y")?], row_axes: None })
+    }
+
+    fn mul(attrs: &Attrs<'_>) -> Result<Self> {
+        let y_axes = attrs.int("y_num_col_dims")?;
+        ensure!(y_axes == 1, "attribute `y_num_col_dims` is {y_axes}, but only 1 is supported");
+        Ok(Self { transposed: [false; 2], row_axes: Some(attrs.size("x_num_col_dims")?) })
+    }
+
+    /// The axes of X that make its rows, and those that make its columns.
+    fn split<'d>(&self, dims: &'d [usize]) -> Option<(&'d [usize], &'d [usize])> {
+        let count = self.row_axes.unwrap_or(dims.len().saturating_sub(1));
+        ((1..dims.len()).contains(&count) && (dims.len() == 2 || !self.transposed[0]))
+            .then(|| dims.split_at(count))
     }
 
     fn product(&self, cx: &Inference<'_>) -> Result<TensorSpec> {
         let x = cx.float_input(0)?;
         let y = cx.input_of(1, &[x.dtype])?;
-        let size = |name, spec: TensorSpec, transposed| match *spec.shape.dims() {
-            [rows, columns] => Ok(if transposed { [columns, rows] } else { [rows, columns] }),
-            _ => Err(error!(Invalid, "input {name} is {spec}, but only 2-D matrices are supported")),
-        };
         let [trans_x, trans_y] = self.transposed;
-        let ([rows, x_depth], [y_depth, columns]) = (size("X", x, trans_x)?, size("Y", y, trans_y)?);
+        let [y_depth, columns] = match *y.shape.dims() {
+            [rows, columns] if trans_y => [columns, rows],
+            [rows, columns] => [rows, columns],
+            _ => return Err(error!(Invalid, "input Y is {y}, but only 2-D matrices are supported")),
+        };
+        let (outer, inner) = self.split(x.shape.dims()).ok_or_else(|| {
+            error!(Invalid, "input X is {x}, but must be 2-D or, unless it is transposed, have leading axes")
+        })?;
+        let (rows, depth) = if trans_x { (inner, outer) } else { (outer, inner) };
+        let x_depth = product(depth)?;
         ensure!(
             Shape::dims_agree(x_depth, y_depth),
             "cannot multiply X {x} by Y {y} with trans_x = {trans_x} and trans_y = {trans_y}: the inner sizes \
              are {x_depth} and {y_depth}"
         );
-        Ok(TensorSpec::new(x.dtype, Shape::new(&[rows, columns])?))
+        let dims: Dims = rows.iter().copied().chain([columns]).collect();
+        Ok(TensorSpec::new(x.dtype, Shape::new(&dims)?))
     }
 
     fn factor<'a>(&self, args: &Args<'a>, slot: usize) -> Result<Matrix<'a>> {
-        Ok(Matrix { view: args.input(slot)?, transposed: self.transposed[slot] })
+        let view = args.input(slot)?;
+        let row_axes = self.row_axes.unwrap_or(view.dims().len() - 1);
+        Ok(Matrix { view: as_matrix(view, row_axes)?, transposed: self.transposed[slot] })
     }
+}
+
+/// `view`, with its first `row_axes` axes as one and the rest as another.
+#[inline]
+fn as_matrix(view: TensorView<'_>, row_axes: usize) -> Result<TensorView<'_>> {
+    if view.dims().len() == 2 {
+        return Ok(view);
+    }
+    let (outer, inner) = view.dims().split_at(row_axes);
+    view.reshape(&[outer, inner].map(|dims| dims.iter().product()))
 }
 
 fn scratch<'a>(args: &mut Args<'a>, tensors: [&TensorView<'_>; 3]) -> Result<TensorViewMut<'a>> {
@@ -78,7 +129,8 @@ impl Operator for MatmulGrad {
 
     fn run(&self, cx: &OpContext<'_>, args: &mut Args<'_>) -> Result<()> {
         let (x, y) = (self.0.factor(args, 0)?, self.0.factor(args, 1)?);
-        let gradient = Matrix { view: args.input(OUT_GRAD)?, transposed: false };
+        let gradient = args.input(OUT_GRAD)?;
+        let gradient = Matrix { view: as_matrix(gradient, gradient.dims().len() - 1)?, transposed: false };
         let mut scratch = scratch(args, [&x.view, &y.view, &gradient.view])?;
         for (slot, (left, right)) in
             [(gradient, y.transpose()), (x.transpose(), gradient)].into_iter().enumerate()

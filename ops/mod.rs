@@ -14,32 +14,45 @@ mod operator;
 mod registry;
 mod spelling;
 
+mod activations;
 mod allgather;
 mod allreduce;
 mod alltoall;
+mod arithmetic;
+mod axes;
 mod broadcast;
 mod class_center_sample;
+mod coalesce;
+mod dropout;
 mod elementwise;
 mod experts;
 mod feed_fetch;
 mod fill;
+mod join;
 mod last_axis;
 mod lookup;
 mod losses;
 mod matmul;
+mod norm;
+mod optimizers;
+mod reductions;
+mod reshape;
 mod ring_setup;
 mod scatter;
 mod send_recv;
-mod sums;
+mod slice;
+mod softmax;
 mod synchronize;
 
 pub use args::{Args, Output};
 pub use attrs::Attrs;
 use attrs::Membership;
+pub(crate) use coalesce::Coalesce;
 pub use context::OpContext;
 pub use def::OpDef;
-pub(crate) use def::{MAX_SLOTS, Role};
+pub(crate) use def::{MAX_SLOTS, PerTensor, Role};
 pub use desc::{Attr, OpDesc};
+pub(crate) use dropout::Dropout;
 pub use inference::Inference;
 pub use invocation::{Invocation, OutputShapes};
 pub use op::Op;
@@ -63,12 +76,22 @@ fn builtin() -> impl Iterator<Item = OpDef> {
         send_recv::defs(),
         synchronize::defs(),
         class_center_sample::defs(),
+        activations::defs(),
+        arithmetic::defs(),
+        coalesce::defs(),
+        dropout::defs(),
         elementwise::defs(),
         fill::defs(),
+        join::defs(),
         lookup::defs(),
         losses::defs(),
         matmul::defs(),
-        sums::defs(),
+        norm::defs(),
+        optimizers::defs(),
+        reductions::defs(),
+        reshape::defs(),
+        slice::defs(),
+        softmax::defs(),
     ]
     .into_iter()
     .flatten()

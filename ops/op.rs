@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use super::def::Slot;
 use super::{Args, Inference, OpContext, OpDef, Operator, Output};
 use crate::comm::control::Label;
 use crate::device::{Allocator, Stream};
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, error};
 use crate::tensor::{Tensor, TensorSpec, TensorView};
 
 /// An operator that the [`Registry`](super::Registry) has built from a name and attributes.
@@ -31,6 +32,16 @@ impl Op {
         Ok(())
     }
 
+    /// Checks that it can fill the output of this number, and returns what goes there.
+    pub(crate) fn stated_output(&self, cx: &Inference<'_>, number: usize) -> Result<TensorSpec> {
+        cx.outputs.get(number).copied().flatten().ok_or_else(|| match Slot::of(&self.def.outputs, number) {
+            Some(Slot { name, is_list: true, .. }) => {
+                error!(Invalid, "output {name} names more variables than the operator has results")
+            }
+            slot => error!(Invalid, "output {} gets no value", slot.map_or("?", |slot| slot.name)),
+        })
+    }
+
     #[inline]
     pub(crate) fn execute(&self, cx: &OpContext<'_>, args: &mut Args<'_>) -> Result<()> {
         if self.def.runs_on(cx.place()) {
@@ -48,15 +59,16 @@ impl Op {
             let mut copy = blank(view.spec())?;
             cx.copy(view, &mut copy).map(|()| copy)
         };
-        let overwritten = self
-            .def
-            .in_place
-            .filter(|&(input, _)| args.optional_input(input).is_none())
-            .map(|(_, output)| output);
+        let is_overwritten = |slot| {
+            self.def
+                .in_place
+                .iter()
+                .any(|&(input, output)| output == slot && args.optional_input(input).is_none())
+        };
         let inputs: Vec<_> =
             args.inputs.iter().map(|input| input.map(download).transpose()).collect::<Result<_>>()?;
         let prepare = |slot, view: TensorView<'_>| {
-            if overwritten == Some(slot) { download(view) } else { blank(view.spec()) }
+            if is_overwritten(slot) { download(view) } else { blank(view.spec()) }
         };
         let outputs = args
             .outputs

@@ -1,6 +1,6 @@
 //! Operators by name.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use lazy_static::lazy_static;
@@ -9,6 +9,9 @@ use super::def::{Role, Slot};
 use super::{Attrs, MAX_SLOTS, Op, OpDef, OpDesc};
 use crate::comm::control::Label;
 use crate::error::{Error, Result, ensure, error, list, suggestion};
+
+/// In a list, Paddle's name for a gradient that nothing needs.
+pub(crate) const NO_VARIABLE: &str = "@EMPTY@";
 
 lazy_static! {
     static ref BUILTIN: Registry = Registry(super::builtin().map(|def| (def.name, Arc::new(def))).collect());
@@ -33,7 +36,7 @@ impl Registry {
             "operator `{name}` has more than {MAX_SLOTS} inputs or outputs"
         );
         ensure!(
-            def.in_place.is_none_or(|(input, output)| input < inputs && output < outputs),
+            def.in_place.iter().all(|&(input, output)| input < inputs && output < outputs),
             "operator `{name}` works in place on a slot that it lacks"
         );
         self.0.insert(name, Arc::new(def));
@@ -88,6 +91,16 @@ pub(crate) struct Binding<'d> {
     pub(crate) outputs: Vec<Option<&'d str>>,
 }
 
+/// One entry for each slot, and then for the rest of a list.
+fn spread<'d>(slots: &[Slot], lists: &[&'d [String]]) -> Vec<Option<&'d str>> {
+    let mut variables = Vec::with_capacity(slots.len());
+    for &names in &lists[..slots.len()] {
+        variables.extend(names.is_empty().then_some(None));
+        variables.extend(names.iter().map(|name| Some(name.as_str()).filter(|&name| name != NO_VARIABLE)));
+    }
+    variables
+}
+
 impl OpDef {
     /// Checks `desc`'s slots, and returns the runs that it stands for: nearly always one.
     pub(crate) fn bind<'d>(&self, desc: &'d OpDesc) -> Result<Vec<Binding<'d>>> {
@@ -95,15 +108,22 @@ impl OpDef {
             self.lists("input", &self.inputs, &desc.inputs)?,
             self.lists("output", &self.outputs, &desc.outputs)?,
         );
+        // Only the first slots pair up; what the others name is not touched.
         let nth = |lists: &[&'d [String]], run: usize| {
-            lists.iter().map(|names| names.get(run).map(String::as_str)).collect()
+            let paired = lists.iter().enumerate().map(|(slot, names)| names.get(run).filter(|_| slot == 0));
+            paired.map(|name| name.map(String::as_str)).collect()
         };
         let binding = |run| Binding {
             inputs: nth(&inputs[..self.inputs.len()], run),
             outputs: nth(&outputs[..self.outputs.len()], run),
         };
         let bindings: Vec<_> = match self.role {
-            Role::Ordinary => vec![binding(0)],
+            Role::Ordinary | Role::Views => {
+                // Such inputs only stand for sizes that the attributes give too, and may not exist yet.
+                let is_unread = self.role == Role::Views && super::coalesce::states_sizes(desc);
+                let inputs = if is_unread { Vec::new() } else { spread(&self.inputs, &inputs) };
+                vec![Binding { inputs, outputs: spread(&self.outputs, &outputs) }]
+            }
             Role::Marker => Vec::new(),
             Role::Pairwise => {
                 let (from, to) = (inputs[0], outputs[0]);
@@ -116,10 +136,8 @@ impl OpDef {
             }
         };
         for outputs in bindings.iter().map(|binding| &binding.outputs) {
-            let repeated = outputs
-                .iter()
-                .enumerate()
-                .find_map(|(index, name)| name.filter(|_| outputs[..index].contains(name)));
+            let mut seen = HashSet::new();
+            let repeated = outputs.iter().flatten().find(|&name| outputs.len() > 1 && !seen.insert(name));
             repeated.map_or(Ok(()), |name| Err(error!(Invalid, "`{name}` is in two output slots")))?;
         }
         Ok(bindings)
@@ -133,12 +151,13 @@ impl OpDef {
     ) -> Result<[&'d [String]; MAX_SLOTS]> {
         let mut lists: [&[String]; MAX_SLOTS] = Default::default();
         for (name, variables) in given.iter().filter(|(_, variables)| !variables.is_empty()) {
+            let slot = slot_number(side, slots, name)?;
             ensure!(
-                variables.len() == 1 || self.role == Role::Pairwise,
+                variables.len() == 1 || slots[slot].is_list || self.role == Role::Pairwise,
                 "{side} {name} takes one variable, not {}",
                 variables.len()
             );
-            lists[slot_number(side, slots, name)?] = variables;
+            lists[slot] = variables;
         }
         let missing =
             slots.iter().zip(&lists).find(|(slot, variables)| !slot.optional && variables.is_empty());

@@ -1,5 +1,6 @@
 //! Sending a tensor, or a slice of one, to one peer.
 
+use super::def::Coverage;
 use super::spelling::Spelling::{self, Legacy, Phi};
 use super::{Args, Attrs, Inference, OpContext, OpDef, Operator, RingUse, Traffic};
 use crate::comm::CallKind;
@@ -32,7 +33,8 @@ pub(super) fn defs() -> Vec<OpDef> {
         whole(send("p_send", "As send_v2", Phi)),
         whole(recv("p_recv", "As recv_v2; without out_shape, the shape that out is declared with", Phi)),
         sliced(send("partial_send", "Sends slice id of num equal slices of the flattened X", Legacy)),
-        sliced(recv("partial_recv", "Receives slice id of num; the rest of Out is unspecified", Legacy)),
+        sliced(recv("partial_recv", "Receives slice id of num; the rest of Out stays as it was", Legacy))
+            .covering(Coverage::Part),
     ]
 }
 

@@ -16,6 +16,9 @@ pub(super) fn defs() -> Vec<OpDef> {
         passing(OpDef::new("c_sync_calc_stream", "The host waits for the calc stream", |_| {
             Ok(Wait::HostForCalc)
         })),
+        passing(OpDef::new("nop", "Nothing; in Paddle it keeps X alive", |_| Ok(Wait::Nobody))),
+        passing(OpDef::new("depend", "A copy; in Paddle it orders X after Dep", |_| Ok(Wait::Nobody)))
+            .optional_input("Dep"),
         on_ring("c_sync_comm_stream", "The host waits for the ring's comm stream", Wait::HostForComm),
         on_ring("c_wait_compute", "The ring's comm stream waits for the calc stream", Wait::CommForCalc),
         on_ring("c_wait_comm", "The calc stream waits for the ring's comm stream", Wait::CalcForComm),
@@ -25,6 +28,8 @@ pub(super) fn defs() -> Vec<OpDef> {
 /// Who waits for what, on the ring with this id. Out gets the value of X.
 #[derive(Clone, Copy)]
 enum Wait {
+    /// A plan orders its steps by their variables, so these hints have no work to do.
+    Nobody,
     ForRanks(u32),
     HostForCalc,
     HostForComm(u32),
@@ -39,6 +44,7 @@ impl Operator for Wait {
 
     fn run(&self, cx: &OpContext<'_>, args: &mut Args<'_>) -> Result<()> {
         match *self {
+            Self::Nobody => Ok(()),
             Self::ForRanks(ring_id) => cx.ring(ring_id)?.barrier(),
             Self::HostForCalc => cx.synchronize(),
             Self::HostForComm(ring_id) => cx.ring(ring_id)?.synchronize_comm(),
@@ -50,7 +56,7 @@ impl Operator for Wait {
 
     fn ring(&self) -> Option<RingUse> {
         match *self {
-            Self::HostForCalc => None,
+            Self::Nobody | Self::HostForCalc => None,
             Self::CommForCalc(ring_id) => Some(RingUse::Local(ring_id)),
             Self::ForRanks(ring_id) | Self::HostForComm(ring_id) | Self::CalcForComm(ring_id) => {
                 Some(RingUse::Calc(ring_id))

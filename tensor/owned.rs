@@ -73,6 +73,11 @@ impl Tensor {
         ensure!(spec.shape.is_known(), "a tensor cannot have the shape {}", spec.shape);
         let grows = spec.bytes() > self.memory.bytes();
         if grows {
+            ensure!(
+                !self.is_shared(),
+                "{spec} does not fit the {} that a fused buffer has for it",
+                self.spec
+            );
             // The old buffer goes first, so that the two never add up.
             *self = Self::empty(self.allocator.clone());
             self.memory = self.allocator.allocate(spec.bytes())?;
@@ -84,7 +89,28 @@ impl Tensor {
     /// Hands over its buffer, if [`Tensor::resize`] would free that to make room for `spec`.
     pub(crate) fn take_if_too_small(&mut self, spec: &TensorSpec) -> Option<Self> {
         let empty = Self::empty(self.allocator.clone());
-        (1..spec.bytes()).contains(&self.memory.bytes()).then(|| std::mem::replace(self, empty))
+        ((1..spec.bytes()).contains(&self.memory.bytes()) && !self.is_shared())
+            .then(|| std::mem::replace(self, empty))
+    }
+
+    /// A tensor that shares this one's elements from `offset` on. Neither can grow afterwards.
+    ///
+    /// The caller never writes one while the other is borrowed, and hands neither to a user.
+    pub(crate) fn share(&mut self, offset: usize, shape: Shape) -> Result<Self> {
+        let spec = TensorSpec::sized(self.dtype(), shape.dims())?;
+        let memory = self.memory.part(offset * spec.dtype.size(), spec.bytes())?;
+        Ok(Self { spec, memory, allocator: self.allocator.clone() })
+    }
+
+    /// Whether it has been on either side of [`Tensor::share`].
+    #[inline]
+    pub(crate) fn is_shared(&self) -> bool {
+        self.memory.is_shared()
+    }
+
+    /// Another tensor from the same allocator, whose elements are unspecified.
+    pub(crate) fn sibling(&self, spec: TensorSpec) -> Result<Self> {
+        Self::allocate(&self.allocator, spec)
     }
 
     /// The bytes that it can hold without new memory.

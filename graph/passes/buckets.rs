@@ -66,8 +66,11 @@ impl Proposals {
         let (waits, largest) = (schedule::waits(lowered), limits(runtime).member);
         let (mut proposals, mut open) = (BTreeMap::<u32, Proposal>::new(), None::<Run>);
         for (index, (step, facts)) in lowered.steps.iter().zip(&survey.steps).enumerate() {
-            let (inputs, outputs) = (step.inputs.iter().flatten(), step.outputs.iter().flatten());
-            let offer = offer(step, facts, largest);
+            let (inputs, outputs) = (lowered.touched(&step.inputs), lowered.touched(&step.outputs));
+            // A fused buffer is a bucket already, and two members must not overlap.
+            let is_fused =
+                inputs.clone().chain(outputs.clone()).any(|at| !lowered.variables[at].views.is_empty());
+            let offer = offer(step, facts, largest).filter(|_| !is_fused);
             let kind = offer.map(|offer| offer % (1 << SIZE_SHIFT));
             open.take_if(|run| {
                 let is_foreign =
@@ -76,10 +79,10 @@ impl Proposals {
                     true => (step.ring, kind) != (Some(run.ring), Some(run.kind)),
                     false => outputs
                         .clone()
-                        .any(|output| run.inputs.contains(output) || run.outputs.contains(output)),
+                        .any(|output| run.inputs.contains(&output) || run.outputs.contains(&output)),
                 };
                 disturbs
-                    || inputs.clone().any(|input| run.outputs.contains(input))
+                    || inputs.clone().any(|input| run.outputs.contains(&input))
                     || waits[index].iter().any(is_foreign)
             });
             let Some(ring) = step.ring else { continue };

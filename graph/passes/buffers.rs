@@ -27,7 +27,7 @@ pub(in crate::graph) fn share(
     let lives = lives(lowered);
     let is_temporary = |variable: usize| {
         let slot = &lowered.variables[variable];
-        !slot.is_input && !slot.declared.persistable
+        !slot.is_input && !slot.declared.persistable && !slot.is_aliased()
     };
     let mut dies: Vec<_> =
         (0..lives.len()).map(|variable| is_temporary(variable) && !fetched.contains(&variable)).collect();
@@ -44,12 +44,15 @@ pub(in crate::graph) fn share(
         {
             free.entry(sizes[host].checked_ilog2()).or_default().push(host);
         }
-        let in_place = step.op.as_ref().and_then(|op| op.def.in_place);
+        // An output that is written in part would show the rest of the input that it overwrites.
+        let in_place =
+            step.op.as_ref().filter(|_| !step.may_leave_output()).map_or(&[][..], |op| &op.def.in_place);
         for (slot, output) in filled(&step.outputs) {
             if hosts[output].is_some() {
                 continue;
             }
-            let overwritable = in_place.filter(|&(_, to)| to == slot).and_then(|(from, _)| step.inputs[from]);
+            let overwritable =
+                in_place.iter().find(|&&(_, to)| to == slot).and_then(|&(from, _)| step.inputs[from]);
             let spent = |&input: &usize| {
                 dies[input] && lives[input].last_step == index && lives[input].earlier_end <= index
             };

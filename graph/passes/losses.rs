@@ -61,11 +61,14 @@ fn find(lowered: &Lowered, program: &Program, fetched: &BTreeSet<usize>) -> Vec<
             }
             _ => None,
         };
-        for output in step.outputs.iter().flatten() {
-            writes[*output] += 1;
-            found.extend(by_softmax.remove(output));
+        for output in lowered.touched(&step.outputs) {
+            writes[output] += 1;
+            found.extend(by_softmax.remove(&output));
         }
-        by_softmax.extend(opened.filter(|(softmax, _)| !lowered.variables[*softmax].declared.persistable));
+        by_softmax.extend(opened.filter(|(softmax, _)| {
+            let variable = &lowered.variables[*softmax];
+            !variable.declared.persistable && !variable.is_aliased()
+        }));
     }
     by_softmax.retain(|softmax, _| !fetched.contains(softmax));
     found.extend(by_softmax.into_values());

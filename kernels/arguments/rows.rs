@@ -19,6 +19,8 @@ pub(in crate::kernels) struct Table {
     pub(in crate::kernels) start: i64,
     /// Indices lie below it; negative if they have no limit.
     pub(in crate::kernels) limit: i64,
+    /// What is added to a negative index.
+    pub(in crate::kernels) wrap: i64,
 }
 
 /// Words the report of a bad index: its value, its position and [`Table::limit`].

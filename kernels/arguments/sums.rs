@@ -1,7 +1,23 @@
-//! The layout of a norm, and the scratch of a mean.
+//! The layouts of sums and norms.
 
-/// The bytes of scratch that `mean` needs, for a GPU's partial sums.
-pub(crate) const MEAN_SCRATCH: usize = 1024 * size_of::<f64>();
+/// The partial sums that a GPU makes at most, if a sum has fewer results than that.
+pub(in crate::kernels) const PARTIAL_SUMS: usize = 1 << 12;
+
+/// The elements of float64 scratch that a sum with this many results needs.
+pub(crate) fn sum_scratch(results: usize) -> usize {
+    results.max(PARTIAL_SUMS)
+}
+
+/// What is added up, and what becomes of the total; `Total` in `cuda/sums.cu`.
+#[derive(Clone, Copy, PartialEq)]
+#[repr(u32)]
+pub(crate) enum Total {
+    Sum,
+    /// NaN if there are no terms.
+    Mean,
+    Squares,
+    RootOfSquares,
+}
 
 /// A tensor as the lines along one axis; `Lines` in `cuda/sums.cu`.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]

@@ -1,10 +1,10 @@
 //! Elementwise kernels for the host.
 
-use super::number::{Number, Wide, with_float};
+use super::number::{Number, Wide, only_element, with_float};
 use super::vectorised::vectorised;
 use crate::error::Result;
 use crate::kernels::arguments::elementwise::Affine;
-use crate::tensor::{Convert, InOut, TensorView, TensorViewMut, with_element};
+use crate::tensor::{InOut, TensorView, TensorViewMut, with_element};
 
 /// An output, and the input of the same length unless the output is its own input.
 struct Slices<'a, T> {
@@ -21,14 +21,6 @@ impl<'a, T: Number> Slices<'a, T> {
                 Self { input: Some(input.as_slice()?), output: output.into_slice()? }
             }
         })
-    }
-
-    #[inline(always)]
-    fn part(&mut self, start: usize, len: usize) -> Slices<'_, T> {
-        Slices {
-            input: self.input.map(|input| &input[start..][..len]),
-            output: &mut self.output[start..][..len],
-        }
     }
 
     #[inline(always)]
@@ -73,10 +65,6 @@ impl<'a, T: Number> Slices<'a, T> {
     }
 }
 
-fn only_element(view: &TensorView<'_>) -> Result<f64> {
-    with_element!(view.dtype(), T => Ok(view.as_slice::<T>()?[0].to_f64()))
-}
-
 pub(in crate::kernels) fn fill(bits: u64, output: TensorViewMut<'_>) -> Result<()> {
     let size = output.view().dtype().size();
     let bytes = output.into_bytes()?;
@@ -101,44 +89,13 @@ pub(in crate::kernels) fn scale(
 }
 
 fn scale_slices<T: Number>(data: Slices<'_, T>, terms: [f64; 3]) {
-    let whole = |term: f64| term as i64 as f64 == term && term.abs() < 2f64.powi(63);
-    if T::DTYPE.is_float() || terms.into_iter().all(whole) {
-        let [before, factor, after] = terms.map(T::Wide::of);
-        data.map_vectorised(move |value| T::narrow((value.widen() + before) * factor + after));
-    } else {
-        let [before, factor, after] = terms;
-        data.map(|value| T::from_f64((value.double() + before) * factor + after));
-    }
-}
-
-pub(in crate::kernels) fn add(data: InOut<'_>, addend: TensorView<'_>, run: usize) -> Result<()> {
-    with_element!(addend.dtype(), T => add_slices(Slices::<T>::of(data)?, addend.as_slice()?, run));
-    Ok(())
-}
-
-fn add_slices<T: Number>(mut data: Slices<'_, T>, addends: &[T], run: usize) {
-    let len = data.output.len();
-    vectorised(
-        len,
-        #[inline(always)]
-        move || {
-            if run == 1 {
-                for start in (0..len).step_by(addends.len()) {
-                    data.part(start, addends.len()).zip(addends, |value, addend| value + addend);
-                }
-            } else {
-                for (start, addend) in (0..len).step_by(run).zip(addends.iter().cycle()) {
-                    let addend = addend.widen();
-                    data.part(start, run).map(|value| T::narrow(value.widen() + addend));
-                }
-            }
-        },
-    );
+    let [before, factor, after] = terms.map(T::Wide::of);
+    data.map_vectorised(move |value| T::narrow((value.widen() + before) * factor + after));
 }
 
 pub(in crate::kernels) fn relu(data: InOut<'_>) -> Result<()> {
     with_float!(data.input().dtype(), T => {
-        Slices::<T>::of(data)?.map_vectorised(|value| if value.widen() <= 0.0 { T::default() } else { value });
+        Slices::<T>::of(data)?.map_vectorised(|value| if value.widen() > 0.0 { value } else { T::default() });
     });
     Ok(())
 }
@@ -160,11 +117,5 @@ pub(in crate::kernels) fn sgd(
         let rate = <T as Number>::Wide::of(only_element(&rate)?);
         Slices::<T>::of(parameter)?.zip_vectorised(gradient.as_slice()?, move |value, slope| value - rate * slope);
     });
-    Ok(())
-}
-
-pub(in crate::kernels) fn share(total: TensorView<'_>, output: TensorViewMut<'_>) -> Result<()> {
-    let each = only_element(&total)? / output.view().numel() as f64;
-    with_float!(total.dtype(), T => output.into_slice()?.fill(T::rounded(each)));
     Ok(())
 }

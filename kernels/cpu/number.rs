@@ -5,10 +5,11 @@ use std::num::Wrapping;
 use half::{bf16, f16};
 
 use super::simd::Arithmetic;
-use crate::tensor::Convert;
+use crate::error::Result;
+use crate::tensor::{Convert, TensorView, with_element};
 
 /// A type to compute in.
-pub(super) trait Wide: Arithmetic + Default + PartialOrd {
+pub(super) trait Wide: Arithmetic + Default + PartialOrd + bytemuck::Pod {
     fn of(value: f64) -> Self;
     fn into_f64(self) -> f64;
 }
@@ -48,6 +49,9 @@ pub(super) trait Number: Convert {
         self.widen().into_f64()
     }
 
+    /// Whether the wide type has the same bits, so that a slice can be read as the other.
+    const IS_WIDE: bool = size_of::<Self>() == size_of::<Self::Wide>();
+
     /// Rounds by way of the wide type, as the GPU does.
     #[inline(always)]
     fn rounded(value: f64) -> Self {
@@ -80,6 +84,11 @@ numbers! {
     bf16 => f32: bf16::to_f32, bf16::from_f32;
     f32 => f32: f32::from, f32::from;
     f64 => f64: f64::from, f64::from;
+}
+
+/// The one element of a tensor of any dtype.
+pub(super) fn only_element(view: &TensorView<'_>) -> Result<f64> {
+    with_element!(view.dtype(), T => Ok(view.as_slice::<T>()?[0].to_f64()))
 }
 
 /// The difference between the exponent biases of f32 and f16, in f32's exponent field.

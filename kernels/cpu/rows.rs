@@ -33,9 +33,10 @@ fn locate(
     indices: TensorView<'_>,
     mut visit: impl FnMut(usize, Option<usize>),
 ) -> Result<()> {
-    let check = |(position, index): (usize, i64)| {
+    let check = |(position, given): (usize, i64)| {
+        let index = if given < 0 { given + layout.wrap } else { given };
         if index < 0 || (0..=index).contains(&layout.limit) {
-            return Err(bad_index([index, position as i64, layout.limit]));
+            return Err(bad_index([given, position as i64, layout.limit]));
         }
         visit(position, usize::try_from(index - layout.start).ok().filter(|&row| row < layout.rows));
         Ok(())

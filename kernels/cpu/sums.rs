@@ -1,9 +1,11 @@
-//! Means and L2 norms on the host.
+//! Sums and L2 norms on the host.
 
 use super::number::{Number, Wide, with_float};
+use super::tiles::Cursor;
 use super::vectorised::vectorised;
 use crate::error::Result;
-use crate::kernels::arguments::sums::Lines;
+use crate::kernels::arguments::sums::{Lines, Total};
+use crate::kernels::arguments::walk::Walk;
 use crate::tensor::{TensorView, TensorViewMut};
 
 /// Running sums per contiguous line. The same at every SIMD level, and so are the results.
@@ -13,7 +15,7 @@ const TILE: usize = 256;
 
 /// The sum of `term` over pairs of elements.
 #[inline(always)]
-fn sum<T: Number>(left: &[T], right: &[T], term: impl Fn(f64, f64) -> f64) -> f64 {
+fn sum_pairs<T: Number>(left: &[T], right: &[T], term: impl Fn(f64, f64) -> f64) -> f64 {
     let ((left, left_rest), (right, right_rest)) = (left.as_chunks::<LANES>(), right.as_chunks::<LANES>());
     let mut lanes = [0.0; LANES];
     for (left, right) in left.iter().zip(right) {
@@ -25,17 +27,50 @@ fn sum<T: Number>(left: &[T], right: &[T], term: impl Fn(f64, f64) -> f64) -> f6
     lanes.into_iter().chain(rest).sum()
 }
 
-pub(in crate::kernels) fn mean(
+pub(in crate::kernels) fn sum(
+    total: Total,
+    walk: &Walk,
     input: TensorView<'_>,
     output: TensorViewMut<'_>,
-    _scratch: TensorViewMut<'_>,
+    scratch: TensorViewMut<'_>,
 ) -> Result<()> {
+    let (sums, terms) =
+        (&mut scratch.into_slice::<f64>()?[..output.view().numel()], walk.count / output.view().numel());
+    sums.fill(0.0);
     with_float!(input.dtype(), T => {
-        let values = input.as_slice::<T>()?;
-        let total = vectorised(values.len(), #[inline(always)] || sum(values, values, |value, _| value));
-        output.into_slice()?.fill(T::rounded(total / values.len() as f64));
+        let (values, output) = (input.as_slice::<T>()?, output.into_slice::<T>()?);
+        vectorised(values.len(), #[inline(always)] move || {
+            match total {
+                Total::Sum | Total::Mean => accumulate(walk, values, sums, |value| value),
+                Total::Squares | Total::RootOfSquares => accumulate(walk, values, sums, |value| value * value),
+            }
+            match total {
+                Total::Mean => sums.iter_mut().for_each(|sum| *sum /= terms as f64),
+                Total::RootOfSquares => sums.iter_mut().for_each(|sum| *sum = sum.sqrt()),
+                Total::Sum | Total::Squares => {}
+            }
+            for (output, &sum) in output.iter_mut().zip(&*sums) {
+                *output = T::rounded(sum);
+            }
+        });
     });
     Ok(())
+}
+
+/// Adds the `term` of each value to the sum that the walk's second side names.
+#[inline(always)]
+fn accumulate<T: Number>(walk: &Walk, values: &[T], sums: &mut [f64], term: impl Fn(f64) -> f64) {
+    let mut cursor = Cursor::new(walk);
+    for row in values.chunks(walk.dims[0].max(1)) {
+        let ([_, first], _) = cursor.advance(row.len());
+        if walk.strides[1][0] == 0 {
+            sums[first] += sum_pairs(row, row, |value, _| term(value));
+        } else {
+            for (sum, value) in sums[first..].iter_mut().zip(row) {
+                *sum += term(value.double());
+            }
+        }
+    }
 }
 
 /// Gives `summarise` each line's number and the dot product of `left` and `right` along it, then
@@ -51,7 +86,7 @@ fn along_lines<T: Number, S: Copy + Default>(
     if step == 1 {
         for line in 0..count {
             let (left, right) = (&left[line * len..][..len], &right[line * len..][..len]);
-            let summary = summarise(line, sum(left, right, |left, right| left * right));
+            let summary = summarise(line, sum_pairs(left, right, |left, right| left * right));
             for ((output, left), right) in output[line * len..].iter_mut().zip(left).zip(right) {
                 *output = T::narrow(combine(left.widen(), right.widen(), summary));
             }

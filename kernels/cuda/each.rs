@@ -3,6 +3,7 @@
 use crate::device::Stream;
 use crate::device::cuda::{Argument, CudaDevice, Grid, Kernel, Source};
 use crate::error::Result;
+use crate::tensor::TensorView;
 
 /// As in `numbers.cuh`.
 pub(super) const WARP: usize = 32;
@@ -33,4 +34,9 @@ pub(super) unsafe fn launch_each(
 /// The end of the name of a kernel that moves words of `bytes`, a power of two up to 16.
 pub(super) fn word_name(bytes: usize) -> &'static str {
     ["1", "2", "4", "8", "16"][bytes.ilog2() as usize]
+}
+
+/// `Untyped` in `numbers.cuh`.
+pub(super) fn untyped(view: &TensorView<'_>) -> [u64; 2] {
+    [view.address(), view.dtype() as u64]
 }

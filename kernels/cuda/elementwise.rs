@@ -2,18 +2,13 @@
 
 use arrayvec::ArrayVec;
 
-use super::each::{launch_each, word_name};
+use super::each::{launch_each, untyped, word_name};
 use super::sources::ELEMENTWISE;
 use crate::device::Stream;
 use crate::device::cuda::Argument;
 use crate::error::Result;
 use crate::kernels::arguments::elementwise::Affine;
 use crate::tensor::{InOut, TensorView, TensorViewMut};
-
-/// The kernels' `Scalar`.
-fn scalar(view: &TensorView<'_>) -> [u64; 2] {
-    [view.address(), view.dtype() as u64]
-}
 
 /// Launches a kernel whose parameters are an input, an output, the output's size, and `rest`.
 unsafe fn launch(stream: &Stream, name: &str, data: &InOut<'_>, rest: &[&dyn Argument]) -> Result<()> {
@@ -38,17 +33,7 @@ pub(in crate::kernels) unsafe fn scale(
     data: InOut<'_>,
 ) -> Result<()> {
     // SAFETY: the factor is one element, or null.
-    unsafe { launch(stream, "scale", &data, &[affine, &factor.map_or([0; 2], scalar)]) }
-}
-
-pub(in crate::kernels) unsafe fn add(
-    stream: &Stream,
-    data: InOut<'_>,
-    addend: TensorView<'_>,
-    run: usize,
-) -> Result<()> {
-    // SAFETY: the addend is read modulo its size, which is not 0.
-    unsafe { launch(stream, "add", &data, &[&addend.address(), &addend.numel(), &run]) }
+    unsafe { launch(stream, "scale", &data, &[affine, &factor.map_or([0; 2], untyped)]) }
 }
 
 pub(in crate::kernels) unsafe fn relu(stream: &Stream, data: InOut<'_>) -> Result<()> {
@@ -72,14 +57,5 @@ pub(in crate::kernels) unsafe fn sgd(
     rate: TensorView<'_>,
 ) -> Result<()> {
     // SAFETY: the rate is one element, and the other views are alike.
-    unsafe { launch(stream, "sgd", &parameter, &[&gradient.address(), &scalar(&rate)]) }
-}
-
-pub(in crate::kernels) unsafe fn share(
-    stream: &Stream,
-    total: TensorView<'_>,
-    output: TensorViewMut<'_>,
-) -> Result<()> {
-    // SAFETY: the kernel reads only the first element of its input.
-    unsafe { launch(stream, "share", &InOut::Separate(total, output), &[]) }
+    unsafe { launch(stream, "sgd", &parameter, &[&gradient.address(), &untyped(&rate)]) }
 }

@@ -3,11 +3,14 @@
 pub(super) mod sample;
 
 pub(super) mod blocks;
+pub(super) mod broadcast;
 pub(super) mod centres;
 pub(super) mod copies;
 mod each;
 pub(super) mod elementwise;
+pub(super) mod functions;
 pub(super) mod loss;
+pub(super) mod optimizers;
 pub(super) mod random;
 pub(super) mod rows;
 pub(super) mod sums;

@@ -4,7 +4,7 @@
 constexpr int64 NO_ROW = -1;
 
 struct Table {
-    int64 rows, width, start, limit;
+    int64 rows, width, start, limit, wrap;
 };
 
 struct Indices {
@@ -14,10 +14,11 @@ struct Indices {
     Fault fault;
 
     __device__ int64 row(int64 position, const Table &table) const {
-        int64 index = element_size == 4 ? static_cast<const int32 *>(values)[position]
+        int64 given = element_size == 4 ? static_cast<const int32 *>(values)[position]
                                         : static_cast<const int64 *>(values)[position];
+        int64 index = given < 0 ? given + table.wrap : given;
         if (index < 0 || (table.limit >= 0 && index >= table.limit)) {
-            fault.report(index, position, table.limit);
+            fault.report(given, position, table.limit);
             return NO_ROW;
         }
         int64 local = index - table.start;

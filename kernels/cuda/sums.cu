@@ -1,5 +1,5 @@
-// Means and L2 norms. No atomics, so every run adds in the same order.
-#include "numbers.cuh"
+// Sums and L2 norms. No atomics, so every run adds in the same order.
+#include "walk.cuh"
 
 // The sum over a team of 1 or WARP neighbouring threads, in all of them.
 __device__ inline double team_sum(double value, int team) {
@@ -7,17 +7,34 @@ __device__ inline double team_sum(double value, int team) {
     return value;
 }
 
-// The sum of the elements that this block visits.
-template <typename T> __device__ double block_sum(const T *values, int64 count) {
-    __shared__ double warps[THREADS / WARP];
-    double sum = 0;
-    GRID_LOOP(i, count) sum += to_double(values[i]);
-    sum = team_sum(sum, WARP);
-    if (threadIdx.x % WARP == 0) warps[threadIdx.x / WARP] = sum;
-    __syncthreads();
-    sum = 0;
-    for (double part : warps) sum += part;
-    return sum;
+enum Total : uint32 { SUM, MEAN, SQUARES, ROOT_OF_SQUARES };
+
+// A sum's terms are dealt out to `parts` teams. `kept` goes over the results, with the places of their first terms
+// and their own, and `summed` goes over the terms of one.
+template <typename T>
+__device__ void partial_sums(const Walk &kept, const Walk &summed, Total total, int64 parts, int team, const T *input, double *sums) {
+    GRID_LOOP(thread, kept.count * parts * team) {
+        int64 part = thread / team / kept.count;
+        Places result = kept.places(thread / team % kept.count);
+        double sum = 0;
+        for (int64 term = part * team + thread % team; term < summed.count; term += parts * team) {
+            double value = to_double(input[result.first + summed.places(term).first]);
+            sum += total >= SQUARES ? product(value, value) : value;
+        }
+        sum = team_sum(sum, team);
+        if (thread % team == 0) sums[result.second * parts + part] = sum;
+    }
+}
+
+template <typename T>
+__device__ void finish_sums(Total total, int64 terms, int64 parts, int team, const double *sums, T *output, int64 count) {
+    GRID_LOOP(thread, count * team) {
+        double sum = 0;
+        for (int64 part = thread % team; part < parts; part += team) sum += sums[thread / team * parts + part];
+        sum = team_sum(sum, team);
+        sum = total == MEAN ? sum / double(terms) : total == ROOT_OF_SQUARES ? sqrt(sum) : sum;
+        if (thread % team == 0) output[thread / team] = rounded<T>(sum);
+    }
 }
 
 struct Lines {
@@ -44,13 +61,13 @@ struct Share {
 };
 
 #define KERNELS(T) \
-    extern "C" __global__ void partial_sums_##T(const T *input, int64 count, double *sums) { \
-        double sum = block_sum(input, count); \
-        if (threadIdx.x == 0) sums[blockIdx.x] = sum; \
+    extern "C" __global__ void partial_sums_##T( \
+        Walk kept, Walk summed, Total total, int64 parts, int team, const T *input, double *sums) { \
+        partial_sums(kept, summed, total, parts, team, input, sums); \
     } \
-    extern "C" __global__ void mean_##T(const double *sums, int64 sum_count, int64 count, T *output) { \
-        double sum = block_sum(sums, sum_count); \
-        if (threadIdx.x == 0) *output = rounded<T>(sum / double(count)); \
+    extern "C" __global__ void finish_sums_##T( \
+        Total total, int64 terms, int64 parts, int team, const double *sums, T *output, int64 count) { \
+        finish_sums(total, terms, parts, team, sums, output, count); \
     } \
     extern "C" __global__ void norm_##T(Lines lines, int team, const T *input, double epsilon, T *output, T *norms) { \
         GRID_LOOP(thread, lines.count * team) { \

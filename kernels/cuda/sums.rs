@@ -1,37 +1,43 @@
 //! Launches `sums.cu`. Each function needs the checks of its namesake in `kernels::sums`.
 
-use super::each::{THREADS, launch_each};
+use super::each::{WARP, launch_each};
 use super::sources::SUMS;
 use crate::device::Stream;
 use crate::device::cuda::Argument;
 use crate::error::Result;
-use crate::kernels::arguments::sums::{Lines, MEAN_SCRATCH};
+use crate::kernels::arguments::sums::{Lines, PARTIAL_SUMS, Total};
+use crate::kernels::arguments::walk::Walk;
 use crate::tensor::{TensorView, TensorViewMut};
 
-pub(in crate::kernels) unsafe fn mean(
+/// A thread adds at least this many terms, if a sum has them.
+const TERMS_PER_THREAD: usize = 16;
+
+pub(in crate::kernels) unsafe fn sum(
     stream: &Stream,
+    total: Total,
+    walk: &Walk,
     input: TensorView<'_>,
     output: TensorViewMut<'_>,
     scratch: TensorViewMut<'_>,
 ) -> Result<()> {
-    let (dtype, count, sums) = (input.dtype().name(), input.numel(), scratch.view().address());
-    let blocks = count.div_ceil(THREADS).min(MEAN_SCRATCH / size_of::<f64>());
-    // SAFETY: the scratch holds a sum for each block of the first launch; the second is one block.
+    let (dtype, results, total) = (input.dtype().name(), output.view().numel(), total as u32);
+    let [kept, summed] = match walk.count {
+        // An empty input has no strides to tell its axes by.
+        0 => [(results, [0, 1]), (0, [0, 0])].map(|axis| Walk::of([axis].into_iter())),
+        _ => [true, false].map(|is_kept| Walk::of(walk.axes().filter(|(_, [_, to])| (*to != 0) == is_kept))),
+    };
+    // Neighbouring threads read neighbouring elements: the terms of one sum, or those of neighbouring sums.
+    let team = if walk.strides[1][0] == 0 { WARP } else { 1 };
+    let parts = (summed.count / (team * TERMS_PER_THREAD)).min(PARTIAL_SUMS / results).max(1);
+    let finishers = if parts < WARP { 1 } else { WARP };
+    let [input, sums, output] = [&input, scratch.view(), output.view()].map(TensorView::address);
+    let first: [&dyn Argument; _] = [&kept, &summed, &total, &parts, &(team as u32), &input, &sums];
+    let second: [&dyn Argument; _] =
+        [&total, &summed.count, &parts, &(finishers as u32), &sums, &output, &results];
+    // SAFETY: the two walks make up the one that was checked, and the scratch holds every partial sum.
     unsafe {
-        launch_each(
-            stream,
-            &SUMS,
-            &["partial_sums", dtype],
-            blocks * THREADS,
-            &[&input.address(), &count, &sums],
-        )?;
-        launch_each(
-            stream,
-            &SUMS,
-            &["mean", dtype],
-            THREADS,
-            &[&sums, &blocks, &count, &output.view().address()],
-        )
+        launch_each(stream, &SUMS, &["partial_sums", dtype], kept.count * parts * team, &first)?;
+        launch_each(stream, &SUMS, &["finish_sums", dtype], results * finishers, &second)
     }
 }
 

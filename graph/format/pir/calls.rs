@@ -6,6 +6,9 @@ use super::{Translator, Value, naming};
 use crate::ops::{Attr, OpDesc};
 use crate::tensor::{Convert, Shape, TensorSpec, with_element};
 
+/// What a dtype attribute holds where the input decides.
+const UNSET_DTYPE: &str = "Undefined";
+
 impl Translator {
     /// The call to a registry's operator that does the same, if there is one.
     pub(super) fn in_our_terms(
@@ -30,13 +33,23 @@ impl Translator {
                 (Some(_), None) => return None,
             }
         }
-        match signature.name {
-            "fill_constant" => {
-                let spec = self.spec(results.first()).filter(|spec| spec.shape.is_known())?;
+        for &(theirs, ours) in signatures::renamed_attributes(signature.name) {
+            let value = desc.attrs.remove(theirs).filter(|value| *value != Attr::from(UNSET_DTYPE));
+            desc.attrs.extend(value.map(|value| (ours.to_owned(), value)));
+        }
+        let result = self.spec(results.first());
+        let known_result = result.filter(|spec| spec.shape.is_known());
+        if signature.name == "fill_any_like" && known_result.is_some() {
+            (desc.name, inputs) = ("fill_constant".to_owned(), Vec::new());
+        }
+        match desc.name.as_str() {
+            "fill_any_like" => desc = desc.attr("dtype", result?.dtype.name()),
+            "fill_constant" | "assign_value" => {
+                let spec = known_result?;
                 let dims: Vec<_> = spec.shape.dims().iter().map(|&dim| dim as i64).collect();
                 desc = desc.attr("shape", dims).attr("dtype", spec.dtype.name());
             }
-            "reduce_mean" | "reduce_mean_grad" => {
+            "reduce_mean" | "reduce_mean_grad" | "reduce_sum" | "reduce_sum_grad" => {
                 let axes = if let Some(Attr::List(axes)) = desc.attrs.get("dim") { axes.len() } else { 1 };
                 let rank = self.spec(operands.first())?.shape.dims().len();
                 desc = desc.attr("reduce_all", axes == 0 || axes >= rank);

@@ -22,14 +22,63 @@ const UNCHANGED: &[(&[&str], &[&str], &[&str])] = &[
     (&["c_softmax_with_cross_entropy_grad"], &["Softmax", "Label", "Loss@GRAD"], &["Logits@GRAD"]),
     (&["c_embedding"], &["W", "Ids"], &["Out"]),
     (&["c_embedding_grad"], &["W", "Ids", "Out@GRAD"], &["W@GRAD"]),
-    (&["assign", "relu"], &["X"], &["Out"]),
-    (&["relu_grad"], &["Out", "Out@GRAD"], &["X@GRAD"]),
+    (&["assign", "cast", "nop", "softmax", "p_norm", "squared_l2_norm"], &["X"], &["Out"]),
+    (&["relu", "leaky_relu", "gelu", "silu", "sigmoid", "tanh"], &["X"], &["Out"]),
+    (&["abs", "exp", "log", "pow", "reciprocal", "rsqrt", "sqrt", "square"], &["X"], &["Out"]),
+    (&["relu_grad", "sigmoid_grad", "tanh_grad", "softmax_grad"], &["Out", "Out@GRAD"], &["X@GRAD"]),
+    (&["exp_grad", "reciprocal_grad", "rsqrt_grad", "sqrt_grad"], &["Out", "Out@GRAD"], &["X@GRAD"]),
+    (&["leaky_relu_grad", "gelu_grad"], &["X", "Out@GRAD"], &["X@GRAD"]),
+    (&["abs_grad", "log_grad", "pow_grad", "square_grad"], &["X", "Out@GRAD"], &["X@GRAD"]),
+    (&["silu_grad", "p_norm_grad"], &["X", "Out", "Out@GRAD"], &["X@GRAD"]),
+    (&["clip"], &["X", "=min", "=max"], &["Out"]),
+    (&["clip_grad"], &["X", "Out@GRAD", "=min", "=max"], &["X@GRAD"]),
+    (&["dropout"], &["X", "Seed", "=dropout_prob"], &["Out", "Mask"]),
+    (&["dropout_grad"], &["Mask", "Out@GRAD", "=dropout_prob"], &["X@GRAD"]),
+    (&["equal", "not_equal", "less_than", "less_equal", "greater_than", "greater_equal"], PAIR, &["Out"]),
+    (&["elementwise_pow"], PAIR, &["Out"]),
+    (&["elementwise_pow_grad"], PAIR_AND_GRADIENT, PAIR_GRADIENTS),
+    (&["slice"], &["Input", "=starts", "=ends"], &["Out"]),
+    (&["slice_grad"], &["Input", "Out@GRAD", "=starts", "=ends"], &["Input@GRAD"]),
+    (&["concat"], &["X", "=axis"], &["Out"]),
+    (&["concat_grad"], &["X", "Out@GRAD", "=axis"], &["X@GRAD"]),
+    (&["stack"], &["X"], &["Y"]),
+    (&["stack_grad"], &[UNREAD, "Y@GRAD"], &["X@GRAD"]),
+    (&["split"], &["X", "=sections", "=axis"], &["Out"]),
+    (&["depend"], &["X", "Dep"], &["Out"]),
+    (&["coalesce_tensor"], &["Input"], &["Output", "FusedOutput"]),
+    (&["assign_value"], &[UNREAD], &["Out"]),
+    (&["randint"], &["=shape"], &["Out"]),
     (&["scale"], &["X", "=scale"], &["Out"]),
     (&["gather"], &["X", "Index", "=axis"], &["Out"]),
     (&["gather_grad"], &["X", "Index", "Out@GRAD", "=axis"], &["X@GRAD"]),
     (&["norm"], &["X"], &["Out", "Norm"]),
     (&["norm_grad"], &["X", "Norm", "Out@GRAD"], &["X@GRAD"]),
     (&["sgd"], &["Param", "LearningRate", "Grad", "MasterParam"], &["ParamOut", "MasterParamOut"]),
+    (
+        &["momentum"],
+        &["Param", "Grad", "Velocity", "LearningRate", "MasterParam"],
+        &["ParamOut", "VelocityOut", "MasterParamOut"],
+    ),
+    (&["adam", "adamw"], ADAM_OPERANDS, ADAM_RESULTS),
+];
+
+const PAIR: &[&str] = &["X", "Y"];
+const PAIR_AND_GRADIENT: &[&str] = &["X", "Y", "Out@GRAD"];
+const PAIR_GRADIENTS: &[&str] = &["X@GRAD", "Y@GRAD"];
+
+#[rustfmt::skip]
+const ADAM_OPERANDS: &[&str] = &[
+    "Param", "Grad", "LearningRate", "Moment1", "Moment2", "Moment2Max", "Beta1Pow", "Beta2Pow", "MasterParam",
+    "SkipUpdate", "=beta1", "=beta2", "=epsilon",
+];
+const ADAM_RESULTS: &[&str] = &[
+    "ParamOut",
+    "Moment1Out",
+    "Moment2Out",
+    "Moment2MaxOut",
+    "Beta1PowOut",
+    "Beta2PowOut",
+    "MasterParamOut",
 ];
 
 /// The others: PIR's name, ours, operands, results.
@@ -38,14 +87,52 @@ const RENAMED: &[(&str, &str, &[&str], &[&str])] = &[
     ("sync_comm_stream", "c_sync_comm_stream", &["X"], &["Out"]),
     ("global_scatter_grad", "global_gather", &["local_count", "global_count", "X"], &["Out"]),
     ("global_gather_grad", "global_scatter", &["local_count", "global_count", "X"], &["Out"]),
-    ("full", "fill_constant", &[], &["Out"]),
-    ("full_like", "fill_constant", &[UNREAD, "=value"], &["Out"]),
+    ("full", "fill_constant", &[UNREAD], &["Out"]),
+    ("full_int_array", "assign_value", &[], &["Out"]),
+    ("full_like", "fill_any_like", &["X", "=value"], &["Out"]),
     ("uniform", "uniform_random", &["=shape", "=min", "=max"], &["Out"]),
     ("gaussian", "gaussian_random", &["=shape"], &["Out"]),
     ("assign_out", "assign", &["X", UNREAD], &["Out"]),
-    ("add", "elementwise_add", &["X", "Y"], &["Out"]),
-    ("matmul", "matmul_v2", &["X", "Y"], &["Out"]),
-    ("matmul_grad", "matmul_v2_grad", &["X", "Y", "Out@GRAD"], &["X@GRAD", "Y@GRAD"]),
+    ("share_data", "assign", &["X"], &["Out"]),
+    ("add", "elementwise_add", PAIR, &["Out"]),
+    ("add_grad", "elementwise_add_grad", PAIR_AND_GRADIENT, PAIR_GRADIENTS),
+    ("subtract", "elementwise_sub", PAIR, &["Out"]),
+    ("subtract_grad", "elementwise_sub_grad", PAIR_AND_GRADIENT, PAIR_GRADIENTS),
+    ("multiply", "elementwise_mul", PAIR, &["Out"]),
+    ("multiply_grad", "elementwise_mul_grad", PAIR_AND_GRADIENT, PAIR_GRADIENTS),
+    ("divide", "elementwise_div", PAIR, &["Out"]),
+    ("divide_grad", "elementwise_div_grad", &["X", "Y", UNREAD, "Out@GRAD"], PAIR_GRADIENTS),
+    ("maximum", "elementwise_max", PAIR, &["Out"]),
+    ("maximum_grad", "elementwise_max_grad", PAIR_AND_GRADIENT, PAIR_GRADIENTS),
+    ("minimum", "elementwise_min", PAIR, &["Out"]),
+    ("minimum_grad", "elementwise_min_grad", PAIR_AND_GRADIENT, PAIR_GRADIENTS),
+    ("matmul", "matmul_v2", PAIR, &["Out"]),
+    ("matmul_grad", "matmul_v2_grad", PAIR_AND_GRADIENT, PAIR_GRADIENTS),
+    ("add_n", "sum", &["X"], &["Out"]),
+    ("sum", "reduce_sum", &["X", "=dim"], &["Out"]),
+    ("sum_grad", "reduce_sum_grad", &["X", "Out@GRAD", "=dim"], &["X@GRAD"]),
+    ("mean_all", "mean", &["X"], &["Out"]),
+    ("mean_all_grad", "mean_grad", &["X", "Out@GRAD"], &["X@GRAD"]),
+    ("cross_entropy_with_softmax", "softmax_with_cross_entropy", &["Logits", "Label"], &["Softmax", "Loss"]),
+    (
+        "cross_entropy_with_softmax_grad",
+        "softmax_with_cross_entropy_grad",
+        &["Label", "Softmax", "Loss@GRAD"],
+        &["Logits@GRAD"],
+    ),
+    ("reshape", "reshape2", &["X", "=shape"], &["Out", "XShape"]),
+    ("reshape_grad", "reshape2_grad", &["X", "Out@GRAD"], &["X@GRAD"]),
+    ("squeeze", "squeeze2", &["X", "=axes"], &["Out", "XShape"]),
+    ("squeeze_grad", "squeeze2_grad", &["X", "Out@GRAD", UNREAD], &["X@GRAD"]),
+    ("unsqueeze", "unsqueeze2", &["X", "=axes"], &["Out", "XShape"]),
+    ("unsqueeze_grad", "unsqueeze2_grad", &["X", "Out@GRAD", UNREAD], &["X@GRAD"]),
+    ("flatten", "flatten_contiguous_range", &["X"], &["Out", "XShape"]),
+    ("flatten_grad", "flatten_contiguous_range_grad", &["X", "Out@GRAD"], &["X@GRAD"]),
+    ("transpose", "transpose2", &["X"], &["Out"]),
+    ("transpose_grad", "transpose2_grad", &["Out@GRAD"], &["X@GRAD"]),
+    ("split_with_num", "split", &["X", "=axis"], &["Out"]),
+    ("split_grad", "concat", &["X", "=axis"], &["Out"]),
+    ("split_with_num_grad", "concat", &["X", "=axis"], &["Out"]),
     ("mean", "reduce_mean", &["X", "=dim"], &["Out"]),
     ("mean_grad", "reduce_mean_grad", &["X", "Out@GRAD", "=dim"], &["X@GRAD"]),
 ];
@@ -65,22 +152,41 @@ pub(super) fn find(pir_name: &str) -> Option<Signature> {
 
 /// The operand that one of an operator's results is another id for.
 pub(super) fn overwritten_operand(pir_name: &str, result: usize) -> Option<usize> {
-    match pir_name {
-        _ if result > 0 => None,
-        "assign_out_" => Some(1),
-        "margin_cross_entropy_grad_" => Some(2),
-        "relu_grad_" => Some(1),
-        "sync_calc_stream" | "sync_comm_stream" => Some(0),
-        _ => pir_name.ends_with('_').then_some(0),
-    }
+    let operands: &[usize] = match pir_name {
+        "assign_out_" | "relu_grad_" => &[1],
+        "margin_cross_entropy_grad_" => &[2],
+        "sgd_" => &[0, 3],
+        "momentum_" => &[0, 2, 4],
+        "adam_" | "adamw_" => &[0, 3, 4, 5, 6, 7, 8],
+        "sync_calc_stream" | "sync_comm_stream" | "depend" | "nop" => &[0],
+        // Paddle lets these reuse an operand's memory only because nothing reads that later.
+        _ if pir_name.ends_with("_grad_") => &[],
+        _ if pir_name.ends_with('_') => &[0],
+        _ => &[],
+    };
+    operands.get(result).copied()
 }
 
-/// The registry's name for an attribute.
+/// The registry's name for an attribute, where that does not depend on the operator.
 pub(super) fn attribute_name(pir_name: &str) -> &str {
     match pir_name {
         "transpose_x" => "trans_x",
         "transpose_y" => "trans_y",
-        "keepdim" => "keep_dim",
         _ => pir_name,
+    }
+}
+
+/// PIR's names and ours for the attributes of one of the registry's operators, or of its gradient.
+pub(super) fn renamed_attributes(name: &str) -> &'static [(&'static str, &'static str)] {
+    match name.strip_suffix("_grad").unwrap_or(name) {
+        "reduce_mean" => &[("keepdim", "keep_dim")],
+        "reduce_sum" => &[("keepdim", "keep_dim"), ("dtype", "out_dtype")],
+        "cast" => &[("dtype", "out_dtype")],
+        "assign_value" => &[("value", "values")],
+        "leaky_relu" => &[("negative_slope", "alpha")],
+        "pow" => &[("y", "factor")],
+        "dropout" => &[("mode", "dropout_implementation")],
+        "transpose2" => &[("perm", "axis")],
+        _ => &[],
     }
 }
