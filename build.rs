@@ -24,7 +24,7 @@ fn files(extension: &str) -> std::io::Result<Vec<(String, String)>> {
 
 #[cfg(feature = "gloo")]
 fn build_gloo_bridge() -> Result<(), String> {
-    const BRIDGE: &str = "comm/engine/gloo/bridge.cc";
+    const BRIDGE: &str = "engine/gloo/bridge.cc";
     println!("cargo::rerun-if-changed={BRIDGE}");
     let built = cc::Build::new().cpp(true).std("c++17").file(BRIDGE).try_compile("gloo_bridge");
     println!("cargo::rustc-link-lib=gloo");

@@ -6,15 +6,15 @@ use std::net::{IpAddr, TcpStream};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use crate::comm::control::Monitor;
-pub use crate::comm::control::interrupt::interrupt_waits_when;
-pub use crate::comm::engine::nccl::shared_gpu_environment;
-pub use crate::comm::hub::{ExtraIssuer, Hub, Link, LinkOptions, Ticket};
-use crate::comm::store::{COUNT_VARIABLES, JOB_VARIABLE, Seat, rendezvous};
+use crate::bootstrap::{COUNT_VARIABLES, JOB_VARIABLE, RankConfig, rendezvous};
 use crate::device::cuda::CudaDevice;
+pub use crate::engine::nccl::shared_gpu_environment;
 use crate::error::list;
 pub use crate::kernels::cpu::reduce::reduce_slices;
+use crate::monitor::Monitor;
+pub use crate::monitor::interrupt::interrupt_waits_when;
 use crate::operator::OpDef;
+pub use crate::runtime::hub::{ExtraIssuer, Hub, Link, LinkOptions, Ticket};
 use crate::{Error, Op, Program, Registry, Result, Runtime, RuntimeOptions, Stream};
 
 /// Reads a program as [`Program::load`] would from a file with this extension and these contents.
@@ -61,7 +61,7 @@ impl Aborter {
 /// Fails if a rank has died or failed, or all others have left. `what` completes "rank 0 waits ...".
 pub fn check_peers(runtime: &Runtime, what: &str) -> Result<()> {
     let monitor = &runtime.monitor;
-    monitor.find_lost_rank(&|| what.to_owned(), &|| monitor.board.others(), false)
+    monitor.find_lost_rank(&|| what.to_owned(), &|| monitor.table.others(), false)
 }
 
 /// Makes the calc stream's later work wait for what is queued on `stream`. The host does not wait.
@@ -95,7 +95,7 @@ pub fn handed_on(startup: &Program, main: &Program, fetch: &[String]) -> Vec<Str
 
 /// A job name that no other job has.
 pub fn new_job() -> Result<String> {
-    Seat::new_job()
+    RankConfig::new_job()
 }
 
 /// Equal for processes that count as being on one host, given their `RINGOPS_HOST`.
@@ -104,7 +104,7 @@ pub fn machine(label: &str) -> Result<u128> {
 }
 
 /// The rank that a process would be if these were its environment variables.
-pub struct Launched(Seat);
+pub struct Launched(RankConfig);
 
 /// What a rank knows after the rendezvous.
 #[derive(Debug)]
@@ -124,7 +124,7 @@ impl Launched {
     pub fn new(variables: &[(&str, String)]) -> Result<Self> {
         let find =
             |name: &str| variables.iter().rfind(|(known, _)| *known == name).map(|(_, text)| text.clone());
-        Seat::read(&find).map(Self)
+        RankConfig::read(&find).map(Self)
     }
 
     /// What `ringops doctor` would say.

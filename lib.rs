@@ -30,25 +30,28 @@
 // Some of the crate's own items serve only the command.
 #![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
 
+mod bootstrap;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
 mod comm;
 mod debug;
 mod device;
+mod engine;
 mod error;
 mod flags;
 mod graph;
 #[doc(hidden)]
 pub mod internal;
 mod kernels;
+mod monitor;
 mod ops;
+mod runtime;
+mod shmem;
 mod tensor;
 
-pub use comm::{
-    CommContext, CommContextManager, Exchange, LegacyTable, ParallelContext, ParallelStrategy, PrefixStore,
-    ProcessGroup, Ring, Runtime, RuntimeOptions, Store, Task,
-};
+pub use bootstrap::{PrefixStore, Store};
+pub use comm::{Exchange, Ring, Task};
 pub use device::{Allocator, AllocatorKind, DeviceContext, Place, Stream};
 pub use error::{Error, ErrorKind, Result};
 pub use flags::{Flag, Flags};
@@ -57,21 +60,25 @@ pub use graph::{Executor, Plan, PlanOptions, Program, Verifier, VerifierReport};
 pub use half::{bf16, f16};
 pub use kernels::Reduction;
 pub use ops::{Attr, Invocation, Op, OpDesc, Output, OutputShapes, Registry};
+pub use runtime::{
+    CommContext, CommContextManager, LegacyTable, ParallelContext, ParallelStrategy, ProcessGroup, Runtime,
+    RuntimeOptions,
+};
 pub use tensor::file::{load_tensors, save_tensors};
 pub use tensor::{DType, Element, InOut, Shape, Tensor, TensorSpec, TensorView, TensorViewMut};
 
 /// What it takes to write an operator: an [`Operator`](operator::Operator), and an
 /// [`OpDef`](operator::OpDef) for [`Registry::register`].
 pub mod operator {
-    pub use crate::comm::CallKind;
+    pub use crate::monitor::CallKind;
     pub use crate::ops::{Args, Attrs, Inference, OpContext, OpDef, Operator, RingUse, Traffic};
 }
 
 /// What it takes to add hardware: a [`Device`](vendor::Device) for [`RuntimeOptions::register_device`],
 /// and a [`Backend`](vendor::Backend) for [`RuntimeOptions::register_engine`].
 pub mod vendor {
-    pub use crate::comm::{Backend, Buffers, Call, Engine, Transfer};
     pub use crate::device::{CopyDirection, Device, DeviceEvent, DeviceStream};
+    pub use crate::engine::{Backend, Buffers, Call, Engine, Transfer};
 }
 
 #[cfg(doctest)]

@@ -2,9 +2,9 @@
 
 use std::net::Ipv4Addr;
 
-use crate::comm::engine::{gloo_network, nccl};
-use crate::comm::store::Seat;
+use crate::bootstrap::RankConfig;
 use crate::device::cuda::{cublas, gpu_count, gpu_name, nvrtc};
+use crate::engine::{gloo_network, nccl};
 use crate::error::list;
 use crate::kernels::cpu::Level;
 use crate::{Flag, Flags, Result};
@@ -13,7 +13,7 @@ use crate::{Flag, Flags, Result};
 pub(super) fn examine() -> String {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let gpus = gpu_count().and_then(|count| (0..count).map(gpu_name).collect::<Result<Vec<_>>>()).map(list);
-    let job = Seat::from_env().map(|seat| match seat.size {
+    let job = RankConfig::from_env().map(|seat| match seat.size {
         1 => "none in the environment, so this process is a job of one".to_owned(),
         _ => seat.to_string(),
     });

@@ -9,10 +9,10 @@ use clap::{Args, ValueEnum};
 use super::Usage;
 use super::launcher::{Launch, Share};
 use super::report::{Reporter, is_launched};
-use crate::comm::control::{MAX_HOST_RANKS, MAX_RANKS};
-use crate::comm::options::BUILT_IN_ENGINES;
-use crate::comm::store::Endpoint;
+use crate::bootstrap::Endpoint;
 use crate::device::cuda::gpu_count;
+use crate::monitor::{MAX_HOST_RANKS, MAX_RANKS};
+use crate::runtime::options::BUILT_IN_ENGINES;
 use crate::{Flags, Result, Runtime, RuntimeOptions};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]

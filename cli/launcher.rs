@@ -15,8 +15,8 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use super::report::{Message, Screen};
 use super::signals::{DeferredSignals, LOOK_EVERY, die_of};
-use crate::comm::engine::nccl::shared_gpu_environment;
-use crate::comm::store::{COUNT_VARIABLES, Endpoint, LAUNCHER_VARIABLE, MASTER_VARIABLE};
+use crate::bootstrap::{COUNT_VARIABLES, Endpoint, LAUNCHER_VARIABLE, MASTER_VARIABLE};
+use crate::engine::nccl::shared_gpu_environment;
 use crate::error::error;
 use crate::{Error, ErrorKind, internal};
 

@@ -10,7 +10,7 @@ use rustix::process::{Signal, getppid, set_parent_process_death_signal};
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
-use crate::comm::store::LAUNCHER_VARIABLE;
+use crate::bootstrap::LAUNCHER_VARIABLE;
 use crate::error::printable_lines;
 
 /// A launched rank writes these to its standard output, as a line of JSON each.

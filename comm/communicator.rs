@@ -4,21 +4,21 @@
 
 use std::sync::{Arc, Mutex, Weak};
 
-use super::Roster;
-use super::control::{
-    Abortable, CallKind, LANE_DEPTH, Label, Lane, Monitor, RankSet, RingControl, RingShape, Signature,
-    Subject,
-};
-use super::engine::rank_order::RankOrder;
-use super::engine::{Backend, Call, Engine, Interrupter, Transfer};
 use crate::device::{Stream, lock};
+use crate::engine::rank_order::RankOrder;
+use crate::engine::{Backend, Call, Engine, Interrupter, Transfer};
 use crate::error::{Result, count_of_ranks, ensure, error};
+use crate::monitor::{
+    Abortable, CallKind, LANE_DEPTH, Label, Lane, Monitor, RankSet, RingControl, RingShape, Signature,
+    WaitKind,
+};
+use crate::runtime::RingSpec;
 
 pub(crate) struct Communicator {
     pub(crate) control: Arc<RingControl>,
     pub(crate) monitor: Arc<Monitor>,
     /// The calc stream of the ring's place.
-    pub(super) calc: Stream,
+    pub(crate) calc: Stream,
     spans_hosts: bool,
     shared: Arc<Shared>,
 }
@@ -69,52 +69,52 @@ pub(super) struct Origin<'a> {
 impl Communicator {
     /// A ring's id: where its control lies, its size, whether it must reduce in rank order, and the
     /// engine's own id.
-    pub(super) fn unique_id(
+    pub(crate) fn unique_id(
         monitor: &Monitor,
         backend: &dyn Backend,
         size: usize,
         in_rank_order: bool,
     ) -> Result<Vec<u8>> {
         check_position(monitor, 0, size)?;
-        let control = monitor.board.file.reserve(RingShape::bytes(size))?;
+        let control = monitor.table.file.reserve(RingShape::bytes(size))?;
         let header = [control, size as u64, in_rank_order.into()];
         Ok([bytemuck::bytes_of(&header), &backend.unique_id(size)?].concat())
     }
 
     /// Returns once every member has joined.
-    pub(super) fn connect(
+    pub(crate) fn connect(
         monitor: &Arc<Monitor>,
         backend: &dyn Backend,
         calc: Stream,
         id: &[u8],
-        roster: &Roster<'_>,
+        spec: &RingSpec<'_>,
     ) -> Result<Self> {
-        let &Roster { position, size, .. } = roster;
+        let &RingSpec { position, size, .. } = spec;
         check_position(monitor, position, size)?;
         let (header, engine_id) = id
             .split_first_chunk::<24>()
             .ok_or_else(|| error!(Invalid, "{} bytes are no ring's id", id.len()))?;
         let [offset, made_for, in_rank_order]: [u64; 3] = bytemuck::cast(*header);
         if made_for != size as u64 {
-            let (name, rank) = (&roster.name, monitor.board.rank);
+            let (name, rank) = (&spec.name, monitor.table.rank);
             return Err(error!(
                 Mismatch,
                 "ranks disagree on the size of {name}: its first member has {made_for}, but rank {rank} has {size}"
             ));
         }
         let shape = RingShape { offset, size, queued: calc.device().is_some() };
-        let control = Arc::new(RingControl::join(&monitor.board, shape, roster.name.clone(), position)?);
+        let control = Arc::new(RingControl::join(&monitor.table, shape, spec.name.clone(), position)?);
         monitor.watch(&control);
         let joined = || (0..size).filter_map(|position| control.rank_at(position));
-        let lacks = || {
+        let waiting_for = || {
             let present: RankSet = joined().collect();
-            roster.candidates(monitor).iter().filter(|&rank| !present.contains(rank)).collect()
+            spec.candidates(monitor).iter().filter(|&rank| !present.contains(rank)).collect()
         };
-        let what = || format!("to join {}", roster.name);
-        let all_needed = roster.is_known(monitor);
+        let what = || format!("to join {}", spec.name);
+        let all_needed = spec.is_known(monitor);
         monitor.wait_at(
-            monitor.board.bell(),
-            Subject::Ranks { what: &what, lacks: &lacks, all_needed },
+            monitor.table.wakeup(),
+            WaitKind::Ranks { what: &what, waiting_for: &waiting_for, all_needed },
             || joined().count() == size || control.check().is_err(),
         )?;
         // Once all have joined, a failure concerns a quicker member's call, and so ours too.
@@ -122,17 +122,17 @@ impl Communicator {
             control.check()?;
         }
 
-        let call = Call { stream: &calc, monitor, subject: Subject::Connecting(&control), digest: None };
+        let call = Call { stream: &calc, monitor, kind: WaitKind::Connecting(&control), digest: None };
         let mut engine = backend.connect(&call, engine_id, position, size);
         if in_rank_order != 0 {
             engine = engine.and_then(|engine| RankOrder::impose(engine, &call, position, size));
         }
-        let engine = engine.map_err(|cause| monitor.blame(&control, cause))?;
+        let engine = engine.map_err(|cause| monitor.fail_with_root_cause(&control, cause))?;
         let interrupter = engine.interrupter();
         let state = Mutex::new(State { engine: Some(engine), calls: 0, last_stream: None });
         let shared = Arc::new(Shared { state, interrupter });
         let _ = control.engine.set(Arc::downgrade(&shared) as Weak<dyn Abortable>);
-        let spans_hosts = joined().any(|rank| !monitor.board.is_local(rank));
+        let spans_hosts = joined().any(|rank| !monitor.table.is_local(rank));
         Ok(Self { control, monitor: Arc::clone(monitor), calc, spans_hosts, shared })
     }
 
@@ -142,7 +142,7 @@ impl Communicator {
     }
 
     /// On a device, blocks until the stream of the last call is idle.
-    pub(super) fn settle(&self) -> Result<()> {
+    pub(crate) fn settle(&self) -> Result<()> {
         let last_stream = lock(&self.shared.state).last_stream.clone();
         last_stream.map_or(Ok(()), |stream| self.monitor.synchronize(&stream))
     }
@@ -172,7 +172,7 @@ impl Communicator {
             && !matches!(posted, Posted::Collective(Signature { kind: CallKind::Scatter, .. }));
         if self.spans_hosts && (on_device || !compared) {
             // The peers will wait for this signature, so it travels beside the data.
-            monitor.board.nudge();
+            monitor.table.flush_relay();
         }
         if on_device {
             // A ring's calls run in the order issued, whichever stream they name.
@@ -181,12 +181,17 @@ impl Communicator {
             {
                 monitor.follow(stream, &last, &stream.event()?)?;
             }
-            let call = Call { stream, monitor, subject: Subject::Launch(control), digest };
-            let launch = || run(&mut **engine, &call).map_err(|cause| monitor.blame(control, cause));
-            return if control.size == 1 { launch() } else { monitor.fly(stream, control, *calls, launch) };
+            let call = Call { stream, monitor, kind: WaitKind::Launch(control), digest };
+            let launch =
+                || run(&mut **engine, &call).map_err(|cause| monitor.fail_with_root_cause(control, cause));
+            return if control.size == 1 {
+                launch()
+            } else {
+                monitor.track_launch(stream, control, *calls, launch)
+            };
         }
-        let subject = if origin.background { Subject::Background(control) } else { Subject::Call(control) };
-        let call = Call { stream, monitor, subject, digest };
+        let kind = if origin.background { WaitKind::Background(control) } else { WaitKind::Call(control) };
+        let call = Call { stream, monitor, kind, digest };
         run(&mut **engine, &call).map_err(|cause| control.fail(cause))?;
         if !compared {
             call.wait(|| control.agrees(*calls)).map_err(|cause| control.fail(cause))?;
@@ -234,8 +239,8 @@ impl Communicator {
     }
 }
 
-pub(super) fn check_position(monitor: &Monitor, position: usize, size: usize) -> Result<()> {
-    let ranks = monitor.board.size;
+pub(crate) fn check_position(monitor: &Monitor, position: usize, size: usize) -> Result<()> {
+    let ranks = monitor.table.size;
     ensure!((1..=ranks).contains(&size), "a job of {} cannot have a ring of {size}", count_of_ranks(ranks));
     ensure!(position < size, "there is no position {position} in a ring of {size}");
     Ok(())
@@ -248,8 +253,9 @@ impl Drop for Communicator {
                 && self.settle().inspect_err(|cause| self.monitor.report_later(cause)).is_ok();
             // Ending an engine can wait for its peers, which may drop their rings in another order.
             let shared = Arc::clone(&self.shared);
-            self.monitor
-                .reap(move || if healthy { drop(lock(&shared.state).engine.take()) } else { shared.abort() });
+            self.monitor.spawn_cleanup(move || {
+                if healthy { drop(lock(&shared.state).engine.take()) } else { shared.abort() }
+            });
         }
         self.control.close();
     }

@@ -5,8 +5,9 @@
 use std::cell::Cell;
 use std::marker::PhantomData;
 
+use super::Ring;
 use super::communicator::Posted;
-use super::{Call, Engine, Ring, Transfer};
+use crate::engine::{Call, Engine, Transfer};
 use crate::error::{Result, ensure};
 use crate::tensor::{InOut, Tensor, TensorView, TensorViewMut};
 

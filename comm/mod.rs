@@ -1,36 +1,14 @@
-//! Rings: how ranks meet, where their communicators are kept, and the calls on them.
+//! A ring once it is made: its communicator, its typed calls, and work in flight on it.
 
 mod communicator;
-pub(crate) mod control;
-pub(crate) mod engine;
 mod exchange;
-mod group;
-mod home;
-pub(crate) mod hub;
-mod legacy;
-mod manager;
-mod notes;
-pub(crate) mod options;
-mod parallel;
-mod resolver;
+mod handle;
 mod ring;
-mod runtime;
-mod seal;
-pub(crate) mod store;
 mod task;
 
-pub use control::CallKind;
-pub use engine::{Backend, Buffers, Call, Engine, Transfer};
+pub(crate) use communicator::{Communicator, check_position};
 pub use exchange::Exchange;
-pub use group::ProcessGroup;
-pub(crate) use home::Home;
-pub use legacy::LegacyTable;
-pub use manager::{CommContext, CommContextManager};
-pub use options::RuntimeOptions;
-pub use parallel::{ParallelContext, ParallelStrategy};
-pub(crate) use resolver::Roster;
+pub(crate) use handle::CommHandle;
 pub(crate) use ring::Issue;
 pub use ring::Ring;
-pub use runtime::Runtime;
-pub use store::{PrefixStore, Store};
 pub use task::Task;

@@ -5,11 +5,13 @@
 use std::marker::PhantomData;
 
 use super::communicator::{Origin, Posted};
-use super::control::{CallKind, Label, Signature};
-use super::{Buffers, Call, Engine, Exchange, Home, Runtime};
+use super::{CommHandle, Exchange};
 use crate::device::{AllocatorKind, Place, Stream};
+use crate::engine::{Buffers, Call, Engine};
 use crate::error::{Result, count_of_ranks, ensure};
 use crate::kernels::Reduction;
+use crate::monitor::{CallKind, Label, Signature};
+use crate::runtime::Runtime;
 use crate::tensor::{DType, Flat, InOut, Tensor, TensorView, TensorViewMut};
 
 /// How a [`Ring`]'s calls are issued.
@@ -50,7 +52,7 @@ pub(crate) enum Issue {
 /// ```
 #[derive(Clone)]
 pub struct Ring<'a> {
-    pub(super) home: Home,
+    pub(super) home: CommHandle,
     issue: Issue,
     label: Label,
     runtime: PhantomData<&'a Runtime>,
@@ -58,12 +60,12 @@ pub struct Ring<'a> {
 
 impl Ring<'_> {
     #[inline]
-    pub(crate) fn new(home: Home, issue: Issue, label: Label) -> Self {
+    pub(crate) fn new(home: CommHandle, issue: Issue, label: Label) -> Self {
         Self { home, issue, label, runtime: PhantomData }
     }
 
     #[inline]
-    pub(super) fn blocking(home: Home) -> Self {
+    pub(crate) fn blocking(home: CommHandle) -> Self {
         Self::new(home, Issue::Blocking, Label::default())
     }
 
@@ -215,7 +217,7 @@ impl Ring<'_> {
     }
 
     #[inline]
-    pub(super) fn check_member(&self, role: &str, position: usize) -> Result<()> {
+    pub(crate) fn check_member(&self, role: &str, position: usize) -> Result<()> {
         ensure!(
             position < self.size(),
             "{role} is {position}, but {} has {}",

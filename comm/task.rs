@@ -7,15 +7,16 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
-use super::control::{Label, Marker};
-use super::{Home, Issue, Ring, Runtime};
-use crate::device::{HostJob, lock};
+use super::{CommHandle, Issue, Ring};
+use crate::device::{HostCallback, lock};
 use crate::error::{Error, Result, ensure, error};
+use crate::monitor::{Label, Marker};
+use crate::runtime::Runtime;
 use crate::tensor::{InOut, Tensor};
 
-impl Home {
-    /// Queues a job on the ring's CPU comm stream. It must do its work in [`Home::in_background`].
-    pub(crate) fn offload(&self, job: Arc<dyn HostJob>) -> Result<Marker> {
+impl CommHandle {
+    /// Queues a job on the ring's CPU comm stream. It must do its work in [`CommHandle::in_background`].
+    pub(crate) fn offload(&self, job: Arc<dyn HostCallback>) -> Result<Marker> {
         let jobs = &self.communicator().control.jobs;
         jobs.fetch_add(1, Ordering::AcqRel);
         self.monitor().submit(self.comm_stream(), job).inspect_err(|_| {
@@ -37,7 +38,7 @@ impl Home {
 type Work = dyn Fn(&Ring<'_>, InOut<'_>) -> Result<()> + Send + Sync;
 
 struct Job {
-    home: Home,
+    home: CommHandle,
     work: Box<Work>,
     tensors: Mutex<Tensors>,
 }
@@ -62,7 +63,7 @@ impl Job {
     }
 }
 
-impl HostJob for Job {
+impl HostCallback for Job {
     fn run(&self) {
         let failure = self.home.in_background(|| self.issue(Issue::Background)).err();
         lock(&self.tensors).failure = failure;
@@ -80,8 +81,8 @@ pub struct Task<'rt> {
 
 impl Task<'_> {
     /// Starts `work` on the ring's comm stream or its calc stream, and orders it after nothing.
-    pub(super) fn start(
-        home: Home,
+    pub(crate) fn start(
+        home: CommHandle,
         on_comm_stream: bool,
         input: Option<Tensor>,
         output: Tensor,

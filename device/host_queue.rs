@@ -10,7 +10,7 @@ use super::lock;
 use crate::error::{Error, Result};
 
 /// Work for a [`HostQueue`]. It keeps its own result, and must not panic.
-pub(crate) trait HostJob: Send + Sync {
+pub(crate) trait HostCallback: Send + Sync {
     fn run(&self);
 }
 
@@ -30,13 +30,13 @@ struct Shared {
 
 #[derive(Default)]
 struct Backlog {
-    jobs: VecDeque<Arc<dyn HostJob>>,
+    jobs: VecDeque<Arc<dyn HostCallback>>,
     closed: bool,
 }
 
 impl HostQueue {
     /// Queues a job and returns its ticket: the number of jobs queued so far.
-    pub(crate) fn submit(&self, job: Arc<dyn HostJob>) -> Result<u64> {
+    pub(crate) fn submit(&self, job: Arc<dyn HostCallback>) -> Result<u64> {
         let mut worker = lock(&self.worker);
         if worker.is_none() {
             let shared = Arc::clone(&self.shared);

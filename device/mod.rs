@@ -13,7 +13,7 @@ pub use allocator::{Allocator, AllocatorKind};
 pub(crate) use allocator::{HostPages, HostSource, Memory};
 pub use context::DeviceContext;
 pub(crate) use event::Event;
-pub(crate) use host_queue::{HostJob, HostQueue};
+pub(crate) use host_queue::{HostCallback, HostQueue};
 pub use place::Place;
 pub use stream::Stream;
 pub use vendor::{CopyDirection, Device, DeviceEvent, DeviceStream};

@@ -7,10 +7,10 @@ use super::lower::{Lowered, Slot, Step};
 use super::replay::Replay;
 use super::step::{Cell, Layout};
 use super::trace::Trace;
-use crate::comm::Home;
-use crate::comm::control::Marker;
-use crate::device::{HostJob, Stream, lock};
+use crate::comm::CommHandle;
+use crate::device::{HostCallback, Stream, lock};
 use crate::error::{Error, Result, ensure, error, suggestion};
+use crate::monitor::Marker;
 use crate::ops::{Args, OpContext, RingUse};
 use crate::tensor::{Tensor, TensorSpec, TensorView};
 
@@ -70,12 +70,12 @@ struct CommState {
     layout: Layout,
     scratch: Vec<Tensor>,
     /// Set from when the step is queued until it starts.
-    order: Option<(Home, Option<Arc<Trace>>)>,
+    order: Option<(CommHandle, Option<Arc<Trace>>)>,
     failure: Option<Error>,
 }
 
 impl CommStep {
-    fn issue(&self, state: &mut CommState, home: &Home, trace: Option<&Trace>) -> Result<()> {
+    fn issue(&self, state: &mut CommState, home: &CommHandle, trace: Option<&Trace>) -> Result<()> {
         let step = &self.lowered.steps[self.index];
         let label = step.op.as_ref().map(|op| op.label).unwrap_or_default();
         let cx = OpContext::on_comm_stream(self.ring_id, home, &label);
@@ -89,7 +89,7 @@ impl CommStep {
     }
 }
 
-impl HostJob for CommStep {
+impl HostCallback for CommStep {
     fn run(&self) {
         let mut state = lock(&self.state);
         if let Some((home, trace)) = state.order.take() {

@@ -8,12 +8,13 @@ use super::lower::{Lowered, Step, Unsupported};
 use super::passes::buckets::Proposals;
 use super::passes::{Survey, arena, buffers, losses, streams};
 use super::{Program, schedule};
-use crate::comm::control::{Label, Purpose};
-use crate::comm::{CallKind, Issue, Ring, Runtime};
+use crate::comm::{Issue, Ring};
 use crate::device::{AllocatorKind, Place};
 use crate::error::{Result, count_of_ranks, ensure, suggestion};
 use crate::kernels;
+use crate::monitor::{CallKind, JobBarrier, Label};
 use crate::ops::{CommInit, Dropout, Inference, MAX_SLOTS, Registry, RingUse, Traffic};
+use crate::runtime::Runtime;
 use crate::tensor::{DType, Shape, Tensor, TensorSpec};
 
 /// What ranks tell each other while they build a plan.
@@ -204,7 +205,7 @@ fn meet_peers(runtime: &Runtime, program: &Program, steps: &[Step]) -> Result<()
     ];
     let votes = runtime
         .monitor
-        .meet(Purpose::Plan, facts.iter().filter(|(_, holds)| *holds).map(|(bit, _)| bit).sum())?;
+        .job_barrier(JobBarrier::Plan, facts.iter().filter(|(_, holds)| *holds).map(|(bit, _)| bit).sum())?;
     if votes & DROPS_OUT != 0 {
         seed_dropouts(runtime, steps)?;
     }
@@ -222,7 +223,7 @@ fn meet_peers(runtime: &Runtime, program: &Program, steps: &[Step]) -> Result<()
 /// Ranks that hold copies of one activation must drop the same elements, so all take rank 0's seed.
 fn seed_dropouts(runtime: &Runtime, steps: &[Step]) -> Result<()> {
     let own = if runtime.rank() == 0 { u32::from_le_bytes(kernels::random::entropy()?) } else { 0 };
-    let seed = runtime.monitor.meet(Purpose::Plan, own)?;
+    let seed = runtime.monitor.job_barrier(JobBarrier::Plan, own)?;
     for (number, dropout) in steps.iter().filter_map(Step::operator::<Dropout>).enumerate() {
         dropout.seed_with(seed, number);
     }

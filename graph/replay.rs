@@ -8,11 +8,12 @@ use std::sync::Arc;
 
 use super::Plan;
 use super::step::Cell;
-use crate::comm::{Home, Runtime};
+use crate::comm::CommHandle;
 use crate::device::Stream;
 use crate::device::cuda::{CudaDevice, Graph};
 use crate::error::Result;
 use crate::ops::{Dropout, Op, Registry};
+use crate::runtime::Runtime;
 use crate::tensor::{Tensor, TensorSpec};
 
 /// CUDA drops a recording if another thread waits for the whole GPU meanwhile.
@@ -24,7 +25,7 @@ pub(super) struct Replay {
     /// The variables that callers can change between runs, as the last run found them.
     buffers: Vec<(usize, Buffer)>,
     /// The rings that served the last run, if a graph can repeat their calls.
-    rings: Vec<(u32, Option<Home>)>,
+    rings: Vec<(u32, Option<CommHandle>)>,
     cells: Arc<[Cell]>,
     calc: Stream,
 }
@@ -108,7 +109,7 @@ impl Replay {
                 (self.stage, *seen) = (Stage::Watch, now);
             }
         }
-        let identity = |home: &Option<Home>| home.as_ref().map(|home| &raw const *home.communicator());
+        let identity = |home: &Option<CommHandle>| home.as_ref().map(|home| &raw const *home.communicator());
         for (ring_id, seen) in &mut self.rings {
             let now = runtime.find_ring(*ring_id).filter(|home| home.communicator().is_recordable());
             if identity(&now) != identity(seen) {

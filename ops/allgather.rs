@@ -2,8 +2,8 @@
 
 use super::spelling::Spelling::{Legacy, Phi};
 use super::{Args, Attrs, Inference, Membership, OpContext, OpDef, Operator, RingUse, Traffic};
-use crate::comm::CallKind;
 use crate::error::Result;
+use crate::monitor::CallKind;
 use crate::tensor::{InOut, TensorSpec};
 
 pub(super) fn defs() -> Vec<OpDef> {

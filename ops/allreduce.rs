@@ -3,9 +3,9 @@
 use super::def::Coverage;
 use super::spelling::Spelling::{Legacy, Phi};
 use super::{Args, Attrs, Inference, OpContext, OpDef, Operator, RingUse, Traffic};
-use crate::comm::CallKind;
 use crate::error::{Result, ensure, error};
 use crate::kernels::Reduction;
+use crate::monitor::CallKind;
 use crate::tensor::DType;
 
 const X: usize = 0;

@@ -2,8 +2,8 @@
 
 use super::spelling::Spelling::{Legacy, Phi};
 use super::{Args, Attrs, Inference, OpContext, OpDef, Operator, RingUse, Traffic};
-use crate::comm::CallKind;
 use crate::error::Result;
+use crate::monitor::CallKind;
 
 pub(super) fn defs() -> Vec<OpDef> {
     let build = |attrs: &Attrs<'_>| attrs.ring_use().map(AllToAll);

@@ -1,9 +1,9 @@
 //! `class_center_sample`: the classes that a PartialFC step trains.
 
 use super::{Args, Attrs, Inference, Membership, OpContext, OpDef, Operator, RingUse, Traffic};
-use crate::comm::CallKind;
 use crate::error::{Result, ensure};
 use crate::kernels::sample::{Header, Sampler, Shard, describe};
+use crate::monitor::CallKind;
 use crate::tensor::{DType, Shape, TensorSpec};
 
 const LABEL: usize = 0;

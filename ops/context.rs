@@ -1,9 +1,10 @@
 //! What an operator runs in: a stream, and its way to a ring.
 
-use crate::comm::control::{Label, Monitor};
-use crate::comm::{Home, Issue, Ring, Runtime};
+use crate::comm::{CommHandle, Issue, Ring};
 use crate::device::{Place, Stream};
 use crate::error::{Result, ensure, error};
+use crate::monitor::{Label, Monitor};
+use crate::runtime::Runtime;
 use crate::tensor::{TensorView, TensorViewMut};
 
 /// The surroundings of one run of an operator.
@@ -19,7 +20,7 @@ enum Rings<'a> {
     /// On the calc stream, the ring is looked up when the operator asks.
     Runtime(&'a Runtime),
     /// On a comm stream, it was looked up to find that stream.
-    Resolved(u32, &'a Home),
+    Resolved(u32, &'a CommHandle),
 }
 
 impl<'a> OpContext<'a> {
@@ -28,7 +29,7 @@ impl<'a> OpContext<'a> {
         Self { stream, label, rings: Rings::Runtime(runtime) }
     }
 
-    pub(crate) fn on_comm_stream(ring_id: u32, home: &'a Home, label: &'a Label) -> Self {
+    pub(crate) fn on_comm_stream(ring_id: u32, home: &'a CommHandle, label: &'a Label) -> Self {
         Self { stream: home.comm_stream(), label, rings: Rings::Resolved(ring_id, home) }
     }
 

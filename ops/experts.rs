@@ -2,9 +2,8 @@
 
 use super::spelling::Spelling::Legacy;
 use super::{Args, Attrs, Inference, OpContext, OpDef, Operator, RingUse, Traffic};
-use crate::comm::CallKind;
-use crate::comm::control::LANE_DEPTH;
 use crate::error::{Result, ensure, error};
+use crate::monitor::{CallKind, LANE_DEPTH};
 use crate::tensor::{DType, Shape, TensorSpec, TensorView};
 
 const X: usize = 0;

@@ -3,9 +3,9 @@
 use super::def::Slot;
 use super::registry::slot_number;
 use super::{Args, Inference, Op, OpContext, Output, PerTensor, RingUse};
-use crate::comm::Runtime;
 use crate::device::Stream;
 use crate::error::{Error, Result, ensure};
+use crate::runtime::Runtime;
 use crate::tensor::{Shape, TensorSpec, TensorView, TensorViewMut};
 
 /// One call of an [`Op`], with tensors bound to its slots by name.

@@ -2,9 +2,9 @@
 
 use super::spelling::Spelling::Legacy;
 use super::{Args, Attrs, Inference, Membership, OpContext, OpDef, Operator, RingUse, Traffic};
-use crate::comm::CallKind;
 use crate::error::{Result, error};
 use crate::kernels::{Columns, copy_columns};
+use crate::monitor::CallKind;
 use crate::tensor::{TensorSpec, TensorView};
 
 pub(super) fn defs() -> Vec<OpDef> {

@@ -5,10 +5,11 @@
 //! pass then gathers one summary for each row.
 
 use super::{Args, Attrs, Inference, Membership, OpContext, OpDef, Operator, RingUse, Traffic};
-use crate::comm::{CallKind, Ring};
+use crate::comm::Ring;
 use crate::error::{Result, ensure};
 use crate::kernels::elementwise::fill;
 use crate::kernels::loss::{Keep, Kept, Loss, Margin, Shard, Summary, scratch_bytes};
+use crate::monitor::CallKind;
 use crate::tensor::{DType, Shape, TensorSpec, TensorView, TensorViewMut};
 
 /// The input of shape `[..., classes]` that the output can overwrite: Logits, or Softmax in the

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use super::def::Slot;
 use super::{Args, Inference, OpContext, OpDef, Operator, Output};
-use crate::comm::control::Label;
 use crate::device::{Allocator, Stream};
 use crate::error::{Result, ensure, error};
+use crate::monitor::Label;
 use crate::tensor::{Tensor, TensorSpec, TensorView};
 
 /// An operator that the [`Registry`](super::Registry) has built from a name and attributes.

@@ -3,9 +3,9 @@
 use std::any::Any;
 
 use super::{Args, Inference, OpContext};
-use crate::comm::CallKind;
 use crate::error::Result;
 use crate::kernels::Reduction;
+use crate::monitor::CallKind;
 use crate::tensor::{DType, Shape, TensorSpec};
 
 /// An operator with its attributes read and checked.

@@ -7,8 +7,8 @@ use lazy_static::lazy_static;
 
 use super::def::{Role, Slot};
 use super::{Attrs, MAX_SLOTS, Op, OpDef, OpDesc};
-use crate::comm::control::Label;
 use crate::error::{Error, Result, ensure, error, list, suggestion};
+use crate::monitor::Label;
 
 /// In a list, Paddle's name for a gradient that nothing needs.
 pub(crate) const NO_VARIABLE: &str = "@EMPTY@";

@@ -3,8 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::{Args, Attrs, Inference, OpContext, OpDef, Operator};
-use crate::comm::Roster;
 use crate::error::{Result, ensure, error};
+use crate::runtime::RingSpec;
 use crate::tensor::{DType, Shape, TensorSpec};
 
 pub(super) fn defs() -> Vec<OpDef> {
@@ -44,8 +44,8 @@ struct Invitation {
     id: Vec<u8>,
 }
 
-fn roster(ring_id: u32, position: usize, size: usize) -> Roster<'static> {
-    Roster::unlisted(format!("ring {ring_id}"), position, size)
+fn roster(ring_id: u32, position: usize, size: usize) -> RingSpec<'static> {
+    RingSpec::unlisted(format!("ring {ring_id}"), position, size)
 }
 
 impl GenerateId {

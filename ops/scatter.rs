@@ -2,9 +2,9 @@
 
 use super::spelling::Spelling::{Legacy, Phi};
 use super::{Args, Attrs, Inference, Membership, OpContext, OpDef, Operator, RingUse, Traffic};
-use crate::comm::CallKind;
 use crate::error::Result;
 use crate::kernels::Reduction;
+use crate::monitor::CallKind;
 use crate::tensor::TensorSpec;
 
 pub(super) fn defs() -> Vec<OpDef> {

@@ -3,8 +3,8 @@
 use super::def::Coverage;
 use super::spelling::Spelling::{self, Legacy, Phi};
 use super::{Args, Attrs, Inference, OpContext, OpDef, Operator, RingUse, Traffic};
-use crate::comm::CallKind;
 use crate::error::{Result, ensure, error};
+use crate::monitor::CallKind;
 use crate::tensor::{DType, Shape, TensorSpec};
 
 /// With `dynamic_shape`, the data follows its number of dimensions and their sizes.

@@ -1,12 +1,12 @@
-//! Model-checks the shared-memory signalling, `comm/control/signal.rs`, as it is.
+//! Model-checks the shared-memory signalling, `shmem/signal.rs`, as it is.
 //!
 //! A slot's data is a loom cell, so any access that the signals do not order is reported. Sleeps
 //! have no time limit here, so a lost wake-up is a deadlock.
 
-#[path = "../comm/control/signal.rs"]
+#[path = "../shmem/signal.rs"]
 mod signal;
 
-/// Stands in for `comm/control/sync.rs`.
+/// Stands in for `shmem/sync.rs`.
 mod sync {
     use std::sync::atomic::Ordering::Relaxed;
     use std::time::Duration;
@@ -36,7 +36,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use loom::cell::Cell;
-use signal::{Bell, CHANNEL_SLOTS, COLLECTIVE_SLOTS, Inflow, Outflow, Receipt, Stamp, Steps};
+use signal::{CHANNEL_SLOTS, COLLECTIVE_SLOTS, EventCount, Inflow, Outflow, Receipt, Stamp, Steps};
 
 const DIGEST: u64 = 0x5eed << 32;
 
@@ -49,7 +49,7 @@ struct Slot {
 /// What the ranks share. Slots and receipts are indexed by the rank that writes them.
 #[derive(Default)]
 struct Memory {
-    bell: Bell,
+    wakeup: EventCount,
     collectives: [[Slot; COLLECTIVE_SLOTS]; 2],
     channels: [[Slot; CHANNEL_SLOTS]; 2],
     receipts: [Receipt; 2],
@@ -59,8 +59,8 @@ impl Memory {
     /// As the monitor waits: it rings for what this rank has published, and then sleeps.
     fn wait(&self, mut ready: impl FnMut() -> bool) {
         if !ready() {
-            self.bell.ring();
-            while !self.bell.sleep(Duration::MAX, &mut ready) {}
+            self.wakeup.notify_all();
+            while !self.wakeup.sleep(Duration::MAX, &mut ready) {}
         }
     }
 }
@@ -90,9 +90,9 @@ fn no_sleeper_misses_what_was_published() {
         if rank == 0 {
             slot.data.set(7);
             slot.stamp.publish(1, DIGEST);
-            memory.bell.ring();
+            memory.wakeup.notify_all();
         } else {
-            while !memory.bell.sleep(Duration::MAX, || slot.stamp.shows(1, DIGEST)) {}
+            while !memory.wakeup.sleep(Duration::MAX, || slot.stamp.shows(1, DIGEST)) {}
             assert_eq!(slot.data.get(), 7);
             assert!(!slot.stamp.shows(1, 2 * DIGEST) && !slot.stamp.shows(2, DIGEST));
         }
@@ -111,7 +111,7 @@ fn a_collective_reuses_a_slot_only_after_its_reader() {
         let collect = |_, step| {
             let slot = &memory.collectives[1 - rank][Steps::slot(step)];
             memory.wait(|| slot.stamp.shows(step, DIGEST));
-            memory.bell.ring();
+            memory.wakeup.notify_all();
             assert_eq!(slot.data.get(), value(1 - rank, step));
             Ok::<(), Infallible>(())
         };
@@ -155,7 +155,7 @@ impl<'a> Link<'a> {
     }
 
     fn drain(&mut self) {
-        self.memory.bell.ring();
+        self.memory.wakeup.notify_all();
         self.memory.wait(|| self.outflow.is_drained(&self.memory.receipts[1 - self.rank]));
     }
 }

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::{Row, batch_times, median, median_times, time_calls};
-use crate::comm::engine::nccl::bare::BareNccl;
+use crate::engine::nccl::bare::BareNccl;
 use crate::error::ensure;
 use crate::{
     DType, Executor, Flag, InOut, OpDesc, Place, Plan, PlanOptions, Program, Registry, Result, Runtime,

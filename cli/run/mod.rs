@@ -151,7 +151,7 @@ impl Run {
         let rank = runtime.rank();
         let replaced = self.output.as_ref().and_then(|pattern| Stamp::of(&for_rank(pattern, rank)));
         let own = (account, (Stamp::new(self.output.as_deref())?, replaced.map(|replaced| replaced.id)));
-        let mut notes = runtime.compare_notes("the job's files", &own, runtime.monitor.board.others())?;
+        let mut notes = runtime.store_all_gather("the job's files", &own, runtime.monitor.table.others())?;
         notes.insert(rank, own);
         let (accounts, mut outputs): (Vec<_>, Vec<_>) = notes.into_values().unzip();
         inputs::compare(&accounts)?;

@@ -3,8 +3,9 @@
 use std::ops::RangeInclusive;
 
 use super::Survey;
-use crate::comm::{CallKind, Runtime};
 use crate::graph::lower::Lowered;
+use crate::monitor::CallKind;
+use crate::runtime::Runtime;
 
 /// The bytes of a step's input and output together. Outside this range, the operators before and
 /// after pay for what the call saves: below, by fetching their lines from a peer's cache, and

@@ -6,12 +6,13 @@
 use std::collections::{BTreeMap, HashSet};
 
 use super::{Facts, Survey};
-use crate::comm::control::{Purpose, RankSet};
-use crate::comm::{CallKind, Ring, Runtime};
+use crate::comm::Ring;
 use crate::error::Result;
 use crate::graph::lower::{Lowered, Step};
 use crate::graph::schedule;
+use crate::monitor::{CallKind, JobBarrier, RankSet};
 use crate::ops::RingUse;
+use crate::runtime::Runtime;
 
 /// The most bytes in a member, beyond which two copies cost more than a call, and in a bucket.
 struct Limits {
@@ -112,13 +113,13 @@ impl Proposals {
 
     /// Withdraws each link that some member does not offer too. All of the job's ranks call this.
     pub(in crate::graph) fn agree(&mut self, runtime: &Runtime) -> Result<()> {
-        if runtime.monitor.meet(Purpose::Plan, u32::from(!self.0.is_empty()))? == 0 {
+        if runtime.monitor.job_barrier(JobBarrier::Plan, u32::from(!self.0.is_empty()))? == 0 {
             return Ok(());
         }
         let own: BTreeMap<_, _> =
             self.0.iter().map(|(&id, proposal)| (id, proposal.offers.clone())).collect();
         let peers: RankSet = own.keys().flat_map(|&ring_id| members(runtime, ring_id)).collect();
-        let notes = runtime.compare_notes("buckets", &own, peers)?;
+        let notes = runtime.store_all_gather("buckets", &own, peers)?;
         for (ring_id, Proposal { offers, .. }) in &mut self.0 {
             let own = &own[ring_id];
             for member in members(runtime, *ring_id) {

@@ -8,9 +8,9 @@ pub(super) mod streams;
 
 use super::lower::{Lowered, Step};
 use super::shapes::{Shapes, Value};
-use crate::comm::Runtime;
-use crate::comm::control::Label;
+use crate::monitor::Label;
 use crate::ops::{CommInit, GenerateId, Registry, RingUse, Traffic};
+use crate::runtime::Runtime;
 use crate::tensor::Shape;
 
 /// What a dynamic dimension counts as, where a size only guides a choice.

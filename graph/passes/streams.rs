@@ -6,11 +6,11 @@
 use std::collections::HashMap;
 
 use super::Survey;
-use crate::comm::Runtime;
 use crate::device::Place;
 use crate::graph::lower::Lowered;
 use crate::graph::schedule;
 use crate::ops::RingUse;
+use crate::runtime::Runtime;
 
 /// Handing a call to another stream costs about as much as touching this many bytes.
 const HANDOVER_BYTES: usize = 1 << 20;

@@ -6,9 +6,9 @@ use std::fmt::Write;
 use super::rings::Ring;
 use super::script::Instruction;
 use super::{RankScript, VerifierReport};
-use crate::comm::CallKind;
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::graph::site::Site;
+use crate::monitor::CallKind;
 use crate::ops::Traffic;
 
 /// The most links of a cycle that a message shows.

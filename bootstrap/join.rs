@@ -1,0 +1,332 @@
+//! Start-up within a host: its first rank, the *leader*, checks each of the others on a Unix socket
+//! and hands it the host's memory.
+//!
+//! The socket is abstract, so it leaves no file, and it is closed as soon as all have come. If the
+//! job spans hosts, each rank's connection stays, as its way to the relay.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+};
+use rustix::process::geteuid;
+use serde::{Deserialize, Serialize};
+
+use super::id_checksum::IdChecksum;
+use super::rendezvous::{Arrival, disagreement, meet};
+use super::{JobStore, RankConfig};
+use crate::device::lock;
+use crate::error::{Error, Result, error};
+use crate::monitor::{
+    JobBarrier, Monitor, ProcessId, RankSet, RankTable, Relay, Uplink, WaitKind, interrupt, read_packet,
+};
+use crate::shmem::SharedFile;
+
+/// Changes with any layout in shared memory. The fields of [`Hello`] and [`Answer`] never change.
+const PROTOCOL: u32 = 1;
+/// How long the leader stays to tell latecomers why the job was refused.
+const GRACE: Duration = Duration::from_secs(2);
+const SOCKET_FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+const RETRY: Duration = Duration::from_millis(2);
+
+/// Names and values of what all ranks must agree on.
+type Settings = Vec<(String, String)>;
+
+#[derive(Serialize, Deserialize)]
+struct Hello {
+    rank: usize,
+    size: usize,
+    settings: Settings,
+    identity: ProcessId,
+}
+
+/// The offset of the store, beside the file's descriptor, or why the job cannot start.
+type Answer = Result<u64, String>;
+
+/// Returns once all ranks of the job are there and agree on `settings`.
+pub(crate) fn join(
+    seat: &RankConfig,
+    settings: Settings,
+    timeout: Duration,
+) -> Result<(Arc<Monitor>, JobStore, IdChecksum)> {
+    seat.validate()?;
+    // Votes are joined by OR, so all ranks get rank 0's.
+    let IdChecksum(vote) = if seat.rank == 0 { IdChecksum::random()? } else { IdChecksum(0) };
+    let mut all = vec![
+        ("the ringops protocol version".to_owned(), PROTOCOL.to_string()),
+        ("the rank count".to_owned(), seat.size.to_string()),
+    ];
+    all.extend(settings);
+    let Arrival { job, hosts, links } = meet(seat, &all, timeout)?;
+    let hello = Hello { rank: seat.rank, size: seat.size, settings: all, identity: ProcessId::own() };
+    let (leader, spans_hosts) = (hosts.leader_of(seat.rank), hosts.count() > 1);
+    // The leader's ends of the ranks' connections.
+    let mut connections = Vec::new();
+    let (file, store_offset, socket) = if seat.rank == leader {
+        let file = SharedFile::create()?;
+        file.reserve(RankTable::bytes(seat.size))?;
+        let store_offset = file.reserve(JobStore::BYTES)?;
+        let mut socket = None;
+        if spans_hosts {
+            file.partition(hosts.of(leader), hosts.count())?;
+            let (near, far) = net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SOCKET_FLAGS, None)
+                .map_err(|cause| Error::io("make the job's socket", cause))?;
+            connections.push((leader, far));
+            socket = Some(near);
+        }
+        (file, store_offset, socket)
+    } else {
+        let (file, store_offset, socket) = ask_to_join(&job, leader, &hello, timeout)?;
+        (file, store_offset, spans_hosts.then_some(socket))
+    };
+    let uplink = socket.map(|socket| Uplink { socket, timeout });
+    let monitor = Monitor::new(RankTable::open(file, seat.rank, hosts, uplink)?, timeout);
+    let table = &monitor.table;
+    table.admit(seat.rank, hello.identity);
+    let met = JobStore::open(table, store_offset).and_then(|store| {
+        let mut admitted = Ok(());
+        if seat.rank == leader && !Door::waiting_for(table).is_empty() {
+            admitted = Door::open(&job, &monitor, hello.settings, store_offset, &mut connections)
+                .and_then(Door::admit_all);
+        }
+        // The other hosts hear of a refusal too.
+        if !links.is_empty() {
+            let replica = Box::new(JobStore::open(table, store_offset)?);
+            *lock(&monitor.relay) = Some(Relay::start(table, replica, connections, links, timeout)?);
+        }
+        admitted
+            .and_then(|()| monitor.job_barrier(JobBarrier::Start, vote))
+            .map(|votes| (store, IdChecksum(votes)))
+    });
+    let (store, checksum) = met.inspect_err(|cause| monitor.abort(cause))?;
+    Ok((monitor, store, checksum))
+}
+
+fn address(job: &str) -> Result<SocketAddrUnix> {
+    let mut hasher = DefaultHasher::new();
+    job.hash(&mut hasher);
+    // Short names stay as they are, so that builds with different hashers still meet.
+    let job = if job.len() <= 80 { job.to_owned() } else { format!("{:x}", hasher.finish()) };
+    let name = format!("ringops/{}/{job}", geteuid().as_raw());
+    SocketAddrUnix::new_abstract_name(name.as_bytes())
+        .map_err(|cause| Error::io("name the job's socket", cause))
+}
+
+fn socket() -> Result<OwnedFd> {
+    net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SOCKET_FLAGS, None)
+        .map_err(|cause| Error::io("make the job's socket", cause))
+}
+
+fn is_own_user(socket: &OwnedFd) -> bool {
+    net::sockopt::socket_peercred(socket).is_ok_and(|peer| peer.uid == geteuid())
+}
+
+fn wait_readable<'a>(sockets: impl Iterator<Item = &'a OwnedFd>, limit: Duration) {
+    let mut wanted: Vec<_> = sockets.map(|socket| PollFd::new(socket, PollFlags::IN)).collect();
+    let _ = poll(&mut wanted, Timespec::try_from(limit).ok().as_ref());
+}
+
+/// A failed send shows at the other end, as a rank that never came or a closed socket.
+fn send(socket: &OwnedFd, message: &impl Serialize, file: Option<BorrowedFd<'_>>) {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if file.is_some() {
+        control.push(SendAncillaryMessage::ScmRights(file.as_slice()));
+    }
+    let bytes = serde_json::to_vec(message).unwrap_or_default();
+    let _ = net::sendmsg(socket, &[IoSlice::new(&bytes)], &mut control, SendFlags::NOSIGNAL);
+}
+
+enum Received<T> {
+    NothingYet,
+    /// The peer has gone, or is not ringops.
+    Broken,
+    Message(T, Option<OwnedFd>),
+}
+
+fn receive<T: for<'de> Deserialize<'de>>(socket: &OwnedFd) -> Received<T> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let mut bytes = [0; 4096];
+    let mut buffers = [IoSliceMut::new(&mut bytes)];
+    let read = || Ok(net::recvmsg(socket, &mut buffers, &mut control, RecvFlags::CMSG_CLOEXEC)?.bytes);
+    let len = match read_packet(read) {
+        Ok(len) => len,
+        Err(Errno::AGAIN | Errno::INTR) => return Received::NothingYet,
+        Err(_) => return Received::Broken,
+    };
+    let file = control.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+        _ => None,
+    });
+    serde_json::from_slice(&bytes[..len]).map_or(Received::Broken, |message| Received::Message(message, file))
+}
+
+/// Returns the host's file, the offset of the store, and the connection to the leader.
+fn ask_to_join(
+    job: &str,
+    leader: usize,
+    hello: &Hello,
+    timeout: Duration,
+) -> Result<(Arc<SharedFile>, u64, OwnedFd)> {
+    let (start, rank) = (Instant::now(), hello.rank);
+    let late = |state| {
+        error!(
+            Timeout,
+            "timed out after {timeout:?}: rank {rank} waits for rank {leader} to start the job, which {state}"
+        )
+    };
+    let (socket, address) = (socket()?, address(job)?);
+    while let Err(cause) = net::connect(&socket, &address) {
+        if !matches!(cause, Errno::CONNREFUSED | Errno::AGAIN | Errno::INTR) {
+            return Err(Error::io(format_args!("reach rank {leader}"), cause));
+        } else if start.elapsed() > timeout {
+            return Err(late("has not started on this host, or has gone on without this rank"));
+        }
+        interrupt::check(rank)?;
+        std::thread::sleep((start.elapsed() / 8).clamp(RETRY, 25 * RETRY));
+    }
+    if !is_own_user(&socket) {
+        return Err(error!(Invalid, "another user's process holds the name of job `{job}`"));
+    }
+    send(&socket, hello, None);
+    loop {
+        match receive::<Answer>(&socket) {
+            Received::Message(Ok(store_offset), Some(file)) => {
+                return Ok((SharedFile::adopt(file)?, store_offset, socket));
+            }
+            Received::Message(Err(refusal), _) => return Err(error!(Mismatch, "{refusal}")),
+            Received::NothingYet => {
+                let rest = timeout.checked_sub(start.elapsed()).ok_or_else(|| late("is stopped"))?;
+                wait_readable([&socket].into_iter(), rest.min(interrupt::CHECK_EVERY));
+                interrupt::check(rank)?;
+            }
+            _ => {
+                return Err(error!(
+                    PeerLost,
+                    "rank {leader} died or gave up while rank {rank} waits for it to start the job"
+                ));
+            }
+        }
+    }
+}
+
+/// The leader's side.
+struct Door<'a> {
+    monitor: &'a Monitor,
+    listener: OwnedFd,
+    callers: Vec<OwnedFd>,
+    /// Takes the admitted ranks' connections, if the job spans hosts.
+    connections: &'a mut Vec<(usize, OwnedFd)>,
+    settings: Settings,
+    store_offset: u64,
+    /// How many ranks have been answered, and the most that any of them expects.
+    answered: usize,
+    expected: usize,
+    refusal: Option<Error>,
+}
+
+impl<'a> Door<'a> {
+    fn open(
+        job: &str,
+        monitor: &'a Monitor,
+        settings: Settings,
+        store_offset: u64,
+        connections: &'a mut Vec<(usize, OwnedFd)>,
+    ) -> Result<Self> {
+        let (listener, table) = (socket()?, &monitor.table);
+        net::bind(&listener, &address(job)?).and_then(|()| net::listen(&listener, 1024)).map_err(
+            |cause| match cause {
+                Errno::ADDRINUSE => error!(Mismatch, "two processes are rank {} of job `{job}`", table.rank),
+                _ => Error::io("listen for the job's ranks", cause),
+            },
+        )?;
+        Ok(Self {
+            monitor,
+            listener,
+            callers: Vec::new(),
+            connections,
+            settings,
+            store_offset,
+            answered: 1,
+            expected: table.hosts.ranks_on(table.hosts.of(table.rank)).count(),
+            refusal: None,
+        })
+    }
+
+    fn waiting_for(table: &RankTable) -> RankSet {
+        (0..table.size).filter(|&rank| !table.has_joined(rank)).collect()
+    }
+
+    fn admit_all(mut self) -> Result<()> {
+        let monitor = self.monitor;
+        let waiting_for = || Self::waiting_for(&monitor.table);
+        let kind = WaitKind::Ranks {
+            what: &|| "to start the job".to_owned(),
+            waiting_for: &waiting_for,
+            all_needed: true,
+        };
+        monitor.wait(kind, &mut |nap| {
+            self.serve(nap)?;
+            Ok(self.refusal.is_some() || waiting_for().is_empty())
+        })?;
+        let Some(refusal) = self.refusal.clone() else { return Ok(()) };
+        monitor.abort(&refusal);
+        let start = Instant::now();
+        while self.answered < self.expected && start.elapsed() < GRACE.min(monitor.timeout) {
+            self.serve(RETRY)?;
+        }
+        Err(refusal)
+    }
+
+    fn serve(&mut self, patience: Duration) -> Result<()> {
+        wait_readable(self.callers.iter().chain([&self.listener]), patience);
+        loop {
+            match net::accept_with(&self.listener, SOCKET_FLAGS) {
+                Ok(caller) => self.callers.extend(Some(caller).filter(is_own_user)),
+                Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => break,
+                Err(cause) => return Err(Error::io("accept a rank", cause)),
+            }
+        }
+        for caller in std::mem::take(&mut self.callers) {
+            match receive(&caller) {
+                Received::NothingYet => self.callers.push(caller),
+                Received::Broken => {}
+                Received::Message(hello, _) => self.answer(caller, &hello),
+            }
+        }
+        Ok(())
+    }
+
+    fn answer(&mut self, caller: OwnedFd, hello: &Hello) {
+        let table = &self.monitor.table;
+        self.answered += 1;
+        if !table.spans_hosts() {
+            self.expected = self.expected.max(hello.size);
+        }
+        self.refusal = self.refusal.take().or_else(|| self.objection(hello));
+        match &self.refusal {
+            Some(refusal) => send(&caller, &Answer::Err(refusal.to_string()), None),
+            None => {
+                table.admit(hello.rank, hello.identity);
+                send(&caller, &Answer::Ok(self.store_offset), Some(table.file.descriptor()));
+                self.connections.extend(table.spans_hosts().then_some((hello.rank, caller)));
+            }
+        }
+    }
+
+    fn objection(&self, hello: &Hello) -> Option<Error> {
+        let (rank, table) = (hello.rank, &self.monitor.table);
+        let is_taken = rank >= table.size || table.has_joined(rank);
+        disagreement((table.rank, &self.settings), (rank, &hello.settings))
+            .or_else(|| is_taken.then(|| error!(Mismatch, "two processes are rank {rank} of the job")))
+    }
+}

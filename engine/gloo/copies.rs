@@ -1,0 +1,89 @@
+//! The collectives that only move data.
+
+use super::GlooEngine;
+use crate::engine::team::Team;
+use crate::engine::{Buffers, Call, Transfer};
+use crate::error::Result;
+
+fn copy_input(buffers: &Buffers) {
+    if buffers.input != buffers.output && buffers.count > 0 {
+        // SAFETY: the ring layer has checked the buffers, which are the same or apart.
+        unsafe { (buffers.output as *mut u8).copy_from_nonoverlapping(buffers.input as _, buffers.bytes()) }
+    }
+}
+
+/// Each block goes to its agents, which pass it to their neighbours.
+pub(super) fn all_gather(engine: &mut GlooEngine, call: &Call<'_>, buffers: &Buffers) -> Result<()> {
+    let GlooEngine { layout, links, .. } = engine;
+    let &Buffers { input, dtype, count, .. } = buffers;
+    let block = |member| buffers.output + buffers.block(member);
+    let pass_on = |links: &mut super::Links, members: &[usize]| {
+        let adjacent = members[members.len() - 1] - members[0] < members.len();
+        links.nearby(|near| {
+            if adjacent && members.len() == layout.neighbours().len() {
+                let (input, output) = (block(members[layout.own.index]), block(members[0]));
+                return near.all_gather(call, &Buffers { input, output, ..*buffers });
+            }
+            members.iter().try_for_each(|&member| {
+                let in_place = Buffers { input: block(member), output: block(member), ..*buffers };
+                near.broadcast(call, &in_place, layout.near_agent(member))
+            })
+        })
+    };
+    copy_input(&Buffers { output: block(layout.position), ..*buffers });
+    pass_on(links, layout.neighbours())?;
+    let transfers = layout.agencies().map(|(peer, serves)| Transfer {
+        sends: !serves,
+        peer,
+        address: if serves { block(peer) } else { input },
+        dtype,
+        count,
+    });
+    links.exchange(call, layout, &Vec::from_iter(transfers))?;
+    let mut others = layout.hosts.iter().filter(|members| *members != layout.neighbours());
+    others.try_for_each(|members| pass_on(links, members))
+}
+
+/// The root's agents get the data, and pass it to their neighbours.
+pub(super) fn broadcast(
+    engine: &mut GlooEngine,
+    call: &Call<'_>,
+    buffers: &Buffers,
+    root: usize,
+) -> Result<()> {
+    let GlooEngine { layout, links, .. } = engine;
+    if layout.position == root {
+        copy_input(buffers);
+    }
+    let in_place = Buffers { input: buffers.output, ..*buffers };
+    links.nearby(|near| near.barrier(call))?;
+    if layout.near_agent(root) == layout.own.index {
+        let agents = layout.agents(root);
+        let exchange = &mut |transfers: &[Transfer]| links.exchange(call, layout, transfers);
+        spread(
+            Team::new(call.stream, &agents, layout.own.host, exchange),
+            &in_place,
+            layout.seats[root].host,
+        )?;
+    }
+    links.nearby(|near| near.broadcast(call, &in_place, layout.near_agent(root)))
+}
+
+/// Copies the root's output to all. Much data leaves the root only once: it sends each peer a
+/// share, which that one sends to the rest.
+fn spread(mut team: Team<'_>, buffers: &Buffers, root: usize) -> Result<()> {
+    let (own, sends_all) = (team.own, team.sends_all(buffers));
+    let stride = buffers.count.div_ceil((team.size() - 1).max(1));
+    let share = |owner: usize| {
+        let index = owner - usize::from(owner > root);
+        if sends_all { *buffers } else { buffers.piece(index * stride, stride) }
+    };
+    let span = |owner, moves: bool| (share(owner).output, if moves { share(owner).count } else { 0 });
+    team.add(buffers.dtype, |peer| [span(peer, own == root), span(own, peer == root)]);
+    team.run()?;
+    if sends_all || own == root {
+        return Ok(());
+    }
+    team.add(buffers.dtype, |peer| [span(own, peer != root), span(peer, peer != root)]);
+    team.run()
+}

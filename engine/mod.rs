@@ -1,0 +1,218 @@
+//! Engines move a ring's data. Everything above them is the same for all.
+
+#[cfg(feature = "gloo")]
+mod gloo;
+pub(crate) mod nccl;
+pub(crate) mod peer;
+pub(crate) mod rank_order;
+pub(crate) mod shm;
+pub(crate) mod spanning;
+mod team;
+
+use crate::device::Stream;
+use crate::error::Result;
+use crate::kernels::Reduction;
+use crate::monitor::{CallKind, Lane, Monitor, RingControl, Signature, WaitKind};
+use crate::shmem::EventCount;
+use crate::tensor::DType;
+
+/// Makes the engines of one kind. Register it with
+/// [`RuntimeOptions::register_engine`](crate::RuntimeOptions::register_engine).
+///
+/// # Safety
+/// An engine that it returns is for a ring of that size, and for addresses on the place of
+/// [`Call::stream`]. It refuses a place that it cannot serve.
+pub unsafe trait Backend: Send + Sync {
+    /// Makes the id of a new ring of `size` ranks. Its first member calls this.
+    fn unique_id(&self, size: usize) -> Result<Vec<u8>>;
+
+    /// Joins the ring with that id as member `rank`. `call` gives the device's calc stream.
+    fn connect(&self, call: &Call<'_>, id: &[u8], rank: usize, size: usize) -> Result<Box<dyn Engine>>;
+
+    /// Whether all its rings stay in one host's memory, where a call costs under a microsecond.
+    #[doc(hidden)]
+    fn is_shared_memory(&self) -> bool {
+        false
+    }
+}
+
+/// One rank's end of a ring.
+///
+/// Arguments have been checked, addresses lie on the ring's place, and ranks are positions in the
+/// ring. On a device, a method queues its work on [`Call::stream`]; on the CPU it does the work.
+/// Ranks that disagree are found by the caller, which then calls [`Engine::abort`]. Counts may be 0.
+///
+/// # Safety
+/// The addresses are those of the caller's memory. An engine touches only the elements that the
+/// method describes, writes only outputs and receives, and stops when that call's work has ended,
+/// whether it failed or not. Whatever it passes to another engine is as valid as what it was given.
+pub unsafe trait Engine: Send {
+    /// Reduces `count` elements, to `root` or else to every rank. Input and output may be the same.
+    /// Bools come with `Max` or `Min`.
+    fn reduce(
+        &mut self,
+        call: &Call<'_>,
+        buffers: &Buffers,
+        reduction: Reduction,
+        root: Option<usize>,
+    ) -> Result<()>;
+
+    /// Reduces `count` elements for each rank, and gives each its block.
+    fn reduce_scatter(&mut self, call: &Call<'_>, buffers: &Buffers, reduction: Reduction) -> Result<()>;
+
+    /// Joins every rank's `count` elements. The input may be this rank's block of the output.
+    fn all_gather(&mut self, call: &Call<'_>, buffers: &Buffers) -> Result<()>;
+
+    /// Copies the root's input to every output. Input and output may be the same.
+    fn broadcast(&mut self, call: &Call<'_>, buffers: &Buffers, root: usize) -> Result<()>;
+
+    /// Runs sends and receives together; those with one peer pair up in order. None is to itself.
+    fn exchange(&mut self, call: &Call<'_>, transfers: &[Transfer]) -> Result<()>;
+
+    /// Runs an all-to-all of `count` elements a block, and says so, if the engine has a faster way
+    /// than the exchange that the caller makes of it otherwise.
+    #[doc(hidden)]
+    fn all_to_all(&mut self, _call: &Call<'_>, _buffers: &Buffers) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// The caller holds every call until all ranks have entered it, so nothing is left to do.
+    fn barrier(&mut self, _call: &Call<'_>) -> Result<()> {
+        Ok(())
+    }
+
+    /// Returns an error that the engine has met in the background. Does not block.
+    fn poll(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Makes queued work end without its peers. No other method is called afterwards.
+    fn abort(&mut self);
+
+    /// What makes queued work end while a thread is inside the engine, if it can be stuck there.
+    #[doc(hidden)]
+    fn interrupter(&self) -> Option<Interrupter> {
+        None
+    }
+
+    /// Whether its reductions take the ranks' inputs in order and round once. If not,
+    /// `FLAGS_deterministic_reduce` has them done through [`Engine::exchange`] instead.
+    fn reduces_in_rank_order(&self) -> bool {
+        false
+    }
+
+    /// Whether a call that returns has compared its digest with every rank that it heard from.
+    #[doc(hidden)]
+    fn compares_digests(&self) -> bool {
+        false
+    }
+}
+
+pub(crate) type Interrupter = Box<dyn Fn() + Send + Sync>;
+
+/// The data of a collective.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Buffers {
+    /// The input's address.
+    pub input: u64,
+    /// The output's address.
+    pub output: u64,
+    /// The type of the elements.
+    pub dtype: DType,
+    /// The elements in the smaller of the two.
+    pub count: usize,
+}
+
+impl Buffers {
+    /// The size of `count` elements.
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        self.count * self.dtype.size()
+    }
+}
+
+/// One send or receive of an exchange.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Transfer {
+    /// True for a send.
+    pub sends: bool,
+    /// The other side.
+    pub peer: usize,
+    /// The data's address.
+    pub address: u64,
+    /// The type of the elements.
+    pub dtype: DType,
+    /// The number of elements.
+    pub count: usize,
+}
+
+impl Transfer {
+    /// The size of the data.
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        self.count * self.dtype.size()
+    }
+
+    pub(crate) fn lane(&self) -> Lane {
+        if self.sends { Lane::To(self.peer) } else { Lane::From(self.peer) }
+    }
+
+    pub(crate) fn signature(&self) -> Signature {
+        Signature::new(if self.sends { CallKind::Send } else { CallKind::Recv }, self.dtype, self.count)
+    }
+}
+
+/// The circumstances of one call to an engine.
+pub struct Call<'a> {
+    pub(crate) stream: &'a Stream,
+    pub(crate) monitor: &'a Monitor,
+    pub(crate) kind: WaitKind<'a>,
+    /// The digest of a collective's signature; absent for plain sends and receives.
+    pub(crate) digest: Option<u64>,
+}
+
+impl Call<'_> {
+    /// The stream to queue the work on.
+    pub fn stream(&self) -> &Stream {
+        self.stream
+    }
+
+    /// Polls `ready` until it holds. Fails at the deadline, or when peers disagree or die, so an
+    /// engine should block in no other way.
+    pub fn wait(&self, ready: impl FnMut() -> Result<bool>) -> Result<()> {
+        self.monitor.wait_polling(self.kind, ready)
+    }
+
+    fn ring(&self) -> Option<&RingControl> {
+        match self.kind {
+            WaitKind::Call(ring)
+            | WaitKind::Background(ring)
+            | WaitKind::Launch(ring)
+            | WaitKind::Connecting(ring) => Some(ring),
+            _ => None,
+        }
+    }
+
+    /// The rank in the job of the member at `position`.
+    fn rank_at(&self, position: usize) -> usize {
+        self.ring().and_then(|ring| ring.rank_at(position)).unwrap_or(position)
+    }
+
+    #[inline(always)]
+    fn wait_at(&self, wakeup: &EventCount, ready: impl FnMut() -> bool) -> Result<()> {
+        self.monitor.wait_at(wakeup, self.kind, ready)
+    }
+}
+
+/// Gloo on this host's address, if the build has it.
+pub(crate) fn gloo_network(_address: std::net::IpAddr) -> Result<Box<spanning::Network>> {
+    #[cfg(feature = "gloo")]
+    return Ok(gloo::network(_address));
+    #[cfg(not(feature = "gloo"))]
+    Err(crate::error::error!(
+        Unavailable,
+        "this build has no gloo engine; install Gloo (libgloo-dev on Debian) and build ringops with `--features gloo`"
+    ))
+}

@@ -1,0 +1,46 @@
+//! Which way a call's data takes. Each rule depends only on what all ranks agree on.
+
+use super::layout::SLOT_BYTES;
+use super::slot::LINE;
+use crate::shmem::Arena;
+
+/// Up to this many bytes from all peers together, reading everything beats a second step.
+const READ_ALL_BYTES: usize = 16 << 10;
+/// An output this large leaves the caches before it is read.
+const STREAMED_BYTES: usize = 8 << 20;
+
+/// Whether a call on two ranks is small enough for its instructions to count.
+#[inline]
+pub(super) fn is_small_pair(bytes: usize, size: usize) -> bool {
+    size == 2 && bytes < READ_ALL_BYTES
+}
+
+/// Whether every rank should reduce all the data, instead of a share that it then hands round.
+#[inline]
+pub(super) fn reduces_everything(bytes: usize, size: usize) -> bool {
+    size <= 2 || bytes <= LINE || bytes * (size - 1) <= READ_ALL_BYTES
+}
+
+/// Whether working on the peers' own buffers repays its second step. `bytes` is the larger buffer.
+#[inline]
+pub(super) fn prefers_loans(bytes: usize, size: usize) -> bool {
+    bytes >= Arena::WORTHWHILE && size > 1
+}
+
+/// Whether an output is written past the caches, which spares reading it first.
+#[inline]
+pub(super) fn streams_output(bytes: usize) -> bool {
+    bytes >= STREAMED_BYTES
+}
+
+/// A broadcast moves half the data of the other calls, so the caches keep up for longer.
+#[inline]
+pub(super) fn streams_broadcast(bytes: usize) -> bool {
+    streams_output(bytes / 4)
+}
+
+/// Only the root stages, so the others need several pieces to work at the same time.
+#[inline]
+pub(super) fn broadcast_stride(bytes: usize) -> usize {
+    (bytes / 4).next_multiple_of(LINE).clamp(16 << 10, SLOT_BYTES)
+}

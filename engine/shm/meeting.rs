@@ -1,0 +1,93 @@
+//! One collective call's use of the slots: steps in which every rank posts one and reads the others'.
+
+use super::layout::Layout;
+use super::slot::Slot;
+use crate::engine::{Buffers, Call};
+use crate::error::Result;
+use crate::shmem::Steps;
+
+#[derive(Clone, Copy)]
+pub(super) struct Meeting<'a> {
+    pub(super) layout: &'a Layout,
+    pub(super) call: &'a Call<'a>,
+}
+
+impl<'a> Meeting<'a> {
+    #[inline]
+    pub(super) fn slot(self, rank: usize, step: u64) -> Slot<'a> {
+        self.layout.collective_slot(rank, Steps::slot(step))
+    }
+
+    /// The other ranks, starting with our neighbour so that not all start with the same one.
+    #[inline]
+    pub(super) fn peers(self) -> impl Iterator<Item = usize> + Clone {
+        let Layout { rank, size, .. } = *self.layout;
+        (rank + 1..rank + size).map(move |peer| if peer < size { peer } else { peer - size })
+    }
+
+    #[inline]
+    pub(super) fn digest(self) -> u64 {
+        self.call.digest.unwrap_or(0)
+    }
+
+    #[inline]
+    pub(super) fn publish(self, step: u64) {
+        self.slot(self.layout.rank, step).stamp.publish(step, self.digest());
+    }
+
+    /// Waits for every peer's slot. Waking sleepers only now keeps a fence off the critical path.
+    #[inline(always)]
+    pub(super) fn await_all(self, step: u64) -> Result<()> {
+        for peer in self.peers() {
+            self.await_slot(self.slot(peer, step), step)?;
+        }
+        self.layout.wakeup().notify_all();
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(super) fn await_slot(self, Slot { stamp, .. }: Slot<'_>, step: u64) -> Result<()> {
+        let digest = self.digest();
+        self.call.wait_at(self.layout.wakeup(), move || stamp.shows(step, digest))
+    }
+
+    /// At the end of a small call, prepares for another like it at `step`.
+    #[inline(always)]
+    pub(super) fn claim_slot(self, step: u64, bytes: usize) {
+        self.layout.hints.claim(|| self.slot(self.layout.rank, step), bytes);
+    }
+
+    /// A step with nothing between its halves.
+    #[inline]
+    pub(super) fn synchronize(self, step: u64) -> Result<()> {
+        self.publish(step);
+        self.await_all(step)
+    }
+}
+
+/// A range of bytes in a buffer.
+#[derive(Clone, Copy)]
+pub(super) struct Piece {
+    offset: usize,
+    pub(super) bytes: usize,
+}
+
+impl Piece {
+    /// The `index`-th piece when `total` bytes are cut every `stride`; empty past the end.
+    #[inline]
+    pub(super) fn nth(index: usize, stride: usize, total: usize) -> Self {
+        let offset = total.min(index * stride);
+        Self { offset, bytes: stride.min(total - offset) }
+    }
+
+    #[inline]
+    pub(super) fn of(self, address: u64) -> *mut u8 {
+        (address as *mut u8).wrapping_add(self.offset)
+    }
+}
+
+/// The address of a buffer's `index`-th block.
+#[inline(always)]
+pub(super) fn block(address: u64, index: usize, buffers: &Buffers) -> *mut u8 {
+    (address as *mut u8).wrapping_add(index * buffers.bytes())
+}

@@ -1,0 +1,112 @@
+//! How long a wait has lasted, and whom it names at its deadline.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use super::stall::RANKS_SHOWN;
+use super::{Monitor, RankSet, RingControl};
+use crate::device::lock;
+use crate::error::{Error, error};
+
+/// A waiter looks far more often than this, unless it is suspended.
+const LONGEST_LAP: Duration = Duration::from_millis(500);
+/// A rank that stays silent for this many pauses is in no wait.
+const PAUSES: u32 = 20;
+const PAUSE: Duration = Duration::from_millis(10);
+
+/// Leaves out time that this process spent suspended, so that a job survives Ctrl-Z.
+#[derive(Clone, Copy)]
+pub(super) struct Stopwatch {
+    last_lap: Instant,
+    total: Duration,
+}
+
+impl Stopwatch {
+    pub(super) fn since(start: Instant) -> Self {
+        Self { last_lap: start, total: Duration::ZERO }
+    }
+
+    /// The time so far.
+    pub(super) fn lap(&mut self) -> Duration {
+        let now = Instant::now();
+        self.total += LONGEST_LAP.min(now - std::mem::replace(&mut self.last_lap, now));
+        self.total
+    }
+}
+
+impl Monitor {
+    /// How long a call on `ring` may wait.
+    pub(super) fn timeout_of(&self, ring: &RingControl) -> Duration {
+        lock(&ring.timeout).unwrap_or(self.timeout)
+    }
+
+    /// The error for a call on `ring` that has waited for `timeout`.
+    pub(crate) fn overdue(&self, ring: &RingControl, timeout: Duration) -> Error {
+        let (call, late) =
+            ring.front().unwrap_or_else(|| (format!("a call on {}", ring.name), RankSet::default()));
+        self.timed_out(timeout, late, &format!("in {call}"), &ring.laggards())
+    }
+
+    /// `what` completes "waits for rank 1 ...". `peers` pairs the ranks that take part with their
+    /// last call, where that is known. If none is `late`, those that do not wait too are at fault.
+    pub(super) fn timed_out(
+        &self,
+        timeout: Duration,
+        mut late: RankSet,
+        what: &str,
+        peers: &[(usize, String)],
+    ) -> Error {
+        let table = &self.table;
+        let silent = self.silent_ranks();
+        let peer_ranks = peers.iter().map(|&(rank, _)| rank);
+        if late.is_empty() {
+            late.extend(peer_ranks.clone().filter(|&rank| silent.contains(rank)));
+        }
+        // A late rank may wait for others in turn, and the cause is at the end of that chain.
+        let stall_of = |rank| table.stall_of(rank).filter(|_| !silent.contains(rank));
+        let (mut involved, mut before) = (late.iter().chain(peer_ranks).collect(), RankSet::default());
+        while involved != before {
+            before = involved;
+            involved
+                .extend(before.iter().filter_map(stall_of).flat_map(|(waiting_for, _)| waiting_for.iter()));
+        }
+        // A rank whose peer stopped inside their call lacks nobody, so the chain breaks off at it.
+        let others = |ranks: RankSet| ranks.iter().filter(|&rank| rank != table.rank);
+        let breaks_off = others(involved).any(|rank| stall_of(rank).is_none());
+        if breaks_off && !involved.iter().any(|rank| silent.contains(rank)) {
+            involved.extend(silent.iter().filter(|&rank| !table.has_left(rank)));
+        }
+        let mut shown: Vec<_> = others(involved).collect();
+        shown.sort_by_key(|&rank| (!silent.contains(rank), !late.contains(rank)));
+        let lines = shown.into_iter().take(RANKS_SHOWN).map(|rank| {
+            let last_call = peers.iter().find(|(peer, call)| *peer == rank && !call.is_empty());
+            let state = match (stall_of(rank), silent.contains(rank), last_call) {
+                _ if !table.has_joined(rank) => "has not started".to_owned(),
+                (Some((_, calls)), ..) => calls,
+                (None, true, Some((_, call))) => format!("is busy or stopped; it {call}"),
+                (None, true, None) => "is busy or stopped".to_owned(),
+                (None, false, Some((_, call))) => format!("waits too; it {call}"),
+                (None, false, None) => "waits too".to_owned(),
+            };
+            format!("\n  rank {rank} {state}")
+        });
+        let relays = table.stopped_relays(involved).iter().take(RANKS_SHOWN);
+        let relays = relays.map(|rank| {
+            format!("\n  rank {rank}, which links its host to the others, is stopped or cut off")
+        });
+        let whom = if late.is_empty() { String::new() } else { format!(" for {late}") };
+        let (rank, lines) = (table.rank, relays.chain(lines).collect::<String>());
+        error!(Timeout, "timed out after {timeout:?}: rank {rank} waits{whom} {what}{lines}")
+    }
+
+    /// The ranks that are in no wait. This one keeps beating, since others listen at the same time.
+    fn silent_ranks(&self) -> RankSet {
+        let table = &self.table;
+        let before: Vec<_> = (0..table.size).map(|rank| table.beats_of(rank)).collect();
+        for _ in 0..PAUSES {
+            table.beat();
+            thread::sleep(PAUSE);
+        }
+        (0..table.size).filter(|&rank| table.beats_of(rank) == before[rank]).collect()
+    }
+}

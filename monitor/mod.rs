@@ -1,0 +1,39 @@
+//! The control channel, which runs beside every engine.
+//!
+//! Ranks post here, without waiting, that they live and which call they are in. Whoever waits
+//! compares, so a mismatch, a death or a cycle ends the wait with an error that names the ranks.
+
+mod cells;
+mod deadline;
+mod hosts;
+mod in_flight;
+pub(crate) mod interrupt;
+mod lanes;
+mod packets;
+mod pending_wait;
+mod rank_set;
+mod rank_table;
+mod relay;
+mod ring_control;
+mod ring_memory;
+mod signature;
+mod stall;
+mod stall_record;
+mod uplink;
+mod wait;
+mod watchdog;
+
+pub(crate) use hosts::Hosts;
+pub(crate) use in_flight::Marker;
+pub(crate) use lanes::{LANE_DEPTH, Lane};
+pub(crate) use packets::read_packet;
+pub(crate) use pending_wait::PendingWait;
+pub(crate) use rank_set::{MAX_HOST_RANKS, MAX_RANKS, RankSet};
+pub(crate) use rank_table::{ProcessId, RankTable};
+pub(crate) use relay::{Relay, Replica, StoreEntry};
+pub(crate) use ring_control::{Abortable, RingControl};
+pub(crate) use ring_memory::RingShape;
+pub use signature::CallKind;
+pub(crate) use signature::{Label, Signature};
+pub(crate) use uplink::{Notice, Uplink};
+pub(crate) use wait::{JobBarrier, Monitor, WaitKind};
