@@ -15,13 +15,13 @@ pub(crate) type SharedStore = Arc<dyn Store + Send + Sync>;
 /// Makes the engine of a ring that lies on several hosts. It gets the members' positions by host,
 /// and the engine of those on this host unless this rank is alone there.
 pub(crate) type Network =
-    dyn Fn(&Meeting<'_>, Vec<Vec<usize>>, Option<Box<dyn Engine>>) -> Result<Box<dyn Engine>> + Send + Sync;
+    dyn Fn(&RingSetup<'_>, Vec<Vec<usize>>, Option<Box<dyn Engine>>) -> Result<Box<dyn Engine>> + Send + Sync;
 
 pub(crate) struct SpanningBackend {
     /// The engine within a host. Without one, each rank counts as a host.
-    near: Option<(Arc<dyn Backend>, Hosts)>,
+    local: Option<(Arc<dyn Backend>, Hosts)>,
     /// Its absence matters only to a ring that leaves its host.
-    far: Result<Box<Network>>,
+    network: Result<Box<Network>>,
     store: SharedStore,
     /// The next ring's id. Ranks start far apart, so that no two make the same.
     next_id: AtomicU64,
@@ -29,12 +29,12 @@ pub(crate) struct SpanningBackend {
 
 impl SpanningBackend {
     pub(crate) fn new(
-        near: Option<(Arc<dyn Backend>, Hosts)>,
-        far: Result<Box<Network>>,
+        local: Option<(Arc<dyn Backend>, Hosts)>,
+        network: Result<Box<Network>>,
         store: SharedStore,
         rank: usize,
     ) -> Self {
-        Self { near, far, store, next_id: AtomicU64::new((rank as u64) << 40) }
+        Self { local, network, store, next_id: AtomicU64::new((rank as u64) << 40) }
     }
 }
 
@@ -46,27 +46,28 @@ unsafe impl Backend for SpanningBackend {
 
     fn connect(&self, call: &Call<'_>, id: &[u8], position: usize, size: usize) -> Result<Box<dyn Engine>> {
         let id = id.try_into().map_err(|_| error!(Invalid, "the ring's id is not this engine's"))?;
-        let meeting = Meeting { call, position, size, id: u64::from_le_bytes(id), store: &*self.store };
-        let host_at = |member| self.near.as_ref().map_or(member, |(_, hosts)| hosts.of(call.rank_at(member)));
+        let setup = RingSetup { call, position, size, id: u64::from_le_bytes(id), store: &*self.store };
+        let host_at =
+            |member| self.local.as_ref().map_or(member, |(_, hosts)| hosts.of(call.rank_at(member)));
         let mut by_host = BTreeMap::<_, Vec<_>>::new();
         (0..size).for_each(|member| by_host.entry(host_at(member)).or_default().push(member));
 
-        let neighbours = &by_host[&host_at(position)];
-        let near = self.near.as_ref().map(|(near, _)| &**near);
-        if let Some(near) = near.filter(|_| neighbours.len() == size) {
-            return meeting.connect_among(near, neighbours);
+        let local_members = &by_host[&host_at(position)];
+        let local = self.local.as_ref().map(|(local, _)| &**local);
+        if let Some(local) = local.filter(|_| local_members.len() == size) {
+            return setup.connect_among(local, local_members);
         }
-        let far = self.far.as_ref().map_err(|cause| {
+        let network = self.network.as_ref().map_err(|cause| {
             cause.clone().within(format_args!("a ring of CPU ranks spans {} hosts", by_host.len()))
         })?;
-        let near = near.filter(|_| neighbours.len() > 1);
-        let near = near.map(|near| meeting.connect_among(near, neighbours)).transpose()?;
-        far(&meeting, by_host.into_values().collect(), near)
+        let local = local.filter(|_| local_members.len() > 1);
+        let local = local.map(|local| setup.connect_among(local, local_members)).transpose()?;
+        network(&setup, by_host.into_values().collect(), local)
     }
 }
 
-/// One member's view of a new ring's keys in the store.
-pub(crate) struct Meeting<'a> {
+/// One member of a ring that is connecting. The members exchange addresses through the store.
+pub(crate) struct RingSetup<'a> {
     pub(super) call: &'a Call<'a>,
     pub(super) position: usize,
     #[cfg_attr(not(feature = "gloo"), expect(dead_code))]
@@ -75,7 +76,7 @@ pub(crate) struct Meeting<'a> {
     store: &'a dyn Store,
 }
 
-impl Meeting<'_> {
+impl RingSetup<'_> {
     fn key(&self, topic: &str, member: usize) -> String {
         format!("engine/{:x}/{topic}/{member}", self.id)
     }
@@ -98,8 +99,8 @@ impl Meeting<'_> {
     fn connect_among(&self, backend: &dyn Backend, members: &[usize]) -> Result<Box<dyn Engine>> {
         let index = members.partition_point(|&member| member < self.position);
         if index == 0 {
-            self.post("near", &backend.unique_id(members.len())?)?;
+            self.post("local", &backend.unique_id(members.len())?)?;
         }
-        backend.connect(self.call, &self.read("near", members[0])?, index, members.len())
+        backend.connect(self.call, &self.read("local", members[0])?, index, members.len())
     }
 }

@@ -12,61 +12,61 @@ fn copy_input(buffers: &Buffers) {
     }
 }
 
-/// Each block goes to its agents, which pass it to their neighbours.
+/// Each block goes to its gateways, which pass it on within their hosts.
 pub(super) fn all_gather(engine: &mut GlooEngine, call: &Call<'_>, buffers: &Buffers) -> Result<()> {
-    let GlooEngine { layout, links, .. } = engine;
+    let GlooEngine { layout, transport, .. } = engine;
     let &Buffers { input, dtype, count, .. } = buffers;
     let block = |member| buffers.output + buffers.block(member);
-    let pass_on = |links: &mut super::Links, members: &[usize]| {
+    let share_locally = |transport: &mut super::Transport, members: &[usize]| {
         let adjacent = members[members.len() - 1] - members[0] < members.len();
-        links.nearby(|near| {
-            if adjacent && members.len() == layout.neighbours().len() {
+        transport.locally(|local| {
+            if adjacent && members.len() == layout.local_members().len() {
                 let (input, output) = (block(members[layout.own.index]), block(members[0]));
-                return near.all_gather(call, &Buffers { input, output, ..*buffers });
+                return local.all_gather(call, &Buffers { input, output, ..*buffers });
             }
             members.iter().try_for_each(|&member| {
                 let in_place = Buffers { input: block(member), output: block(member), ..*buffers };
-                near.broadcast(call, &in_place, layout.near_agent(member))
+                local.broadcast(call, &in_place, layout.local_gateway(member))
             })
         })
     };
     copy_input(&Buffers { output: block(layout.position), ..*buffers });
-    pass_on(links, layout.neighbours())?;
-    let transfers = layout.agencies().map(|(peer, serves)| Transfer {
-        sends: !serves,
+    share_locally(transport, layout.local_members())?;
+    let transfers = layout.gateway_pairs().map(|(peer, is_gateway)| Transfer {
+        sends: !is_gateway,
         peer,
-        address: if serves { block(peer) } else { input },
+        address: if is_gateway { block(peer) } else { input },
         dtype,
         count,
     });
-    links.exchange(call, layout, &Vec::from_iter(transfers))?;
-    let mut others = layout.hosts.iter().filter(|members| *members != layout.neighbours());
-    others.try_for_each(|members| pass_on(links, members))
+    transport.exchange(call, layout, &Vec::from_iter(transfers))?;
+    let mut others = layout.hosts.iter().filter(|members| *members != layout.local_members());
+    others.try_for_each(|members| share_locally(transport, members))
 }
 
-/// The root's agents get the data, and pass it to their neighbours.
+/// The root's gateways get the data, and pass it on within their hosts.
 pub(super) fn broadcast(
     engine: &mut GlooEngine,
     call: &Call<'_>,
     buffers: &Buffers,
     root: usize,
 ) -> Result<()> {
-    let GlooEngine { layout, links, .. } = engine;
+    let GlooEngine { layout, transport, .. } = engine;
     if layout.position == root {
         copy_input(buffers);
     }
     let in_place = Buffers { input: buffers.output, ..*buffers };
-    links.nearby(|near| near.barrier(call))?;
-    if layout.near_agent(root) == layout.own.index {
-        let agents = layout.agents(root);
-        let exchange = &mut |transfers: &[Transfer]| links.exchange(call, layout, transfers);
+    transport.locally(|local| local.barrier(call))?;
+    if layout.local_gateway(root) == layout.own.index {
+        let gateways = layout.gateways(root);
+        let exchange = &mut |transfers: &[Transfer]| transport.exchange(call, layout, transfers);
         spread(
-            Team::new(call.stream, &agents, layout.own.host, exchange),
+            Team::new(call.stream, &gateways, layout.own.host, exchange),
             &in_place,
-            layout.seats[root].host,
+            layout.locations[root].host,
         )?;
     }
-    links.nearby(|near| near.broadcast(call, &in_place, layout.near_agent(root)))
+    transport.locally(|local| local.broadcast(call, &in_place, layout.local_gateway(root)))
 }
 
 /// Copies the root's output to all. Much data leaves the root only once: it sends each peer a

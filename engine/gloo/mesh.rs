@@ -7,7 +7,7 @@ use std::thread;
 
 use super::addresses;
 use super::bridge::{Context, Device, Request};
-use crate::engine::spanning::Meeting;
+use crate::engine::spanning::RingSetup;
 use crate::engine::{Call, Transfer};
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::monitor::{CallKind, Signature};
@@ -25,20 +25,20 @@ impl Mesh {
     /// Connects to the members that `is_peer` picks, which must pick this one too.
     pub(super) fn connect(
         device: Arc<Device>,
-        meeting: &Meeting<'_>,
+        setup: &RingSetup<'_>,
         is_peer: impl Fn(usize) -> bool,
     ) -> Result<Self> {
-        let &Meeting { call, position, size, .. } = meeting;
+        let &RingSetup { call, position, size, .. } = setup;
         let refused = |cause| error!(Io, "Gloo cannot open a port for each peer: {cause}");
         let mut context = Context::open(device, position, size).map_err(refused)?;
         // SAFETY: the positions are below the size.
         let listen = |peer| if is_peer(peer) { unsafe { context.listen(peer) } } else { Ok(Vec::new()) };
         let own: Vec<_> = (0..size).map(listen).collect::<Result<_, _>>().map_err(refused)?;
-        meeting.post("gloo", &addresses::pack(&own))?;
+        setup.post("gloo", &addresses::pack(&own))?;
 
         let mut theirs = Vec::new();
         for peer in (0..size).filter(|&peer| is_peer(peer)) {
-            let address = addresses::unpack(&meeting.read("gloo", peer)?, position);
+            let address = addresses::unpack(&setup.read("gloo", peer)?, position);
             theirs.push((
                 peer,
                 address.ok_or_else(|| error!(Invalid, "the store holds no address of Gloo's"))?,
@@ -73,7 +73,7 @@ impl Mesh {
             for transfer in transfers.iter().filter(|transfer| transfer.sends == sends) {
                 let Some(counts) = &mut self.counts[transfer.peer] else { continue };
                 counts[usize::from(sends)] += 1;
-                // Transfers meet only if they agree in size, in order, and in the call that they serve.
+                // Transfers meet only if they agree in size, in order, and in the call that they belong to.
                 let slot = Signature::new(CallKind::Send, transfer.dtype, transfer.count).digest()
                     ^ call.digest.unwrap_or(0).rotate_left(1).wrapping_add(counts[usize::from(sends)]);
                 let (address, bytes, peer) = (transfer.address as _, transfer.bytes(), transfer.peer as _);

@@ -1,12 +1,12 @@
 //! The Gloo engine, for CPU ranks on several hosts.
 //!
-//! Gloo carries sends and receives, and the collectives are built from those. The members on a
-//! host, the *neighbours*, combine their data through a *near* engine, and for each block one of
-//! them, its *agent*, deals with the other hosts. So a byte crosses the network once per host.
-//! With no near engine every member is a host of its own.
+//! Gloo carries sends and receives, and the collectives are built from those in two levels. The
+//! members on a host combine their data through a *local* engine (shm). For each block one of them,
+//! its *gateway*, exchanges with the other hosts, so a byte crosses the network once per host.
+//! With no local engine every member counts as a host.
 //!
-//! A collective starts and ends with a step among neighbours, or is one in which all hear from
-//! all. So it ends on no rank unless every member has made the same call.
+//! In every collective each member receives from every other, directly or through gateways, and
+//! each message carries the call's digest. So it ends on no rank unless all made the same call.
 
 mod addresses;
 mod bridge;
@@ -32,46 +32,47 @@ use crate::tensor::DType;
 /// Opens no port and starts no thread until a ring needs it.
 pub(super) fn network(address: IpAddr) -> Box<Network> {
     let device = OnceLock::new();
-    Box::new(move |meeting, hosts, near| {
+    Box::new(move |setup, hosts, local| {
         let device = device.get_or_init(|| Device::open(address)).clone();
         let device = device.map_err(|cause| error!(Io, "Gloo cannot use the address {address}: {cause}"))?;
-        let layout = Layout::new(hosts, meeting.position, meeting.size);
-        let mesh = Mesh::connect(device, meeting, |member| layout.seats[member].host != layout.own.host)?;
+        let layout = Layout::new(hosts, setup.position, setup.size);
+        let mesh = Mesh::connect(device, setup, |member| layout.locations[member].host != layout.own.host)?;
         let (blocks, partials) = Default::default();
-        Ok(Box::new(GlooEngine { layout, links: Links { mesh, near }, blocks, partials }))
+        Ok(Box::new(GlooEngine { layout, transport: Transport { mesh, local }, blocks, partials }))
     })
 }
 
 struct GlooEngine {
     layout: Layout,
-    links: Links,
+    transport: Transport,
     /// What peers send to be reduced here, and what this host has combined.
     blocks: Staging,
     partials: Staging,
 }
 
-struct Links {
+/// The ways to the other members: Gloo between hosts, and the local engine within one.
+struct Transport {
     mesh: Mesh,
-    /// Absent if this rank has no neighbours.
-    near: Option<Box<dyn Engine>>,
+    /// Absent if this rank is the only member on its host.
+    local: Option<Box<dyn Engine>>,
 }
 
-impl Links {
+impl Transport {
     fn exchange(&mut self, call: &Call<'_>, layout: &Layout, transfers: &[Transfer]) -> Result<()> {
-        let among_neighbours = |transfer: &Transfer| {
-            let seat = layout.seats[transfer.peer];
-            (seat.host == layout.own.host).then_some(Transfer { peer: seat.index, ..*transfer })
+        let within_host = |transfer: &Transfer| {
+            let location = layout.locations[transfer.peer];
+            (location.host == layout.own.host).then_some(Transfer { peer: location.index, ..*transfer })
         };
         self.mesh.exchange(call, transfers, || {
-            let transfers: Vec<_> = transfers.iter().filter_map(among_neighbours).collect();
-            let near = self.near.as_mut().filter(|_| !transfers.is_empty());
-            near.map_or(Ok(()), |near| near.exchange(call, &transfers))
+            let transfers: Vec<_> = transfers.iter().filter_map(within_host).collect();
+            let local = self.local.as_mut().filter(|_| !transfers.is_empty());
+            local.map_or(Ok(()), |local| local.exchange(call, &transfers))
         })
     }
 
-    /// Makes a call with the neighbours, if there are any.
-    fn nearby(&mut self, step: impl FnOnce(&mut dyn Engine) -> Result<()>) -> Result<()> {
-        self.near.as_mut().map_or(Ok(()), |near| step(&mut **near))
+    /// Makes a call among the members on this host, if there are several.
+    fn locally(&mut self, step: impl FnOnce(&mut dyn Engine) -> Result<()>) -> Result<()> {
+        self.local.as_mut().map_or(Ok(()), |local| step(&mut **local))
     }
 }
 
@@ -100,7 +101,7 @@ unsafe impl Engine for GlooEngine {
     }
 
     fn exchange(&mut self, call: &Call<'_>, transfers: &[Transfer]) -> Result<()> {
-        self.links.exchange(call, &self.layout, transfers)
+        self.transport.exchange(call, &self.layout, transfers)
     }
 
     fn barrier(&mut self, call: &Call<'_>) -> Result<()> {
@@ -109,8 +110,8 @@ unsafe impl Engine for GlooEngine {
     }
 
     fn abort(&mut self) {
-        self.links.mesh.close();
-        self.links.near.iter_mut().for_each(|near| near.abort());
+        self.transport.mesh.close();
+        self.transport.local.iter_mut().for_each(|local| local.abort());
     }
 
     fn reduces_in_rank_order(&self) -> bool {
@@ -118,6 +119,6 @@ unsafe impl Engine for GlooEngine {
     }
 
     fn compares_digests(&self) -> bool {
-        self.links.near.as_ref().is_none_or(|near| near.compares_digests())
+        self.transport.local.as_ref().is_none_or(|local| local.compares_digests())
     }
 }

@@ -1,14 +1,14 @@
-//! Reductions in two levels: among neighbours to a *partial* result, and then across hosts.
+//! Reductions in two levels: within each host to a *partial* result, and then across hosts.
 
 #![forbid(unsafe_code)]
 
-use super::{GlooEngine, Links};
+use super::{GlooEngine, Transport};
 use crate::engine::team::Team;
 use crate::engine::{Buffers, Call, Engine, Transfer};
 use crate::error::Result;
 use crate::kernels::Reduction;
 
-/// From this size on, all neighbours carry a stripe of an all-reduce across the network.
+/// From this size on, all local members carry a stripe of an all-reduce across the network.
 const STRIPES_FROM_BYTES: usize = 128 << 10;
 /// The most that a rank carries across the network in one round.
 const STRIPE_BYTES: usize = 512 << 10;
@@ -24,22 +24,22 @@ fn in_one_level(
     call: &Call<'_>,
     collective: impl FnOnce(Team<'_>, &mut super::Staging) -> Result<()>,
 ) -> Result<()> {
-    let GlooEngine { layout, links, blocks, .. } = engine;
-    let exchange = &mut |transfers: &[Transfer]| links.exchange(call, layout, transfers);
+    let GlooEngine { layout, transport, blocks, .. } = engine;
+    let exchange = &mut |transfers: &[Transfer]| transport.exchange(call, layout, transfers);
     collective(Team::new(call.stream, &Vec::from_iter(0..layout.size()), layout.position, exchange), blocks)
 }
 
-/// Reduces the neighbours' inputs to the output of the one at `agent`, and returns where that one
+/// Reduces the local members' inputs to the output of the one at `gateway`, and returns where that one
 /// finds the result.
 fn combine(
-    links: &mut Links,
+    transport: &mut Transport,
     call: &Call<'_>,
     piece: &Buffers,
     reduction: Reduction,
-    agent: usize,
+    gateway: usize,
 ) -> Result<u64> {
-    links.nearby(|near| near.reduce(call, piece, reduction, Some(agent)))?;
-    Ok(if links.near.is_some() { piece.output } else { piece.input })
+    transport.locally(|local| local.reduce(call, piece, reduction, Some(gateway)))?;
+    Ok(if transport.local.is_some() { piece.output } else { piece.input })
 }
 
 pub(super) fn reduce(
@@ -53,48 +53,49 @@ pub(super) fn reduce(
         return in_one_level(engine, call, |team, blocks| team.reduce(blocks, buffers, reduction, root));
     }
     if root.is_some() || !engine.layout.is_even || buffers.bytes() < STRIPES_FROM_BYTES {
-        return reduce_by_agents(engine, call, buffers, reduction, root);
+        return reduce_by_gateways(engine, call, buffers, reduction, root);
     }
-    let left_over = buffers.count % engine.layout.neighbours().len();
+    let left_over = buffers.count % engine.layout.local_members().len();
     all_reduce_in_stripes(engine, call, &buffers.piece(0, buffers.count - left_over), reduction)?;
     if left_over == 0 {
         return Ok(());
     }
-    reduce_by_agents(engine, call, &buffers.piece(buffers.count - left_over, left_over), reduction, None)
+    reduce_by_gateways(engine, call, &buffers.piece(buffers.count - left_over, left_over), reduction, None)
 }
 
 /// One rank on each host carries all the data.
-fn reduce_by_agents(
+fn reduce_by_gateways(
     engine: &mut GlooEngine,
     call: &Call<'_>,
     buffers: &Buffers,
     reduction: Reduction,
     root: Option<usize>,
 ) -> Result<()> {
-    let GlooEngine { layout, links, blocks, partials } = engine;
-    let (agents, agent) = (layout.agents(root.unwrap_or(0)), layout.near_agent(root.unwrap_or(0)));
+    let GlooEngine { layout, transport, blocks, partials } = engine;
+    let (gateways, gateway) = (layout.gateways(root.unwrap_or(0)), layout.local_gateway(root.unwrap_or(0)));
     let partial = partials.slots(call.stream, 2, buffers.dtype)?;
     for piece in buffers.pieces(partial.capacity) {
-        let input = combine(links, call, &Buffers { output: partial.at(0), ..piece }, reduction, agent)?;
-        if agent == layout.own.index {
-            let exchange = &mut |transfers: &[Transfer]| links.exchange(call, layout, transfers);
-            let team = Team::new(call.stream, &agents, layout.own.host, exchange);
+        let input =
+            combine(transport, call, &Buffers { output: partial.at(0), ..piece }, reduction, gateway)?;
+        if gateway == layout.own.index {
+            let exchange = &mut |transfers: &[Transfer]| transport.exchange(call, layout, transfers);
+            let team = Team::new(call.stream, &gateways, layout.own.host, exchange);
             team.reduce(
                 blocks,
                 &Buffers { input, ..piece },
                 reduction,
-                root.map(|root| layout.seats[root].host),
+                root.map(|root| layout.locations[root].host),
             )?;
         }
-        links.nearby(|near| match root {
-            None => near.broadcast(call, &Buffers { input: piece.output, ..piece }, agent),
-            Some(_) => near.barrier(call),
+        transport.locally(|local| match root {
+            None => local.broadcast(call, &Buffers { input: piece.output, ..piece }, gateway),
+            Some(_) => local.barrier(call),
         })?;
     }
     Ok(())
 }
 
-/// Each round has a stripe for each neighbour. While one round crosses the network, the neighbours
+/// Each round has a stripe for each local member. While one round crosses the network, they
 /// combine the next and hand round the results of the one before.
 fn all_reduce_in_stripes(
     engine: &mut GlooEngine,
@@ -102,10 +103,11 @@ fn all_reduce_in_stripes(
     buffers: &Buffers,
     reduction: Reduction,
 ) -> Result<()> {
-    let GlooEngine { layout, links: Links { mesh, near: Some(near) }, blocks, partials } = engine else {
-        unreachable!("on even hosts with two levels, every rank has neighbours");
+    let GlooEngine { layout, transport: Transport { mesh, local: Some(local) }, blocks, partials } = engine
+    else {
+        unreachable!("on even hosts with two levels, every rank has a local engine");
     };
-    let (agents, width) = (layout.agents(layout.position), layout.neighbours().len());
+    let (gateways, width) = (layout.gateways(layout.position), layout.local_members().len());
     let partial = partials.slots(call.stream, 2, buffers.dtype)?;
     let stride = width * STRIPE_BYTES / buffers.dtype.size();
     let rounds = buffers.count.div_ceil(stride);
@@ -116,35 +118,35 @@ fn all_reduce_in_stripes(
         let output = whole.output + whole.block(layout.own.index);
         (whole, Buffers { input: partial.at(round % 2), output, ..whole })
     };
-    let combine = |near: &mut dyn Engine, round| {
+    let combine = |local: &mut dyn Engine, round| {
         let (whole, stripe) = parts(round);
-        near.reduce_scatter(call, &Buffers { output: stripe.input, ..whole }, reduction)
+        local.reduce_scatter(call, &Buffers { output: stripe.input, ..whole }, reduction)
     };
-    let hand_round = |near: &mut dyn Engine, round| {
+    let hand_round = |local: &mut dyn Engine, round| {
         let (whole, stripe) = parts(round);
-        near.all_gather(call, &Buffers { input: stripe.output, ..whole })
+        local.all_gather(call, &Buffers { input: stripe.output, ..whole })
     };
-    combine(&mut **near, 0)?;
+    combine(&mut **local, 0)?;
     for round in 0..rounds {
         let mut before = round.checked_sub(1);
         let mut next = Some(round + 1).filter(|&next| next < rounds);
         let exchange = &mut |transfers: &[Transfer]| {
             mesh.exchange(call, transfers, || {
-                before.take().map_or(Ok(()), |round| hand_round(&mut **near, round))?;
-                next.take().map_or(Ok(()), |round| combine(&mut **near, round))
+                before.take().map_or(Ok(()), |round| hand_round(&mut **local, round))?;
+                next.take().map_or(Ok(()), |round| combine(&mut **local, round))
             })
         };
-        Team::new(call.stream, &agents, layout.own.host, exchange).reduce(
+        Team::new(call.stream, &gateways, layout.own.host, exchange).reduce(
             blocks,
             &parts(round).1,
             reduction,
             None,
         )?;
     }
-    hand_round(&mut **near, rounds - 1)
+    hand_round(&mut **local, rounds - 1)
 }
 
-/// The agents of each block send their partial results to its owner.
+/// The gateways of each block send their partial results to its owner.
 pub(super) fn reduce_scatter(
     engine: &mut GlooEngine,
     call: &Call<'_>,
@@ -154,21 +156,21 @@ pub(super) fn reduce_scatter(
     if !has_two_levels(engine, buffers, reduction) {
         return in_one_level(engine, call, |team, blocks| team.reduce_scatter(blocks, buffers, reduction));
     }
-    let GlooEngine { layout, links, blocks, partials } = engine;
+    let GlooEngine { layout, transport, blocks, partials } = engine;
     let outgoing = partials.slots(call.stream, layout.size(), buffers.dtype)?;
     let incoming = blocks.slots(call.stream, layout.hosts.len(), buffers.dtype)?;
     for piece in buffers.pieces(outgoing.capacity) {
         let combined = (0..layout.size()).map(|owner| {
             let block =
                 Buffers { input: piece.input + buffers.block(owner), output: outgoing.at(owner), ..piece };
-            combine(links, call, &block, reduction, layout.near_agent(owner))
+            combine(transport, call, &block, reduction, layout.local_gateway(owner))
         });
         let combined = combined.collect::<Result<Vec<_>>>()?;
-        let transfers = layout.agencies().map(|(peer, sends)| {
-            let address = if sends { combined[peer] } else { incoming.at(layout.seats[peer].host) };
+        let transfers = layout.gateway_pairs().map(|(peer, sends)| {
+            let address = if sends { combined[peer] } else { incoming.at(layout.locations[peer].host) };
             Transfer { sends, peer, address, dtype: piece.dtype, count: piece.count }
         });
-        links.exchange(call, layout, &Vec::from_iter(transfers))?;
+        transport.exchange(call, layout, &Vec::from_iter(transfers))?;
         let own = Buffers { input: combined[layout.position], ..piece };
         incoming.reduce(call.stream, &own, reduction, layout.own.host, layout.hosts.len())?;
     }
