@@ -93,6 +93,11 @@ pub fn handed_on(startup: &Program, main: &Program, fetch: &[String]) -> Vec<Str
     startup.hands_on_to(main, fetch)
 }
 
+/// `main`, changed to make again the fused buffers that it takes from `startup`, if it takes any.
+pub fn with_views_of(main: &Program, startup: &Program) -> Option<Program> {
+    main.with_views_of(startup)
+}
+
 /// A job name that no other job has.
 pub fn new_job() -> Result<String> {
     RankConfig::new_job()

@@ -10,7 +10,7 @@ use super::site::Site;
 use super::support::may_be_opaque;
 use crate::error::{Result, ensure, error};
 use crate::kernels::Reduction;
-use crate::ops::{Coalesce, Op, PerTensor, Registry, RingUse, Role};
+use crate::ops::{Coalesce, NO_VARIABLE, Op, PerTensor, Registry, RingUse, Role};
 use crate::tensor::TensorSpec;
 
 /// One run of an operator.
@@ -227,5 +227,5 @@ impl Lowered {
 }
 
 fn names(slots: &BTreeMap<String, Vec<String>>) -> Vec<Option<&str>> {
-    slots.values().flatten().map(|name| Some(name.as_str())).collect()
+    slots.values().flatten().map(|name| Some(name.as_str()).filter(|&name| name != NO_VARIABLE)).collect()
 }

@@ -13,7 +13,7 @@ use crate::device::{AllocatorKind, Place};
 use crate::error::{Result, count_of_ranks, ensure, suggestion};
 use crate::kernels;
 use crate::monitor::{CallKind, JobBarrier, Label};
-use crate::ops::{CommInit, Dropout, Inference, MAX_SLOTS, Registry, RingUse, Traffic};
+use crate::ops::{CommInit, Dropout, Inference, MAX_SLOTS, OpDesc, Registry, RingUse, Traffic};
 use crate::runtime::Runtime;
 use crate::tensor::{DType, Shape, Tensor, TensorSpec};
 
@@ -265,7 +265,8 @@ impl Step {
 impl Program {
     /// With repeats.
     pub(crate) fn variable_names(&self) -> impl Iterator<Item = &str> {
-        let used = self.ops.iter().flat_map(|op| op.inputs.values().chain(op.outputs.values()).flatten());
+        let used = OpDesc::with_nested(&self.ops)
+            .flat_map(|op| op.inputs.values().chain(op.outputs.values()).flatten());
         used.chain(self.variables.keys()).map(String::as_str)
     }
 
@@ -285,26 +286,27 @@ impl Program {
         Ok(())
     }
 
-    /// Checks the declared rings, and returns the id and members of each that `rank` is in.
-    pub(super) fn rings_of(&self, rank: usize, size: usize) -> Result<Vec<(u32, &[usize])>> {
-        let mut own = Vec::new();
-        for (&ring_id, groups) in &self.rings {
-            let mut seen = vec![false; size];
+    pub(super) fn check_rings(&self, size: usize) -> Result<()> {
+        for (ring_id, groups) in &self.rings {
+            let mut seen = HashSet::new();
             for &member in groups.iter().flatten() {
                 ensure!(
                     member < size,
                     "ring {ring_id} lists rank {member}, but the job has {}",
                     count_of_ranks(size)
                 );
-                ensure!(
-                    !std::mem::replace(&mut seen[member], true),
-                    "ring {ring_id} lists rank {member} twice"
-                );
+                ensure!(seen.insert(member), "ring {ring_id} lists rank {member} twice");
             }
-            own.extend(
-                groups.iter().find(|group| group.contains(&rank)).map(|group| (ring_id, group.as_slice())),
-            );
         }
-        Ok(own)
+        Ok(())
+    }
+
+    /// Checks the declared rings, and returns the id and members of each that `rank` is in.
+    fn rings_of(&self, rank: usize, size: usize) -> Result<Vec<(u32, &[usize])>> {
+        self.check_rings(size)?;
+        let own = self.rings.iter().filter_map(|(&ring_id, groups)| {
+            Some((ring_id, groups.iter().find(|group| group.contains(&rank))?.as_slice()))
+        });
+        Ok(own.collect())
     }
 }

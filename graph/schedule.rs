@@ -6,7 +6,7 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use super::lower::Lowered;
+use super::lower::{Lowered, Step};
 use crate::ops::RingUse;
 
 /// A step on the comm stream of a ring.
@@ -24,15 +24,23 @@ struct Uses {
 
 /// For each step, and then for the end of the run, the steps that must be done first.
 pub(super) fn waits(lowered: &Lowered) -> Vec<Vec<usize>> {
+    waits_across(lowered, |_| false)
+}
+
+/// As [`waits`], where the steps up to one that `ends_a_block` may have been skipped, with their waits.
+pub(super) fn waits_across(lowered: &Lowered, ends_a_block: impl Fn(&Step) -> bool) -> Vec<Vec<usize>> {
     let mut uses = vec![Uses::default(); lowered.variables.len()];
     // For each ring, the last step on its comm stream, and the last one that has been waited for.
     let (mut last, mut joined) = (HashMap::<u32, InFlight>::new(), HashMap::<u32, usize>::new());
-    let mut join = |mut needed: Vec<InFlight>| {
+    let mut join = |mut needed: Vec<InFlight>, forgets: bool| {
         needed.sort_by_key(|flight| std::cmp::Reverse(flight.step));
         needed.retain(|flight| {
             let is_new = joined.get(&flight.ring_id).is_none_or(|&step| step < flight.step);
             is_new.then(|| joined.insert(flight.ring_id, flight.step)).is_some()
         });
+        if forgets {
+            joined.clear();
+        }
         needed.into_iter().rev().map(|flight| flight.step).collect::<Vec<_>>()
     };
     let mut waits = Vec::with_capacity(lowered.steps.len() + 1);
@@ -58,9 +66,9 @@ pub(super) fn waits(lowered: &Lowered) -> Vec<Vec<usize>> {
             needed.retain(|flight| flight.ring_id != own.ring_id);
             last.insert(own.ring_id, own);
         }
-        waits.push(join(needed));
+        waits.push(join(needed, ends_a_block(step)));
     }
-    waits.push(join(last.into_values().collect()));
+    waits.push(join(last.into_values().collect(), false));
     waits
 }
 

@@ -2,7 +2,7 @@
 
 use super::lower::{Lowered, Step, filled};
 use crate::error::Result;
-use crate::ops::{Inference, PerTensor, Traffic};
+use crate::ops::{Attr, Inference, PerTensor, Traffic};
 use crate::tensor::{DType, Shape, TensorSpec};
 
 /// What is known of a variable.
@@ -26,9 +26,15 @@ impl Value {
 pub(super) struct Shapes<'a> {
     pub(super) lowered: &'a Lowered,
     pub(super) values: Vec<Value>,
+    /// Those of the last step that made calls.
+    pub(super) settings: Vec<(&'static str, Attr)>,
 }
 
-impl Shapes<'_> {
+impl<'a> Shapes<'a> {
+    pub(super) fn new(lowered: &'a Lowered, values: Vec<Value>) -> Self {
+        Self { lowered, values, settings: Vec::new() }
+    }
+
     /// Sets a step's outputs and returns its calls. `geometry` is that of its ring.
     ///
     /// An opaque step returns nothing, as does a `lenient` one whose operator refuses its inputs.
@@ -61,6 +67,9 @@ impl Shapes<'_> {
         let mut traffic = op.operator.traffic(&cx)?;
         for call in traffic.iter_mut().filter(|_| !trusted) {
             (call.dtype, call.count) = (None, None);
+        }
+        if !traffic.is_empty() {
+            self.settings = op.operator.settings(&cx);
         }
         Ok(Some(traffic))
     }

@@ -1,13 +1,14 @@
 //! Variables that are views of one buffer, which `coalesce_tensor` makes.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
 use super::Program;
 use super::lower::Step;
 use super::step::Cell;
 use crate::error::{Result, ensure};
 use crate::kernels::elementwise::fill;
-use crate::ops::{Coalesce, OpContext, OpDesc};
+use crate::ops::{Coalesce, OpContext, OpDesc, Position};
 
 /// Runs a `coalesce_tensor`. Where the views are in place from an earlier run, nothing moves.
 pub(super) fn coalesce(op: &Coalesce, step: &Step, cells: &[Cell], cx: &OpContext<'_>) -> Result<()> {
@@ -50,13 +51,20 @@ impl Program {
         let made_here = |op: &OpDesc| op.outputs.get("FusedOutput").cloned().unwrap_or_default();
         startup.ops.iter().find(|op| op.name == "coalesce_tensor")?;
         let own: HashSet<_> = self.ops.iter().flat_map(made_here).collect();
-        let used = self.ops.iter().flat_map(|op| op.inputs.values().chain(op.outputs.values()).flatten());
+        let used = OpDesc::with_nested(&self.ops)
+            .flat_map(|op| op.inputs.values().chain(op.outputs.values()).flatten());
         let used: HashSet<_> = used.filter(|name| !own.contains(*name)).collect();
-        let needed = startup.ops.iter().filter(|op| made_here(op).iter().any(|fused| used.contains(fused)));
+        let needed = startup
+            .ops
+            .iter()
+            .enumerate()
+            .filter(|(_, op)| made_here(op).iter().any(|fused| used.contains(fused)));
         let remade: Vec<_> = needed
-            .map(|op| {
+            .map(|(index, op)| {
                 let mut op = op.clone().attr("copy_data", true).attr("set_constant", false);
                 op.inputs.insert("Input".to_owned(), op.outputs.get("Output").cloned().unwrap_or_default());
+                op.position =
+                    Some(Position { outermost: 0, index, within: " of the startup program".into() });
                 op
             })
             .collect();
@@ -64,6 +72,11 @@ impl Program {
         for name in remade.iter().flat_map(|op| &op.inputs["Input"]) {
             let declared = || startup.variables.get(name).cloned().unwrap_or_default();
             program.variables.entry(name.clone()).or_insert_with(declared).persistable = true;
+        }
+        // Messages count operators as the file does.
+        let within = Arc::<str>::from("");
+        for (index, op) in program.ops.iter_mut().enumerate() {
+            op.position = Some(Position { outermost: index, index, within: Arc::clone(&within) });
         }
         program.ops.splice(..0, remade);
         Some(program)

@@ -1,6 +1,6 @@
 //! `class_center_sample`: the classes that a PartialFC step trains.
 
-use super::{Args, Attrs, Inference, Membership, OpContext, OpDef, Operator, RingUse, Traffic};
+use super::{Args, Attr, Attrs, Inference, Membership, OpContext, OpDef, Operator, RingUse, Traffic};
 use crate::error::{Result, ensure};
 use crate::kernels::sample::{Header, Sampler, Shard, describe};
 use crate::monitor::CallKind;
@@ -97,5 +97,11 @@ impl Operator for ClassCenterSample {
         let gather =
             Traffic::new(CallKind::AllGather, header).setting("num_samples", self.num_samples as i64);
         Ok(if cx.ring_size() > 1 { vec![gather] } else { Vec::new() })
+    }
+
+    /// Each rank has its own classes and may have its own seed, but all need the whole batch's labels.
+    fn settings(&self, cx: &Inference<'_>) -> Vec<(&'static str, Attr)> {
+        let labels = cx.optional_input(LABEL).and_then(|labels| labels.shape.numel());
+        Vec::from_iter(labels.map(|count| ("number of labels", Attr::Int(count as i64))))
     }
 }

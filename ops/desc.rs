@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::Arc;
 
 use crate::error::list;
 
@@ -63,8 +64,22 @@ pub struct OpDesc {
     pub(crate) from_paddle: bool,
     /// Its line in a hand-written file.
     pub(crate) line: Option<usize>,
-    /// The operator types in the blocks that it controls (`while`, `conditional_block`).
-    pub(crate) nested: Vec<String>,
+    /// The blocks that it controls, if it is `while`, `conditional_block` or the like. They use
+    /// the program's variables.
+    pub(crate) blocks: Vec<Vec<OpDesc>>,
+    /// Where the file has it, if operators have been added or blocks laid out in line.
+    pub(crate) position: Option<Position>,
+}
+
+/// An operator's place among nested blocks.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Position {
+    /// The index in the main block of this operator, or of the one whose blocks hold it.
+    pub(crate) outermost: usize,
+    /// Its index in its own block.
+    pub(crate) index: usize,
+    /// Names the operators around it, as in ` in op 3 (while)`.
+    pub(crate) within: Arc<str>,
 }
 
 impl OpDesc {
@@ -74,9 +89,24 @@ impl OpDesc {
     }
 
     pub(crate) fn equals_but_for_attributes(&self, other: &Self) -> bool {
-        let Self { name, inputs, outputs, attrs: _, from_paddle, line, nested } = self;
+        let Self { name, inputs, outputs, attrs: _, from_paddle, line, blocks, position } = self;
         (name, inputs, outputs) == (&other.name, &other.inputs, &other.outputs)
-            && (from_paddle, line, nested) == (&other.from_paddle, &other.line, &other.nested)
+            && (from_paddle, line) == (&other.from_paddle, &other.line)
+            && (blocks, position) == (&other.blocks, &other.position)
+    }
+
+    /// These operators and those in their blocks, in the order written.
+    pub(crate) fn with_nested(ops: &[Self]) -> impl Iterator<Item = &Self> {
+        let mut open = vec![ops.iter()];
+        std::iter::from_fn(move || {
+            loop {
+                if let Some(op) = open.last_mut()?.next() {
+                    open.extend(op.blocks.iter().rev().map(|block| block.iter()));
+                    return Some(op);
+                }
+                open.pop();
+            }
+        })
     }
 
     /// Adds a variable to an input slot.
@@ -90,6 +120,13 @@ impl OpDesc {
     #[must_use]
     pub fn output(mut self, slot: &str, variable: impl Into<String>) -> Self {
         self.outputs.entry(slot.to_owned()).or_default().push(variable.into());
+        self
+    }
+
+    /// Adds a block for control flow to run, such as the body of a `while`.
+    #[must_use]
+    pub fn block(mut self, ops: impl IntoIterator<Item = Self>) -> Self {
+        self.blocks.push(ops.into_iter().collect());
         self
     }
 

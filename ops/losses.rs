@@ -4,7 +4,7 @@
 //! Shards may differ in size, so each operator first gathers the ranks' class counts. A forward
 //! pass then gathers one summary for each row.
 
-use super::{Args, Attrs, Inference, Membership, OpContext, OpDef, Operator, RingUse, Traffic};
+use super::{Args, Attr, Attrs, Inference, Membership, OpContext, OpDef, Operator, RingUse, Traffic};
 use crate::comm::Ring;
 use crate::error::{Result, ensure};
 use crate::kernels::elementwise::fill;
@@ -213,6 +213,25 @@ impl Operator for CrossEntropy {
         let rows = cx.input(LABEL)?.shape.numel().unwrap_or(Shape::UNKNOWN);
         let summaries = self.pass.is_forward().then(|| gather_of(&[rows, Summary::WORDS]));
         [gather_of(&[1])].into_iter().chain(summaries).collect()
+    }
+
+    fn settings(&self, _: &Inference<'_>) -> Vec<(&'static str, Attr)> {
+        // Paddle's files round each to a float32, whose shortest digits are what was written.
+        let written = |value: f64| Attr::Float((value as f32).to_string().parse().unwrap_or(value));
+        let pass = ("pass", if self.pass.is_forward() { "forward" } else { "backward" }.into());
+        match self.loss {
+            Loss::Softmax { ignore_index } => {
+                vec![("loss", "softmax".into()), pass, ("ignore_index", ignore_index.into())]
+            }
+            Loss::Margin(margin) => vec![
+                ("loss", "margin".into()),
+                pass,
+                ("margin1", written(margin.angle_factor)),
+                ("margin2", written(margin.angle_offset)),
+                ("margin3", written(margin.cosine_offset)),
+                ("scale", written(margin.scale)),
+            ],
+        }
     }
 }
 

@@ -51,12 +51,14 @@ pub(crate) use coalesce::Coalesce;
 pub use context::OpContext;
 pub use def::OpDef;
 pub(crate) use def::{MAX_SLOTS, PerTensor, Role};
+pub(crate) use desc::Position;
 pub use desc::{Attr, OpDesc};
 pub(crate) use dropout::Dropout;
 pub use inference::Inference;
 pub use invocation::{Invocation, OutputShapes};
 pub use op::Op;
 pub use operator::{Operator, RingUse, Traffic};
+pub(crate) use registry::NO_VARIABLE;
 pub use registry::Registry;
 pub(crate) use ring_setup::{CommInit, GenerateId};
 

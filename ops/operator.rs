@@ -2,7 +2,7 @@
 
 use std::any::Any;
 
-use super::{Args, Inference, OpContext};
+use super::{Args, Attr, Inference, OpContext};
 use crate::error::Result;
 use crate::kernels::Reduction;
 use crate::monitor::CallKind;
@@ -30,6 +30,11 @@ pub trait Operator: Any + Send + Sync {
     fn traffic(&self, _cx: &Inference<'_>) -> Result<Vec<Traffic>> {
         Ok(Vec::new())
     }
+
+    /// What else all ranks must agree on for the result to be right, by name, for the verifier.
+    fn settings(&self, _cx: &Inference<'_>) -> Vec<(&'static str, Attr)> {
+        Vec::new()
+    }
 }
 
 /// How an operator uses the ring with this id.
@@ -53,7 +58,7 @@ impl RingUse {
 }
 
 /// One call that an operator makes on its ring.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Traffic {
     pub(crate) kind: CallKind,
     pub(crate) dtype: Option<DType>,

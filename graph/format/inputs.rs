@@ -8,6 +8,7 @@ use std::path::Path;
 use super::parameters::is_parameter_file;
 use crate::error::{Result, error};
 use crate::graph::Program;
+use crate::ops::OpDesc;
 use crate::tensor::Tensor;
 use crate::tensor::file::{Content, Wanted, extension, load_npy, load_wanted};
 
@@ -62,14 +63,32 @@ impl Program {
     /// The variables whose given values matter: those that are read, or in `fetch`, before they are written.
     pub(crate) fn input_names<'a>(&'a self, fetch: &'a [String]) -> HashSet<&'a str> {
         let (mut read, mut written) = (HashSet::new(), HashSet::new());
-        for op in &self.ops {
-            read.extend(op.inputs.values().flatten().filter(|name| !written.contains(name)));
-            // `feed` only marks an input.
-            written.extend(op.outputs.values().flatten().filter(|_| op.name != "feed"));
-        }
+        note_reads(&self.ops, &mut read, &mut written);
         read.extend(fetch.iter().filter(|name| !written.contains(name)));
         read.into_iter().map(String::as_str).collect()
     }
+}
+
+/// Adds to `read` what `ops` read before it is `written`, and returns what they add to that.
+fn note_reads<'a>(
+    ops: &'a [OpDesc],
+    read: &mut HashSet<&'a String>,
+    written: &mut HashSet<&'a String>,
+) -> Vec<&'a String> {
+    let mut added = Vec::new();
+    for op in ops {
+        read.extend(op.inputs.values().flatten().filter(|name| !written.contains(name)));
+        for block in &op.blocks {
+            // A block may not run, and then its variables keep the values that they had.
+            for name in note_reads(block, read, written) {
+                written.remove(name);
+            }
+        }
+        // `feed` only marks an input.
+        let outputs = op.outputs.values().flatten().filter(|_| op.name != "feed" && op.blocks.is_empty());
+        added.extend(outputs.filter(|name| written.insert(name)));
+    }
+    added
 }
 
 fn split_at_equals(argument: &Path) -> Option<(&str, &Path)> {

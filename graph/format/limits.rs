@@ -8,6 +8,13 @@ const MAX_OPERATORS: usize = 1_000_000;
 const MAX_VARIABLES: usize = 2_000_000;
 /// An item is a protobuf field, a JSON value or a TOML token.
 const MAX_ITEMS: usize = 16_000_000;
+const MAX_BLOCK_DEPTH: usize = 32;
+
+/// `depth` is 0 for the main block.
+pub(in crate::graph) fn check_block_depth(depth: usize) -> Result<()> {
+    ensure!(depth <= MAX_BLOCK_DEPTH, "blocks are nested past the limit of {MAX_BLOCK_DEPTH} levels");
+    Ok(())
+}
 
 pub(super) fn check_operators(count: usize) -> Result<()> {
     ensure!(count <= MAX_OPERATORS, "the program is past the limit of {MAX_OPERATORS} operators");
@@ -33,7 +40,11 @@ pub(super) struct NameBudget {
 impl NameBudget {
     /// Accounts for one more copy of `name`.
     pub(super) fn spend(&mut self, name: &str) -> Result<()> {
-        self.spent += (size_of::<String>() + name.len()) as u64;
+        self.spend_bytes(size_of::<String>() + name.len())
+    }
+
+    pub(super) fn spend_bytes(&mut self, bytes: usize) -> Result<()> {
+        self.spent += bytes as u64;
         ensure!(
             self.spent <= MAX_FILE_BYTES,
             "the names that operators refer to are past the limit of {} MiB",

@@ -1,7 +1,7 @@
 //! The files that hold programs and their inputs.
 
 pub(crate) mod inputs;
-mod limits;
+pub(super) mod limits;
 mod parameters;
 mod pir;
 mod program_desc;

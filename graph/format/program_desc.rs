@@ -1,35 +1,112 @@
-//! Paddle 2's `.pdmodel`: one `ProgramDesc` message, of which block 0 runs.
+//! Paddle 2's `.pdmodel`: one `ProgramDesc` message, whose block 0 is the main one.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, HashMap};
 
 use prost::Message;
 use prost::bytes::Bytes;
 
-use super::limits::NameBudget;
+use super::limits::{self, NameBudget};
 use super::proto::{self, Census, damaged};
 use crate::error::{Result, error};
 use crate::graph::program::{Program, Variable};
-use crate::ops::{Attr, OpDesc};
-use crate::tensor::DType;
+use crate::ops::{Attr, NO_VARIABLE, OpDesc};
+use crate::tensor::{DType, Shape, TensorSpec};
 
 pub(super) fn parse(bytes: Vec<u8>) -> Result<Program> {
     Census::check_limits(&bytes)?;
-    let mut blocks = proto::ProgramDesc::decode(Bytes::from(bytes)).map_err(damaged)?.blocks;
-    let main = std::mem::take(blocks.first_mut().ok_or_else(|| damaged("it has no block"))?);
-    let mut program = Program::new();
-    for var in main.vars {
+    let blocks = proto::ProgramDesc::decode(Bytes::from(bytes)).map_err(damaged)?.blocks;
+    if blocks.is_empty() {
+        return Err(damaged("it has no block"));
+    }
+    let mut reader = Reader { blocks, ..Reader::default() };
+    let ops = reader.block(0)?;
+    Ok(Program { fetch: fetched(&ops), ops, variables: reader.variables, ..Program::new() })
+}
+
+/// Puts each block into the operators that control it, and all blocks' variables into one table.
+#[derive(Default)]
+struct Reader {
+    blocks: Vec<proto::BlockDesc>,
+    variables: BTreeMap<String, Variable>,
+    /// The blocks being read, outermost first.
+    open: Vec<usize>,
+    /// By block, new names for its variables that another block declares differently.
+    renamed: HashMap<usize, HashMap<String, String>>,
+    /// Several operators may control one block, and each gets a copy.
+    operators: usize,
+    budget: NameBudget,
+}
+
+impl Reader {
+    fn block(&mut self, index: usize) -> Result<Vec<OpDesc>> {
+        if self.open.contains(&index) {
+            return Err(damaged(format!("block {index} is inside itself")));
+        }
+        limits::check_block_depth(self.open.len())?;
+        let block = self.blocks.get_mut(index).ok_or_else(|| damaged(format!("block {index} is missing")))?;
+        let ops = if index == 0 {
+            std::mem::take(&mut block.ops)
+        } else {
+            self.budget
+                .spend_bytes(size_of::<Vec<OpDesc>>() + block.ops.iter().map(copied_bytes).sum::<usize>())?;
+            block.ops.clone()
+        };
+        for var in std::mem::take(&mut block.vars) {
+            self.declare(index, var)?;
+        }
+        self.operators += ops.len();
+        limits::check_operators(self.operators)?;
+        self.open.push(index);
+        let operator =
+            |(index, op)| self.operator(op).map_err(|error| error.within(format_args!("operator {index}")));
+        let ops = ops.into_iter().enumerate().map(operator).collect();
+        self.open.pop();
+        ops
+    }
+
+    fn declare(&mut self, block: usize, var: proto::VarDesc) -> Result<()> {
         let variable =
             variable(&var).map_err(|error| error.within(format_args!("variable `{}`", var.name)))?;
-        program.variables.insert(var.name, variable);
+        let mut name = var.name;
+        if block > 0 && self.variables.get(&name).is_some_and(|other| *other != variable) {
+            let own = format!("{name}@block{block}");
+            self.renamed.entry(block).or_default().insert(std::mem::replace(&mut name, own.clone()), own);
+        }
+        self.variables.insert(name, variable);
+        Ok(())
     }
-    let mut sub_blocks = SubBlocks::new(blocks)?;
-    for (index, op) in main.ops.into_iter().enumerate() {
-        let op =
-            operator(op, &mut sub_blocks).map_err(|error| error.within(format_args!("operator {index}")))?;
-        program.ops.push(op);
+
+    fn operator(&mut self, op: proto::OpDesc) -> Result<OpDesc> {
+        if op.name.is_empty() {
+            return Err(damaged("it has no type"));
+        }
+        let (attrs, blocks) = attributes(&op.attrs)?;
+        // Paddle writes -1 for a block that an operator does without.
+        let blocks = blocks.into_iter().filter_map(|index| usize::try_from(index).ok());
+        let mut desc = OpDesc {
+            inputs: if op.name == "feed" { BTreeMap::new() } else { slots(op.inputs) },
+            outputs: if op.name == "fetch" { BTreeMap::new() } else { slots(op.outputs) },
+            attrs,
+            blocks: blocks.map(|index| self.block(index)).collect::<Result<_>>()?,
+            from_paddle: true,
+            ..OpDesc::new(op.name)
+        };
+        for renamed in self.open.iter().rev().filter_map(|block| self.renamed.get(block)) {
+            for name in desc.inputs.values_mut().chain(desc.outputs.values_mut()).flatten() {
+                if let Some(own) = renamed.get(name) {
+                    name.clone_from(own);
+                }
+            }
+        }
+        Ok(desc)
     }
-    program.fetch = fetched(&program.ops);
-    Ok(program)
+}
+
+/// About what a copy of an operator holds.
+fn copied_bytes(op: &proto::OpDesc) -> usize {
+    let slots = op.inputs.iter().chain(&op.outputs);
+    let names = slots.map(|slot| 1 + slot.variables.len()).sum::<usize>() + op.attrs.len();
+    op.encoded_len() + size_of::<String>() * names
 }
 
 fn variable(var: &proto::VarDesc) -> Result<Variable> {
@@ -37,31 +114,17 @@ fn variable(var: &proto::VarDesc) -> Result<Variable> {
     let Some(tensor) = var.kind.as_ref().and_then(|kind| kind.dense.as_ref()?.tensor.as_ref()) else {
         return Ok(Variable::default());
     };
-    let spec = DType::from_paddle(tensor.data_type).is_ok().then(|| tensor.spec()).transpose()?;
+    // Paddle multiplies an unknown size like any other, so that 50 rows for each of -1 are -50.
+    let dims: Vec<_> = tensor.dims.iter().map(|&dim| dim.max(-1)).collect();
+    let spec = |dtype| Shape::from_signed(&dims).map(|shape| TensorSpec::new(dtype, shape));
+    let spec = DType::from_paddle(tensor.data_type).ok().map(spec).transpose()?;
     Ok(Variable { spec, persistable: var.persistable })
 }
 
-fn operator(op: proto::OpDesc, sub_blocks: &mut SubBlocks) -> Result<OpDesc> {
-    if op.name.is_empty() {
-        return Err(damaged("it has no type"));
-    }
-    let (attrs, blocks) = attributes(&op.attrs)?;
-    Ok(OpDesc {
-        inputs: if op.name == "feed" { BTreeMap::new() } else { slots(op.inputs) },
-        outputs: if op.name == "fetch" { BTreeMap::new() } else { slots(op.outputs) },
-        attrs,
-        nested: sub_blocks.types_within(blocks)?,
-        from_paddle: true,
-        ..OpDesc::new(op.name)
-    })
-}
-
 fn slots(slots: Vec<proto::Slot>) -> BTreeMap<String, Vec<String>> {
-    /// Stands for a gradient that nothing needs.
-    const NO_VARIABLE: &str = "@EMPTY@";
-    let filled = |mut slot: proto::Slot| {
-        slot.variables.retain(|name| name != NO_VARIABLE);
-        (!slot.variables.is_empty()).then_some((slot.name, slot.variables))
+    // In a list, the placeholders keep the others in their positions.
+    let filled = |slot: proto::Slot| {
+        slot.variables.iter().any(|name| name != NO_VARIABLE).then_some((slot.name, slot.variables))
     };
     slots.into_iter().filter_map(filled).collect()
 }
@@ -123,46 +186,4 @@ fn fetched(ops: &[OpDesc]) -> Vec<String> {
     let mut fetches: Vec<_> = ops.iter().filter(|op| op.name == "fetch").collect();
     fetches.sort_by_key(|op| if let Some(&Attr::Int(column)) = op.attrs.get("col") { column } else { 0 });
     fetches.into_iter().flat_map(|op| op.inputs.values().flatten().cloned()).collect()
-}
-
-/// The blocks that control flow runs.
-struct SubBlocks {
-    /// For each block, its operator types and the blocks that they control.
-    blocks: Vec<(BTreeSet<String>, Vec<i32>)>,
-    budget: NameBudget,
-}
-
-impl SubBlocks {
-    fn new(blocks: Vec<proto::BlockDesc>) -> Result<Self> {
-        let outline = |block: proto::BlockDesc| {
-            let (mut types, mut children) = (BTreeSet::new(), Vec::new());
-            for op in block.ops {
-                children.extend(attributes(&op.attrs)?.1);
-                types.insert(op.name);
-            }
-            Ok((types, children))
-        };
-        Ok(Self {
-            blocks: blocks.into_iter().map(outline).collect::<Result<_>>()?,
-            budget: NameBudget::default(),
-        })
-    }
-
-    /// The distinct operator types in these blocks, at any depth.
-    fn types_within(&mut self, mut pending: Vec<i32>) -> Result<Vec<String>> {
-        let (mut seen, mut found) = (BTreeSet::new(), BTreeSet::new());
-        while let Some(index) = pending.pop() {
-            self.budget.spend("")?;
-            // Paddle writes -1 for a block that an operator does without.
-            if index < 0 || !seen.insert(index) {
-                continue;
-            }
-            let block = self.blocks.get(index as usize);
-            let (types, children) = block.ok_or_else(|| damaged(format!("block {index} is missing")))?;
-            types.iter().try_for_each(|name| self.budget.spend(name))?;
-            found.extend(types);
-            pending.extend(children);
-        }
-        Ok(found.into_iter().cloned().collect())
-    }
 }

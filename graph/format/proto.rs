@@ -58,7 +58,7 @@ impl TensorDesc {
     }
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub(super) struct OpDesc {
     #[prost(message, repeated, tag = "1")]
     pub inputs: Vec<Slot>,
@@ -71,7 +71,7 @@ pub(super) struct OpDesc {
     pub attrs: Vec<Bytes>,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub(super) struct Slot {
     #[prost(string, tag = "1")]
     pub name: String,

@@ -25,7 +25,7 @@ impl RingsFile {
             for (what, is_absent) in others {
                 ensure!(is_absent, "a rings file holds only `version` and [rings], but this one has {what}");
             }
-            contents.rings_of(0, size).map(drop)
+            contents.check_rings(size)
         };
         check().map_err(|cause| cause.within(path.display()))?;
         Ok(Self { path: path.to_owned(), contents })

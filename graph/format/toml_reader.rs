@@ -1,5 +1,6 @@
 //! The program file that people write. Every mistake is reported with its line.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 
@@ -10,13 +11,13 @@ use toml_parser::lexer::TokenKind;
 use super::{TOML_VERSION, limits};
 use crate::error::{Error, Result, error, list, suggestion};
 use crate::graph::program::{Program, Variable};
-use crate::ops::{Attr, OpDesc};
+use crate::ops::{Attr, OpDesc, Registry};
 use crate::tensor::{Shape, TensorSpec};
 
 type Value<'a> = Spanned<DeValue<'a>>;
 
 pub(super) fn parse(bytes: Vec<u8>) -> Result<Program> {
-    let reader = Reader { text: &bytes };
+    let reader = Reader { text: &bytes, ..Reader::default() };
     let text = str::from_utf8(&bytes).map_err(|cause| {
         reader.error(cause.valid_up_to(), "this is not UTF-8 text; save the file as UTF-8")
     })?;
@@ -38,26 +39,45 @@ fn check_size(text: &str) -> Result<()> {
     })
 }
 
+/// Whether an operator has just the attributes that the writer would give it. One that someone has
+/// added to Paddle's program, or given a misspelt attribute, is read as hand-written.
+fn is_as_shown(op: &OpDesc) -> bool {
+    Registry::builtin().get(&op.name).is_none_or(|def| {
+        def.attrs_to_state(op).count() == op.attrs.len()
+            && def.attrs_to_state(op).all(|(name, _)| op.attrs.contains_key(name))
+    })
+}
+
 fn count_lines(text: &[u8]) -> usize {
     text.iter().filter(|&&byte| byte == b'\n').count()
 }
 
+#[derive(Default)]
 struct Reader<'a> {
     text: &'a [u8],
+    /// Where the last operator starts, and the number of lines before that.
+    counted: Cell<(usize, usize)>,
+    operators: Cell<usize>,
+    from_paddle: Cell<bool>,
 }
 
 impl Reader<'_> {
     fn program(&self, document: &DeTable<'_>) -> Result<Program> {
         // A newer file may well have keys that this version does not know.
         let version = document.get("version").map(|version| self.check_version(version)).transpose()?;
-        let [_, fetch, inputs, rings, ops] =
-            self.fields(document, ["version", "fetch", "inputs", "rings", "op"])?;
+        let keys = ["version", "from_paddle", "fetch", "inputs", "variables", "rings", "op"];
+        let [_, from_paddle, fetch, inputs, variables, rings, ops] = self.fields(document, keys)?;
         version
             .ok_or_else(|| self.error(0, format!("the file must begin with `version = {TOML_VERSION}`")))?;
         let mut program = Program::new();
         program.fetch = fetch.map_or(Ok(Vec::new()), |names| self.names(names, "fetch"))?;
         for (name, input) in self.entries(inputs, "inputs")? {
             program.variables.insert(name.to_owned(), self.input(name, input)?);
+        }
+        for (name, variable) in self.entries(variables, "variables")? {
+            if program.variables.insert(name.to_owned(), self.input(name, variable)?).is_some() {
+                return Err(self.at(variable, format!("`{name}` is declared as an input too")));
+            }
         }
         for (id, groups) in self.entries(rings, "rings")? {
             let number = id
@@ -67,7 +87,8 @@ impl Reader<'_> {
                 return Err(self.at(groups, format!("ring {number} is declared twice")));
             }
         }
-        program.ops = ops.map_or(Ok(Vec::new()), |ops| self.operators(ops))?;
+        self.from_paddle.set(self.flag(from_paddle, "from_paddle")?);
+        program.ops = self.operators(ops, 0)?;
         Ok(program)
     }
 
@@ -95,10 +116,14 @@ impl Reader<'_> {
             self.string(dtype, "dtype")?.parse().map_err(|cause| self.at(dtype, cause))?,
             Shape::from_signed(&dims.collect::<Result<Vec<_>>>()?).map_err(|cause| self.at(shape, cause))?,
         );
-        let persistable = persistable.map_or(Ok(false), |flag| {
-            flag.get_ref().as_bool().ok_or_else(|| self.expected(flag, "persistable", "true or false"))
-        })?;
-        Ok(Variable { spec: Some(spec), persistable })
+        Ok(Variable { spec: Some(spec), persistable: self.flag(persistable, "persistable")? })
+    }
+
+    /// A boolean that is false if absent.
+    fn flag(&self, value: Option<&Value<'_>>, key: &str) -> Result<bool> {
+        value.map_or(Ok(false), |flag| {
+            flag.get_ref().as_bool().ok_or_else(|| self.expected(flag, key, "true or false"))
+        })
     }
 
     fn groups(&self, id: &str, value: &Value<'_>) -> Result<Vec<Vec<usize>>> {
@@ -123,22 +148,36 @@ impl Reader<'_> {
         Ok(groups)
     }
 
-    fn operators(&self, value: &Value<'_>) -> Result<Vec<OpDesc>> {
-        let tables = self.array(value, "op", "written [[op]], once for each operator")?;
-        limits::check_operators(tables.len())?;
-        let (mut counted, mut line) = (0, 1);
-        let numbered = |table: &Value<'_>| {
-            let start = table.span().start.max(counted);
-            line += count_lines(&self.text[counted..start]);
-            counted = start;
-            Ok(OpDesc { line: Some(line), ..self.operator(table)? })
-        };
-        tables.iter().map(numbered).collect()
+    fn operators(&self, value: Option<&Value<'_>>, depth: usize) -> Result<Vec<OpDesc>> {
+        let Some(value) = value else { return Ok(Vec::new()) };
+        let form = format!("written [[{}op]], once for each operator", "op.block.".repeat(depth));
+        let tables = self.array(value, "op", &form)?;
+        self.operators.set(self.operators.get() + tables.len());
+        limits::check_operators(self.operators.get())?;
+        tables.iter().map(|table| self.operator(table, depth)).collect()
     }
 
-    fn operator(&self, value: &Value<'_>) -> Result<OpDesc> {
-        let [name, inputs, outputs, attrs] =
-            self.fields(self.table(value, "op")?, ["type", "inputs", "outputs", "attrs"])?;
+    fn blocks(&self, value: &Value<'_>, depth: usize) -> Result<Vec<Vec<OpDesc>>> {
+        limits::check_block_depth(depth).map_err(|cause| self.at(value, cause))?;
+        let block = |table| {
+            let [ops] = self.fields(self.table(table, "block")?, ["op"])?;
+            self.operators(ops, depth)
+        };
+        self.array(value, "block", "written [[op.block]], once for each block")?.iter().map(block).collect()
+    }
+
+    /// The line of the next operator. Each count goes on from the last.
+    fn line(&self, value: &Value<'_>) -> usize {
+        let (counted, lines) = self.counted.get();
+        let start = value.span().start.max(counted);
+        let lines = lines + count_lines(&self.text[counted..start]);
+        self.counted.set((start, lines));
+        lines + 1
+    }
+
+    fn operator(&self, value: &Value<'_>, depth: usize) -> Result<OpDesc> {
+        let [name, inputs, outputs, attrs, blocks] =
+            self.fields(self.table(value, "op")?, ["type", "inputs", "outputs", "attrs", "block"])?;
         let name = name.ok_or_else(|| self.at(value, "this operator has no `type`"))?;
         let mut op = OpDesc::new(self.string(name, "type")?);
         op.inputs = self.slots(inputs, "inputs")?;
@@ -152,6 +191,9 @@ impl Reader<'_> {
             };
             op.attrs.insert(name.to_owned(), attr);
         }
+        op.line = Some(self.line(value));
+        op.from_paddle = self.from_paddle.get() && is_as_shown(&op);
+        op.blocks = blocks.map_or(Ok(Vec::new()), |blocks| self.blocks(blocks, depth + 1))?;
         Ok(op)
     }
 

@@ -10,30 +10,28 @@ use crate::graph::Program;
 use crate::ops::{Attr, OpDesc, Registry};
 
 impl Program {
-    /// The text of a TOML program file that does what this program does.
+    /// The text of a TOML program file that runs and checks as this program does.
     pub fn to_toml(&self) -> String {
         let mut text = format!("version = {TOML_VERSION}\n");
+        if OpDesc::with_nested(&self.ops).any(|op| op.from_paddle) {
+            text += "from_paddle = true\n";
+        }
         if !self.fetch.is_empty() {
             text += &format!("fetch = {}\n", names(&self.fetch));
         }
-        let inputs = self.read_before_written().into_iter().filter_map(|name| self.declaration(name));
-        text += &section("inputs", inputs.collect());
+        let mut uses = Uses::default();
+        uses.note(&self.ops);
+        uses.read(&self.fetch);
+        let persistable = self.variables.iter().filter(|(_, variable)| variable.persistable);
+        let others = uses.written.iter().copied().chain(persistable.map(|(name, _)| name));
+        let others: BTreeSet<_> = others.filter(|name| !uses.inputs.contains(name)).collect();
+        for (title, names) in [("inputs", uses.inputs), ("variables", others)] {
+            text += &section(title, names.into_iter().filter_map(|name| self.declaration(name)).collect());
+        }
         text +=
             &section("rings", self.rings.iter().map(|(id, groups)| format!("{id} = {groups:?}\n")).collect());
-        text.extend(self.ops.iter().map(operator));
+        text.extend(self.ops.iter().map(|op| operator(op, "op")));
         text
-    }
-
-    fn read_before_written(&self) -> BTreeSet<&String> {
-        let (mut read, mut written) = (BTreeSet::new(), BTreeSet::new());
-        for op in &self.ops {
-            read.extend(op.inputs.values().flatten().filter(|name| !written.contains(name)));
-            // `feed` marks its variable as an input, and writes nothing.
-            let outputs = if op.name == "feed" { &mut read } else { &mut written };
-            outputs.extend(op.outputs.values().flatten());
-        }
-        read.extend(self.fetch.iter().filter(|name| !written.contains(name)));
-        read
     }
 
     fn declaration(&self, name: &str) -> Option<String> {
@@ -44,12 +42,36 @@ impl Program {
     }
 }
 
+#[derive(Default)]
+struct Uses<'a> {
+    /// The variables that are read before they are written.
+    inputs: BTreeSet<&'a String>,
+    written: BTreeSet<&'a String>,
+}
+
+impl<'a> Uses<'a> {
+    fn read(&mut self, names: impl IntoIterator<Item = &'a String>) {
+        self.inputs.extend(names.into_iter().filter(|name| !self.written.contains(name)));
+    }
+
+    fn note(&mut self, ops: &'a [OpDesc]) {
+        for op in ops {
+            self.read(op.inputs.values().flatten());
+            op.blocks.iter().for_each(|block| self.note(block));
+            // `feed` marks its variable as an input, and writes nothing.
+            let outputs = if op.name == "feed" { &mut self.inputs } else { &mut self.written };
+            outputs.extend(op.outputs.values().flatten());
+        }
+    }
+}
+
 fn section(name: &str, lines: String) -> String {
     if lines.is_empty() { lines } else { format!("\n[{name}]\n{lines}") }
 }
 
-fn operator(op: &OpDesc) -> String {
-    let mut text = format!("\n[[op]]\ntype = {}\n", op.name.to_toml_value());
+/// `table` is the name of the array of tables that it goes in.
+fn operator(op: &OpDesc, table: &str) -> String {
+    let mut text = format!("\n[[{table}]]\ntype = {}\n", op.name.to_toml_value());
     text += &inline_table("inputs", slots(&op.inputs));
     text += &inline_table("outputs", slots(&op.outputs));
     let attrs: BTreeMap<_, _> = match Registry::builtin().get(&op.name).filter(|_| op.from_paddle) {
@@ -57,11 +79,9 @@ fn operator(op: &OpDesc) -> String {
         None => op.attrs.iter().map(|(name, attr)| (name.as_str(), attr)).collect(),
     };
     text += &inline_table("attrs", attrs.into_iter().map(|(name, attr)| (name, value(attr))).collect());
-    if !op.nested.is_empty() {
-        text += &format!(
-            "# Its blocks are not shown: {}\n",
-            list(op.nested.iter().map(|name| name.to_toml_key()))
-        );
+    for block in &op.blocks {
+        text += &format!("\n[[{table}.block]]\n");
+        text.extend(block.iter().map(|op| operator(op, &format!("{table}.block.op"))));
     }
     text
 }

@@ -42,7 +42,7 @@ impl Survey {
     pub(super) fn new(lowered: &Lowered, runtime: &Runtime) -> Self {
         let values =
             lowered.variables.iter().map(|variable| Value::declared(variable.declared.spec)).collect();
-        let (mut shapes, mut sizes) = (Shapes { lowered, values }, vec![0; lowered.variables.len()]);
+        let (mut shapes, mut sizes) = (Shapes::new(lowered, values), vec![0; lowered.variables.len()]);
         let survey = |step: &Step| {
             let read: usize =
                 step.inputs.iter().flatten().map(|&input| likely_bytes(&shapes.values[input])).sum();

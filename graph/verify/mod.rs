@@ -1,21 +1,36 @@
 //! Checks all ranks' programs against each other, with no device and no processes.
 //!
-//! `script` reduces each rank's program to the calls that it makes and waits for, `rings` works
-//! out who is in which ring, and `simulate` steps the scripts together.
+//! `flow` lays a program's blocks out in line, `script` reduces it to the calls that a rank makes and
+//! waits for, and `rings` works out who is in which ring. `conditions` finds what decides the blocks,
+//! `explore` picks the ways through them, and `simulate` steps the scripts together along each.
 
+mod calls;
+mod conditions;
+mod decisions;
+mod explore;
+mod flow;
+mod prepared;
 mod rings;
+mod scalars;
 mod script;
+mod shards;
 mod simulate;
+mod swaps;
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
-use rings::{Memberships, Rings};
-use script::{Prepared, Script, Values};
+use conditions::Surroundings;
+use decisions::Code;
+use flow::Flow;
+use indexmap::IndexSet;
+use prepared::Prepared;
+use rings::{Memberships, Seating};
+use script::{Script, Shared, Values};
 
 use super::Program;
 use super::site::Site;
-use crate::error::{Result, count_of_ranks, ensure};
+use crate::error::{Error, Result, count_of_ranks, ensure};
 use crate::ops::Registry;
 use crate::tensor::TensorSpec;
 
@@ -42,10 +57,13 @@ const RECENT_PROGRAMS: usize = 4;
 pub struct Verifier<'a> {
     registry: &'a Registry,
     size: usize,
-    rings: Rings,
+    shared: Shared,
+    /// The startup program of a rank that has none.
+    empty: Arc<Program>,
+    /// The last rank's startup and main programs, and those with their blocks laid out.
+    last: Option<[(Arc<Program>, Arc<Flow>); 2]>,
     /// The startup programs, then the main ones. All ranks finish one before any starts the next.
     phases: [Phase; 2],
-    report: VerifierReport,
 }
 
 #[derive(Default)]
@@ -53,8 +71,9 @@ struct Phase {
     /// The last ranks' programs, newest first. The next one is often like one of them.
     prepared: Vec<Prepared>,
     ranks: Vec<RankScript>,
-    /// Scripts outlive their programs. Ranks share these, which would otherwise litter the heap.
-    sites: HashSet<Arc<Site>>,
+    /// For the last rank's `[rings]` table.
+    seating: Seating,
+    codes: IndexSet<Code>,
 }
 
 /// A script, with the ring that each of its queues is on and the rank's position there.
@@ -67,7 +86,7 @@ struct RankScript {
 #[derive(Clone, Debug, Default)]
 pub struct VerifierReport {
     calls: usize,
-    undecided: BTreeMap<(usize, String), usize>,
+    undecided: BTreeMap<((usize, usize), String), usize>,
     opaque: BTreeSet<String>,
 }
 
@@ -88,7 +107,13 @@ impl VerifierReport {
     }
 
     fn cannot_decide(&mut self, rank: usize, site: &Site, reason: &str) {
-        self.undecided.entry((site.index, format!("{site}: {reason}"))).or_insert(rank);
+        self.undecided.entry((site.order(), format!("{site}: {reason}"))).or_insert(rank);
+    }
+
+    fn add_undecided(&mut self, other: Self) {
+        for (note, rank) in other.undecided {
+            self.undecided.entry(note).or_insert(rank);
+        }
     }
 }
 
@@ -104,9 +129,10 @@ impl<'a> Verifier<'a> {
         Ok(Self {
             registry,
             size,
-            rings: Rings::default(),
+            shared: Shared::default(),
+            empty: Arc::default(),
+            last: None,
             phases: Default::default(),
-            report: VerifierReport::default(),
         })
     }
 
@@ -120,52 +146,84 @@ impl<'a> Verifier<'a> {
         let rank = self.phases[1].ranks.len();
         ensure!(rank < self.size, "the job has {}, and no more can be added", count_of_ranks(self.size));
         let mut values = Values::given(inputs);
+        let given: HashSet<_> = values.names().cloned().collect();
         let mut memberships = Memberships::new(rank, self.size);
-        let nothing = Arc::default();
-        for (phase, program, name) in
-            [(0, startup.unwrap_or(&nothing), ", startup program"), (1, program, "")]
-        {
-            let scripted = self.add_script(phase, program, &mut values, &mut memberships);
-            scripted.map_err(|cause| cause.within(format_args!("rank {rank}{name}")))?;
+        let programs = [Arc::clone(startup.unwrap_or(&self.empty)), Arc::clone(program)];
+        let place = |phase: usize, cause: Error| {
+            cause.within(format_args!("rank {rank}{}", [", startup program", ""][phase]))
+        };
+        let first = self.flow(0, &programs).map_err(|cause| place(0, cause))?;
+        let flows = [first, self.flow(1, &programs).map_err(|cause| place(1, cause))?];
+        self.last = Some([0, 1].map(|phase| (Arc::clone(&programs[phase]), Arc::clone(&flows[phase]))));
+        for (phase, flow) in flows.iter().enumerate() {
+            let script = self.script(phase, (&programs[phase], flow), &mut values, &mut memberships);
+            let mut script = script.map_err(|cause| place(phase, cause))?;
+            let mut code = Code::default();
+            if flow.has_calls_in_blocks() {
+                let around = Surroundings {
+                    is_given: &|name| given.contains(name),
+                    spans_job: &|ring_id| memberships.spans_job(ring_id),
+                };
+                let guards;
+                (guards, code) = conditions::analyse((phase == 1).then_some(&*flows[0]), flow, &around);
+                script.blocks.iter_mut().zip(guards).for_each(|(block, guard)| block.guard = guard);
+            }
+            let Phase { ranks, codes, .. } = &mut self.phases[phase];
+            script.code = codes.insert_full(code).0;
+            let seats = script.queues.iter().map(|queue| memberships.seat(queue.ring_id)).collect();
+            let same = ranks.last().map(|last| &last.script).filter(|last| ***last == script).cloned();
+            ranks.push(RankScript { script: same.unwrap_or_else(|| Arc::new(script)), seats });
         }
         Ok(())
     }
 
-    fn add_script(
+    /// The program of one phase, with its blocks laid out.
+    fn flow(&self, phase: usize, programs: &[Arc<Program>; 2]) -> Result<Arc<Flow>> {
+        let is_as_last = |last: &&[(Arc<Program>, _); 2]| {
+            (0..=phase).all(|phase| Arc::ptr_eq(&last[phase].0, &programs[phase]))
+        };
+        if let Some(last) = self.last.as_ref().filter(is_as_last) {
+            return Ok(Arc::clone(&last[phase].1));
+        }
+        let with_views =
+            (phase == 1).then(|| programs[1].with_views_of(&programs[0])).flatten().map(Arc::new);
+        Flow::new(with_views.as_ref().unwrap_or(&programs[phase]), self.registry).map(Arc::new)
+    }
+
+    fn script(
         &mut self,
         phase: usize,
-        program: &Arc<Program>,
+        (program, flow): (&Arc<Program>, &Arc<Flow>),
         values: &mut Values,
         memberships: &mut Memberships,
-    ) -> Result<()> {
-        let Phase { prepared, ranks, sites } = &mut self.phases[phase];
-        match prepared.iter_mut().position(|recent| recent.adapt(program, self.registry)) {
+    ) -> Result<Script> {
+        let (Phase { prepared, seating, .. }, shared) = (&mut self.phases[phase], &mut self.shared);
+        match prepared.iter_mut().position(|recent| recent.adapt(flow, self.registry)) {
             Some(alike) => prepared[..=alike].rotate_right(1),
             None => {
                 prepared.truncate(RECENT_PROGRAMS - 1);
-                prepared.insert(
-                    0,
-                    Prepared::new(program, self.registry, memberships.rank, sites, &mut self.report)?,
-                );
+                prepared.insert(0, Prepared::new(flow, self.registry, memberships.rank, shared)?);
             }
         }
-        let script =
-            prepared[0].script(values, phase == 0, memberships, &mut self.rings, &mut self.report)?;
-        let seats = script.queues.iter().map(|queue| memberships.seat(queue.ring_id)).collect();
-        let shared = ranks.last().map(|last| &last.script).filter(|last| ***last == script).cloned();
-        ranks.push(RankScript { script: shared.unwrap_or_else(|| Arc::new(script)), seats });
-        Ok(())
+        if program.rings.contains_key(&0) || prepared[0].makes_rings {
+            memberships.forgo_ring_zero(&mut shared.rings);
+        }
+        seating.seat(program, memberships, &mut shared.rings)?;
+        prepared[0].script(values, phase == 0, memberships, shared)
     }
 
     /// Steps all ranks against each other, and returns the first fault.
-    pub fn finish(mut self) -> Result<VerifierReport> {
+    pub fn finish(self) -> Result<VerifierReport> {
         let added = self.phases[1].ranks.len();
         ensure!(added == self.size, "only {added} of {} ranks have been added", self.size);
-        let rings = self.rings.complete(self.size)?;
-        let [startup, main] = &self.phases;
-        simulate::run(&startup.ranks, &rings, &mut self.report)
-            .map_err(|cause| cause.within("startup program"))?;
-        simulate::run(&main.ranks, &rings, &mut self.report)?;
-        Ok(self.report)
+        let Shared { rings, calls, mut report } = self.shared;
+        let rings = rings.complete(self.size)?;
+        let mut run = |phase: &Phase, repeats| {
+            let job = simulate::Job { ranks: &phase.ranks, rings: &rings, calls: &calls };
+            explore::run(job, &phase.codes, repeats, &mut report)
+        };
+        run(&self.phases[0], false).map_err(|cause| cause.within("startup program"))?;
+        run(&self.phases[1], true)?;
+        Ok(report)
     }
 }

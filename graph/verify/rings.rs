@@ -1,8 +1,10 @@
 //! Who is in which ring, from each rank's own account.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 
 use crate::error::{Result, count_of_ranks, ensure, error, list};
+use crate::graph::Program;
 use crate::ops::GenerateId;
 
 /// One group of ranks under a ring id.
@@ -50,8 +52,12 @@ impl Memberships {
         Self { rank, size, seats: BTreeMap::new(), implies_ring_zero: true }
     }
 
-    pub(super) fn job_size(&self) -> usize {
-        self.size
+    pub(super) fn position(&self, ring_id: u32) -> Option<usize> {
+        self.seats.get(&ring_id).map(|&(_, position, _)| position)
+    }
+
+    pub(super) fn spans_job(&self, ring_id: u32) -> bool {
+        self.seats.get(&ring_id).is_some_and(|&(.., size)| size == self.size)
     }
 
     /// The ring's number and this rank's position, for a ring that [`Self::geometry`] has found.
@@ -62,7 +68,8 @@ impl Memberships {
     /// This rank's position in a ring, and the ring's size.
     pub(super) fn geometry(&mut self, ring_id: u32, rings: &mut Rings) -> Result<(usize, usize)> {
         if ring_id == 0 && self.implies_ring_zero && !self.seats.contains_key(&0) {
-            self.join(rings, 0, Listing::Everyone, self.rank, self.size)?;
+            let size = self.size;
+            self.join(rings, 0, (self.rank, size), |rings| rings.number(0, Listing::Everyone, size))?;
         }
         self.seats.get(&ring_id).map(|&(_, position, size)| (position, size)).ok_or_else(|| {
             let known = if self.seats.is_empty() { "none".to_owned() } else { list(self.seats.keys()) };
@@ -73,11 +80,6 @@ impl Memberships {
     pub(super) fn forgo_ring_zero(&mut self, rings: &mut Rings) {
         self.implies_ring_zero = false;
         rings.replaces_ring_zero.get_or_insert(self.rank);
-    }
-
-    pub(super) fn join_listed(&mut self, rings: &mut Rings, ring_id: u32, members: &[usize]) -> Result<()> {
-        let position = members.iter().position(|&member| member == self.rank).unwrap_or(0);
-        self.join(rings, ring_id, Listing::Ranks(members.to_vec()), position, members.len())
     }
 
     pub(super) fn join_labelled(
@@ -92,16 +94,16 @@ impl Memberships {
             "ring {ring_id} has {size} endpoints, but the job has {}",
             count_of_ranks(self.size)
         );
-        self.join(rings, ring_id, Listing::Endpoints(members.endpoints.clone()), members.position, size)
+        let listing = Listing::Endpoints(members.endpoints.clone());
+        self.join(rings, ring_id, (members.position, size), |rings| rings.number(ring_id, listing, size))
     }
 
     fn join(
         &mut self,
         rings: &mut Rings,
         id: u32,
-        listing: Listing,
-        position: usize,
-        size: usize,
+        (position, size): (usize, usize),
+        number: impl FnOnce(&mut Rings) -> usize,
     ) -> Result<()> {
         if let Some(&(_, earlier_position, earlier_size)) = self.seats.get(&id) {
             ensure!(
@@ -110,10 +112,7 @@ impl Memberships {
             );
             return Ok(());
         }
-        let number = *rings.numbers.entry((id, listing)).or_insert_with_key(|(_, listing)| {
-            rings.drafts.push(Draft { id, listing: listing.clone(), members: vec![None; size] });
-            rings.drafts.len() - 1
-        });
+        let number = number(rings);
         if let Some(holder) = rings.drafts[number].members[position].replace(self.rank) {
             return Err(error!(Mismatch, "rank {holder} also claims position {position} in ring {id}"));
         }
@@ -122,7 +121,55 @@ impl Memberships {
     }
 }
 
+/// A `[rings]` table by rank, so that ranks which share one do not each search it.
+#[derive(Default)]
+pub(super) struct Seating {
+    program: Arc<Program>,
+    /// Each rank's ring ids, with its group and its position there.
+    seats: HashMap<usize, Vec<(u32, usize, usize)>>,
+    /// The numbers of the rings that have been joined, by id and group.
+    numbers: HashMap<(u32, usize), usize>,
+}
+
+impl Seating {
+    /// Joins the rings that `program` lists for this rank.
+    pub(super) fn seat(
+        &mut self,
+        program: &Arc<Program>,
+        rank: &mut Memberships,
+        rings: &mut Rings,
+    ) -> Result<()> {
+        if !Arc::ptr_eq(&self.program, program) && self.program.rings != program.rings {
+            program.check_rings(rank.size)?;
+            *self = Self::default();
+            for (&id, groups) in &program.rings {
+                for (group, members) in groups.iter().enumerate() {
+                    for (position, &member) in members.iter().enumerate() {
+                        self.seats.entry(member).or_default().push((id, group, position));
+                    }
+                }
+            }
+        }
+        self.program = Arc::clone(program);
+        for &(id, group, position) in self.seats.get(&rank.rank).into_iter().flatten() {
+            let members = &program.rings[&id][group];
+            rank.join(rings, id, (position, members.len()), |rings| {
+                let number = || rings.number(id, Listing::Ranks(members.clone()), members.len());
+                *self.numbers.entry((id, group)).or_insert_with(number)
+            })?;
+        }
+        Ok(())
+    }
+}
+
 impl Rings {
+    fn number(&mut self, id: u32, listing: Listing, size: usize) -> usize {
+        *self.numbers.entry((id, listing)).or_insert_with_key(|(_, listing)| {
+            self.drafts.push(Draft { id, listing: listing.clone(), members: vec![None; size] });
+            self.drafts.len() - 1
+        })
+    }
+
     /// Checks that every listed member joins.
     pub(super) fn complete(&self, size: usize) -> Result<Vec<Ring>> {
         let complete = |Draft { id, listing, members }: &Draft| {

@@ -1,37 +1,71 @@
 //! Reduces one rank's program to the calls that it makes and the waits between them.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use super::VerifierReport;
+use super::calls::{Call, Calls, Detail};
+use super::conditions::{Guard, Scope};
+use super::flow::{Edge, Flow, Kind};
+use super::prepared::Prepared;
 use super::rings::{Memberships, Rings};
-use crate::error::Result;
-use crate::graph::lower::{Lowered, Step, Unsupported};
+use super::shards::Lookups;
+use crate::error::{Error, ErrorKind, Result, printable};
+use crate::graph::lower::Step;
 use crate::graph::shapes::{Shapes, Value};
 use crate::graph::site::Site;
-use crate::graph::support::names_a_ring;
-use crate::graph::{Program, schedule};
-use crate::ops::{CommInit, GenerateId, Op, Registry, RingUse, Traffic};
+use crate::kernels::Reduction;
+use crate::ops::{Attr, CommInit, GenerateId, MAX_SLOTS, RingUse, Traffic};
 use crate::tensor::TensorSpec;
 
 #[derive(Default, PartialEq)]
 pub(super) struct Script {
     pub(super) queues: Vec<Queue>,
     pub(super) host: Vec<Instruction>,
+    pub(super) blocks: Vec<Block>,
+    pub(super) faults: Vec<Fault>,
+    /// The number of the code that decides its blocks.
+    pub(super) code: usize,
+}
+
+#[derive(Clone, PartialEq)]
+pub(super) struct Block {
+    pub(super) kind: Kind,
+    pub(super) site: Arc<Site>,
+    pub(super) parent: Option<usize>,
+    pub(super) guard: Guard,
+    /// At any depth.
+    pub(super) has_calls: bool,
+    /// The places of its two instructions, which it has only if it communicates.
+    pub(super) enter: usize,
+    pub(super) exit: usize,
+}
+
+/// What is wrong with an operator in a block. It counts only if the rank can get there.
+#[derive(PartialEq)]
+pub(super) struct Fault {
+    pub(super) block: usize,
+    pub(super) kind: ErrorKind,
+    pub(super) message: String,
+    /// It is a transfer whose peer is this rank.
+    pub(super) is_own_peer: bool,
 }
 
 /// The rank's calls on one ring. They run in this order, whichever stream they name.
 #[derive(PartialEq)]
 pub(super) struct Queue {
     pub(super) ring_id: u32,
-    pub(super) calls: Vec<(Arc<Site>, Traffic)>,
+    pub(super) calls: Vec<Call>,
 }
 
-/// What the host does next about one queue, up to a number of its calls.
+/// What the host does next. A simulation gets only the first two, which name a queue and count its calls.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Instruction {
-    Issue { queue: u32, up_to: u32 },
+    Issue { queue: u32, from: u32, up_to: u32 },
     Await { queue: u32, up_to: u32 },
+    Enter { block: u32 },
+    Exit { block: u32 },
+    Fail { fault: u32 },
 }
 
 /// The variables that a program can start from: the given inputs, then the startup program's.
@@ -43,95 +77,31 @@ impl Values {
             inputs.into_iter().map(|(name, spec)| (name.to_owned(), Value { spec, trusted: true })).collect(),
         )
     }
+
+    pub(super) fn names(&self) -> impl Iterator<Item = &String> {
+        self.0.keys()
+    }
 }
 
-/// What does not depend on the rank.
-pub(super) struct Prepared {
-    program: Arc<Program>,
-    lowered: Lowered,
-    waits: Vec<Vec<usize>>,
+/// What all ranks' scripts are written into.
+#[derive(Default)]
+pub(super) struct Shared {
+    pub(super) rings: Rings,
+    pub(super) calls: Calls,
+    pub(super) report: VerifierReport,
 }
 
 impl Prepared {
-    pub(super) fn new(
-        program: &Arc<Program>,
-        registry: &Registry,
-        rank: usize,
-        sites: &mut HashSet<Arc<Site>>,
-        report: &mut VerifierReport,
-    ) -> Result<Self> {
-        let mut lowered = Lowered::new(program, registry, Unsupported::Opaque)?;
-        for Step { site, .. } in lowered.steps.iter_mut().filter(|step| step.ring.is_some()) {
-            match sites.get(site) {
-                Some(known) => *site = Arc::clone(known),
-                None => drop(sites.insert(Arc::clone(site))),
-            }
-        }
-        let communicates = |name: &String| {
-            registry.get(name).is_some_and(|def| def.attrs.iter().any(|attr| attr.name == "ring_id"))
-        };
-        for step in lowered.steps.iter().filter(|step| step.op.is_none()) {
-            let desc = &program.ops[step.site.index];
-            if names_a_ring(desc) {
-                report.cannot_decide(rank, &step.site, "it has a ring, but its calls are not known");
-            } else if let Some(inner) = desc.nested.iter().find(|name| communicates(name)) {
-                report.cannot_decide(
-                    rank,
-                    &step.site,
-                    &format!("its block has {inner}, and blocks are not checked"),
-                );
-            }
-        }
-        Ok(Self { program: Arc::clone(program), waits: schedule::waits(&lowered), lowered })
-    }
-
-    /// Serves `program` from now on, and says so, if that differs only as ranks' programs usually
-    /// do: in attributes such as a peer or a rank, which leave the variables and the waits alone.
-    pub(super) fn adapt(&mut self, program: &Arc<Program>, registry: &Registry) -> bool {
-        let Some(rebuilt) = self.rebuild_for(program, registry) else { return false };
-        rebuilt.into_iter().for_each(|(step, op)| self.lowered.steps[step].op = Some(op));
-        self.program = Arc::clone(program);
-        true
-    }
-
-    fn rebuild_for(&self, program: &Arc<Program>, registry: &Registry) -> Option<Vec<(usize, Op)>> {
-        let mut rebuilt = Vec::new();
-        if Arc::ptr_eq(&self.program, program) {
-            return Some(rebuilt);
-        }
-        let mut pairs = self.program.ops.iter().zip(&program.ops);
-        let is_alike = self.program.ops.len() == program.ops.len()
-            && pairs.all(|(old, new)| old.equals_but_for_attributes(new))
-            && self.program.variables == program.variables;
-        for (number, step) in is_alike.then_some(&self.lowered.steps)?.iter().enumerate() {
-            let (index, desc) = (step.site.index, &program.ops[step.site.index]);
-            if self.program.ops[index].attrs != desc.attrs {
-                let op = registry.build(desc, Some(index)).ok()?;
-                (step.op.is_some() && op.operator.ring() == step.ring).then_some(())?;
-                rebuilt.push((number, op));
-            }
-        }
-        Some(rebuilt)
-    }
-
-    /// With `hand_on`, the variables that the program writes are added to `start`.
+    /// With `hand_on`, the variables that the program writes are added to `start`. The blocks'
+    /// guards are left to the caller.
     pub(super) fn script(
         &self,
         start: &mut Values,
         hand_on: bool,
         memberships: &mut Memberships,
-        rings: &mut Rings,
-        report: &mut VerifierReport,
+        shared: &mut Shared,
     ) -> Result<Script> {
-        let (lowered, program) = (&self.lowered, &self.program);
-        if program.rings.contains_key(&0)
-            || lowered.steps.iter().any(|step| step.operator::<CommInit>().is_some())
-        {
-            memberships.forgo_ring_zero(rings);
-        }
-        for (ring_id, members) in program.rings_of(memberships.rank, memberships.job_size())? {
-            memberships.join_listed(rings, ring_id, members)?;
-        }
+        let lowered = &self.lowered;
         let mut values = Vec::with_capacity(lowered.variables.len());
         for variable in &lowered.variables {
             let given = variable
@@ -143,22 +113,31 @@ impl Prepared {
             values.push(given.copied().unwrap_or(Value::declared(variable.declared.spec)));
         }
         let mut writer = Writer {
-            program,
-            shapes: Shapes { lowered, values },
+            flow: &self.flow,
+            shapes: Shapes::new(lowered, values),
             memberships,
-            rings,
-            report,
+            shared,
             script: Script::default(),
             queues: BTreeMap::new(),
-            issued: Vec::new(),
+            issued: vec![None; lowered.steps.len()],
             invitations: HashMap::new(),
+            lookups: Lookups::default(),
+            open: Vec::new(),
         };
-        for (step, waits) in lowered.steps.iter().zip(&self.waits) {
+        for (number, (step, waits)) in lowered.steps.iter().zip(&self.waits).enumerate() {
             writer.await_steps(waits);
-            writer.step(step).map_err(|cause| cause.within(&step.site))?;
+            writer.note_writes(step);
+            match self.flow.edge(step.site.index) {
+                Some(Edge::Enter(block)) => writer.enter(block),
+                Some(Edge::Exit(block)) => writer.exit(block),
+                None => match writer.step(step, self.sites[number]) {
+                    Ok(point) => writer.issued[number] = point,
+                    Err(cause) => writer.fail(step, cause.within(&step.site))?,
+                },
+            }
         }
         writer.await_steps(&self.waits[lowered.steps.len()]);
-        for (name, &variable) in lowered.numbers.iter().filter(|_| hand_on) {
+        for (name, &variable) in hand_on.then_some(&lowered.numbers).into_iter().flatten() {
             if lowered.variables[variable].is_written {
                 start.0.entry(name.clone()).or_insert(writer.shapes.values[variable]);
             }
@@ -170,11 +149,10 @@ impl Prepared {
 }
 
 struct Writer<'a> {
-    program: &'a Program,
+    flow: &'a Flow,
     shapes: Shapes<'a>,
     memberships: &'a mut Memberships,
-    rings: &'a mut Rings,
-    report: &'a mut VerifierReport,
+    shared: &'a mut Shared,
     script: Script,
     /// By ring id.
     queues: BTreeMap<u32, u32>,
@@ -182,6 +160,14 @@ struct Writer<'a> {
     issued: Vec<Option<(u32, u32)>>,
     /// The variables that a `c_gen_nccl_id` wrote.
     invitations: HashMap<usize, &'a GenerateId>,
+    lookups: Lookups,
+    open: Vec<OpenBlock<'a>>,
+}
+
+struct OpenBlock<'a> {
+    number: usize,
+    /// By name, the value before the block and the variable that has the name now.
+    written: BTreeMap<&'a str, (Value, usize)>,
 }
 
 impl<'a> Writer<'a> {
@@ -190,14 +176,99 @@ impl<'a> Writer<'a> {
         self.script.host.extend(points.map(|(queue, up_to)| Instruction::Await { queue, up_to }));
     }
 
-    fn step(&mut self, step: &'a Step) -> Result<()> {
-        let geometry = step.ring.map(|ring| self.memberships.geometry(ring.id(), self.rings)).transpose()?;
+    fn note_writes(&mut self, step: &Step) {
+        let Some(block) = self.open.last_mut() else { return };
+        let variables = &self.shapes.lowered.variables;
+        for &output in step.outputs.iter().flatten() {
+            let name = variables[output].name.as_str();
+            // A result that cannot overwrite the operand of its name is a new variable.
+            let mut operands = step.inputs.iter().flatten().filter(|_| step.op.is_some()).take(MAX_SLOTS);
+            let old = operands.find(|&&input| variables[input].name == name).unwrap_or(&output);
+            block.written.entry(name).or_insert((self.shapes.values[*old], output)).1 = output;
+        }
+    }
+
+    fn enter(&mut self, number: usize) {
+        let (block, enter) = (&self.flow.blocks[number], self.script.host.len());
+        self.script.blocks.push(Block {
+            kind: block.kind,
+            site: Arc::clone(&block.site),
+            parent: block.parent,
+            guard: Guard { scope: Scope::Rank, digest: None },
+            has_calls: false,
+            enter,
+            exit: enter,
+        });
+        self.script.host.extend(block.communicates.then_some(Instruction::Enter { block: number as u32 }));
+        self.open.push(OpenBlock { number, written: BTreeMap::new() });
+    }
+
+    /// A variable whose shape depends on whether the block ran has only its declared one afterwards.
+    fn exit(&mut self, number: usize) {
+        let (block, has_calls) = (&self.flow.blocks[number], self.script.blocks[number].has_calls);
+        self.script.blocks[number].exit = self.script.host.len();
+        self.script.host.extend(block.communicates.then_some(Instruction::Exit { block: number as u32 }));
+        for (name, (before, variable)) in self.open.pop().into_iter().flat_map(|block| block.written) {
+            let after = self.shapes.values[variable];
+            if before.trusted && after.trusted && before.spec != after.spec {
+                let declared = self.shapes.lowered.variables[variable].declared.spec;
+                self.shapes.values[variable] =
+                    Value::declared(declared.filter(|spec| !spec.shape.is_known()));
+                if block.kind == Kind::Loop && has_calls && before.spec.shape.is_known() {
+                    let reason = format!("`{}` has another shape after the first pass", printable(name));
+                    self.shared.report.cannot_decide(self.memberships.rank, &block.site, &reason);
+                }
+            }
+            if let Some(outer) = self.open.last_mut() {
+                outer.written.entry(name).or_insert((before, variable)).1 = variable;
+            }
+        }
+    }
+
+    /// The innermost open block that communicates.
+    fn block(&self) -> Option<usize> {
+        self.open.iter().rev().map(|block| block.number).find(|&block| self.flow.blocks[block].communicates)
+    }
+
+    fn fail(&mut self, step: &Step, cause: Error) -> Result<()> {
+        let Some(block) = self.block() else { return Err(cause) };
+        let seat = step.ring.and_then(|ring| self.memberships.position(ring.id()));
+        let peer = self.flow.program.ops[step.site.index].attrs.get("peer");
+        let is_own_peer = seat.is_some_and(|position| peer == Some(&Attr::Int(position as i64)));
+        self.script.host.push(Instruction::Fail { fault: self.script.faults.len() as u32 });
+        self.script.faults.push(Fault { block, kind: cause.kind(), message: cause.to_string(), is_own_peer });
+        self.open.iter().for_each(|block| self.script.blocks[block.number].has_calls = true);
+        Ok(())
+    }
+
+    /// Returns the step's queue, if it has one, and how many calls that then holds.
+    fn step(&mut self, step: &'a Step, site: u32) -> Result<Option<(u32, u32)>> {
+        let Shared { rings, calls, report } = &mut *self.shared;
+        let geometry = step.ring.map(|ring| self.memberships.geometry(ring.id(), rings)).transpose()?;
+        let desc = &self.flow.program.ops[step.site.index];
         // Paddle may use a local operator in a way that we do not implement.
-        let lenient = step.ring.is_none() && self.program.ops[step.site.index].from_paddle;
+        let lenient = step.ring.is_none() && desc.from_paddle;
         let mut traffic = self.shapes.infer(step, geometry, lenient)?.unwrap_or_else(|| {
-            self.report.trust(&step.site.name);
+            report.trust(&step.site.name);
             Vec::new()
         });
+        let mut detail = 0;
+        if let Some(first) = traffic.first() {
+            let variables = &self.shapes.lowered.variables;
+            let buffer = step.inputs.iter().chain(&step.outputs).flatten().next();
+            let views = buffer.into_iter().flat_map(|&buffer| &variables[buffer].views);
+            detail = calls.add_detail(Detail {
+                settings: self
+                    .shapes
+                    .settings
+                    .iter()
+                    .map(|(name, value)| (*name, value.to_string()))
+                    .collect(),
+                shard: self.lookups.of_input(step).filter(|_| first.reduction == Some(Reduction::Sum)),
+                members: views.map(|&view| variables[view].name.clone()).collect(),
+            });
+        }
+        self.lookups.step(step, desc, &self.shapes.values)?;
         let mut ring = step.ring;
         if let (Some(members), Some(&Some(variable))) = (step.operator::<GenerateId>(), step.outputs.first())
         {
@@ -205,27 +276,27 @@ impl<'a> Writer<'a> {
         } else if let (Some(init), Some(&Some(variable))) = (step.operator::<CommInit>(), step.inputs.first())
         {
             let members = init.check(self.invitations.get(&variable).copied())?;
-            self.memberships.join_labelled(self.rings, init.ring_id, members)?;
+            self.memberships.join_labelled(rings, init.ring_id, members)?;
             // Making a ring holds each member until all have come.
             (ring, traffic) = (Some(RingUse::Calc(init.ring_id)), vec![Traffic::barrier()]);
         }
-        let point = ring
-            .filter(|ring| matches!(ring, RingUse::Comm(_)) || !traffic.is_empty())
-            .map(|ring| self.issue(ring, &step.site, traffic));
-        self.issued.push(point);
-        Ok(())
+        let ring = ring.filter(|ring| matches!(ring, RingUse::Comm(_)) || !traffic.is_empty());
+        Ok(ring.map(|ring| self.issue(ring, site, detail, traffic)))
     }
 
-    fn issue(&mut self, ring: RingUse, site: &Arc<Site>, traffic: Vec<Traffic>) -> (u32, u32) {
-        let Script { queues, host } = &mut self.script;
+    fn issue(&mut self, ring: RingUse, site: u32, detail: u32, traffic: Vec<Traffic>) -> (u32, u32) {
+        let block = self.block();
+        let Script { queues, host, blocks, .. } = &mut self.script;
+        self.open.iter().for_each(|block| blocks[block.number].has_calls |= !traffic.is_empty());
         let queue = *self.queues.entry(ring.id()).or_insert_with(|| {
             queues.push(Queue { ring_id: ring.id(), calls: Vec::new() });
             queues.len() as u32 - 1
         });
         let calls = &mut queues[queue as usize].calls;
-        calls.extend(traffic.into_iter().map(|traffic| (Arc::clone(site), traffic)));
+        let from = calls.len() as u32;
+        calls.extend(traffic.into_iter().map(|traffic| self.shared.calls.add(site, traffic, detail, block)));
         let up_to = calls.len() as u32;
-        host.push(Instruction::Issue { queue, up_to });
+        host.push(Instruction::Issue { queue, from, up_to });
         if !matches!(ring, RingUse::Comm(_)) {
             host.push(Instruction::Await { queue, up_to });
         }

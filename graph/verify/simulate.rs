@@ -3,10 +3,14 @@
 use std::collections::HashMap;
 use std::fmt::Write;
 
+use super::calls::{Call, Calls};
+use super::conditions::{Guard, Scope};
 use super::rings::Ring;
 use super::script::Instruction;
+use super::shards::{self, Misfit};
+use super::swaps::{Pair, Swaps};
 use super::{RankScript, VerifierReport};
-use crate::error::{Error, ErrorKind, Result, error};
+use crate::error::{Error, ErrorKind, Result, error, printable};
 use crate::graph::site::Site;
 use crate::monitor::CallKind;
 use crate::ops::Traffic;
@@ -38,10 +42,27 @@ struct Meeting {
     witness: Option<Seat>,
 }
 
+/// Every rank's script of one phase.
+#[derive(Clone, Copy)]
+pub(super) struct Job<'a> {
+    pub(super) ranks: &'a [RankScript],
+    pub(super) rings: &'a [Ring],
+    pub(super) calls: &'a Calls,
+}
+
+#[derive(Default)]
+pub(super) struct Outcome {
+    pub(super) report: VerifierReport,
+    /// Calls under conditions that differ by rank, but can be worked out. Following all runs decides them.
+    pub(super) doubts: VerifierReport,
+}
+
 struct Simulation<'a> {
     ranks: &'a [RankScript],
     rings: &'a [Ring],
-    report: &'a mut VerifierReport,
+    calls: &'a Calls,
+    outcome: Outcome,
+    swaps: Swaps<'a>,
     meetings: Vec<Meeting>,
     /// For each rank, its next instruction and its queues' progress.
     hosts: Vec<(usize, Vec<Progress>)>,
@@ -50,7 +71,7 @@ struct Simulation<'a> {
     arriving: Vec<Seat>,
 }
 
-pub(super) fn run(ranks: &[RankScript], rings: &[Ring], report: &mut VerifierReport) -> Result<()> {
+pub(super) fn run(Job { ranks, rings, calls }: Job<'_>) -> Result<Outcome> {
     let meeting =
         |ring: &Ring| Meeting { seats: vec![None; ring.members.len()], arrived: Vec::new(), witness: None };
     let mut meetings: Vec<_> = rings.iter().map(meeting).collect();
@@ -61,7 +82,9 @@ pub(super) fn run(ranks: &[RankScript], rings: &[Ring], report: &mut VerifierRep
     }
     let hosts = ranks.iter().map(|script| (0, vec![Progress::default(); script.seats.len()])).collect();
     let runnable = (0..ranks.len()).rev().collect();
-    let mut simulation = Simulation { ranks, rings, report, meetings, hosts, runnable, arriving: Vec::new() };
+    let (outcome, swaps, arriving) = Default::default();
+    let mut simulation =
+        Simulation { ranks, rings, calls, outcome, swaps, meetings, hosts, runnable, arriving };
     loop {
         if let Some(seat) = simulation.arriving.pop() {
             simulation.arrive(seat)?;
@@ -69,7 +92,8 @@ pub(super) fn run(ranks: &[RankScript], rings: &[Ring], report: &mut VerifierRep
             simulation.advance_host(rank);
         } else {
             let stuck = (0..ranks.len()).find_map(|rank| simulation.awaited(rank));
-            return stuck.map_or(Ok(()), |seat| Err(simulation.explain(seat)));
+            let fault = stuck.map(|seat| simulation.explain(seat)).or_else(|| simulation.swapped());
+            return fault.map_or(Ok(simulation.outcome), Err);
         }
     }
 }
@@ -80,10 +104,12 @@ impl<'a> Simulation<'a> {
     }
 
     /// The seat's next call, whether or not it has been issued.
+    fn call(&self, seat: Seat) -> Option<Call> {
+        self.ranks[seat.rank].script.queues[seat.queue].calls.get(self.progress(seat).done as usize).copied()
+    }
+
     fn next_call(&self, seat: Seat) -> Option<(&'a Site, &'a Traffic)> {
-        let (site, traffic) =
-            self.ranks[seat.rank].script.queues[seat.queue].calls.get(self.progress(seat).done as usize)?;
-        Some((site, traffic))
+        self.call(seat).map(|call| (self.calls.site(call), self.calls.traffic(call)))
     }
 
     fn running_call(&self, seat: Seat) -> Option<(&'a Site, &'a Traffic)> {
@@ -100,7 +126,7 @@ impl<'a> Simulation<'a> {
         let (next, queues) = &mut self.hosts[rank];
         while let Some(&instruction) = self.ranks[rank].script.host.get(*next) {
             match instruction {
-                Instruction::Issue { queue, up_to } => {
+                Instruction::Issue { queue, up_to, .. } => {
                     let progress = &mut queues[queue as usize];
                     if progress.done == progress.issued && up_to > progress.issued {
                         self.arriving.push(Seat { rank, queue: queue as usize });
@@ -108,7 +134,7 @@ impl<'a> Simulation<'a> {
                     progress.issued = up_to;
                 }
                 Instruction::Await { queue, up_to } if queues[queue as usize].done < up_to => return,
-                Instruction::Await { .. } => {}
+                _ => {}
             }
             *next += 1;
         }
@@ -116,9 +142,10 @@ impl<'a> Simulation<'a> {
 
     /// The queue that a rank's host is blocked on.
     fn awaited(&self, rank: usize) -> Option<Seat> {
-        let (Instruction::Await { queue, .. } | Instruction::Issue { queue, .. }) =
-            self.ranks[rank].script.host.get(self.hosts[rank].0)?;
-        Some(Seat { rank, queue: *queue as usize })
+        match *self.ranks[rank].script.host.get(self.hosts[rank].0)? {
+            Instruction::Await { queue, .. } => Some(Seat { rank, queue: queue as usize }),
+            _ => None,
+        }
     }
 
     fn arrive(&mut self, seat: Seat) -> Result<()> {
@@ -128,8 +155,12 @@ impl<'a> Simulation<'a> {
         if traffic.kind.is_point_to_point() {
             // A peer that has yet to arrive makes the match when it does.
             let peer = self.peer_in_transfer(seat, traffic).filter(|&peer| self.progress(peer).has_arrived);
-            return peer
-                .map_or(Ok(()), |peer| self.compare(seat, peer).map(|()| self.complete(&[seat, peer])));
+            let Some(peer) = peer else { return Ok(()) };
+            self.compare(seat, peer)?;
+            let (sender, receiver) = if traffic.kind == CallKind::Send { (seat, peer) } else { (peer, seat) };
+            self.note_names(sender, receiver);
+            self.complete(&[seat, peer]);
+            return Ok(());
         }
         let witness = self.meetings[ring].witness.unwrap_or(seat);
         self.compare(witness, seat)?;
@@ -142,6 +173,12 @@ impl<'a> Simulation<'a> {
         if meeting.arrived.len() == meeting.seats.len() {
             meeting.witness = None;
             let arrived = std::mem::take(&mut meeting.arrived);
+            for position in 1..arrived.len() {
+                if let [Some(one), Some(other)] = self.meetings[ring].seats[position - 1..=position] {
+                    self.note_names(one, other);
+                }
+            }
+            self.compare_shards(&arrived)?;
             self.complete(&arrived);
         }
         Ok(())
@@ -155,8 +192,89 @@ impl<'a> Simulation<'a> {
         (theirs.kind == traffic.kind.counterpart() && theirs.member == Some(position)).then_some(peer)
     }
 
+    fn note_names(&mut self, one: Seat, other: Seat) {
+        let Some((ours, theirs)) = self.call(one).zip(self.call(other)).filter(|(a, b)| a != b) else {
+            return;
+        };
+        let pair = Pair {
+            ring: self.place(one).0,
+            ranks: [one.rank, other.rank],
+            traffic: *self.calls.traffic(ours),
+        };
+        self.swaps.note(pair, [ours, theirs], self.calls);
+    }
+
+    fn swapped(&self) -> Option<Error> {
+        let (Pair { ring, ranks, .. }, meetings) = self.swaps.find()?;
+        let mut message = format!("ranks disagree on the order of variables on ring {}", self.rings[ring].id);
+        for meeting in meetings {
+            for (side, verb) in ["", "meets "].into_iter().enumerate() {
+                let (site, name) = (self.calls.site(meeting.calls[side]), meeting.names[side]);
+                let _ = write!(message, "\n  --> {verb}rank {}, {site}", ranks[side]);
+                if site.variable.as_deref() != Some(name) {
+                    let _ = write!(message, ", where it holds `{}`", printable(name));
+                }
+            }
+        }
+        Some(Error::new(ErrorKind::Mismatch, message))
+    }
+
+    fn compare_shards(&mut self, seats: &[Seat]) -> Result<()> {
+        let calls = self.calls;
+        let shard = |&seat: &Seat| calls.detail(self.call(seat)?).shard.map(|shard| (shard, (seat, shard)));
+        let Some((misfit, sides)) = seats.iter().map(shard).collect::<Option<_>>().and_then(shards::misfit)
+        else {
+            return Ok(());
+        };
+        let first = sides[0].0;
+        let verdict = match misfit {
+            Misfit::Overlap => Err("overlap"),
+            Misfit::Gap if seats.len() == self.ranks.len() => Err("leave a gap"),
+            Misfit::Gap => Ok("the embedding shards that it sums leave a gap, which other ranks may fill"),
+            Misfit::UnknownSize => Ok("the sizes of the embedding shards that it sums are not known"),
+        };
+        let reason = verdict.map_err(|fault| {
+            let [one, other] = sides.map(|(seat, shard)| format!("{}, from {shard}", self.describe(seat)));
+            let ring = self.rings[self.place(first).0].id;
+            error!(Mismatch, "the embedding shards that ring {ring} sums {fault}{one}{other}")
+        })?;
+        if let Some((site, _)) = self.next_call(first) {
+            self.outcome.report.cannot_decide(first.rank, site, reason);
+        }
+        Ok(())
+    }
+
+    /// Notes it if calls that met here may not always run together.
+    fn compare_guards(&mut self, seats: &[Seat]) {
+        let ranks = self.ranks;
+        let block = |seat: Seat| Some(&ranks[seat.rank].script.blocks[self.call(seat)?.block()?]);
+        let Some((seat, first)) = seats.iter().find_map(|&seat| Some((seat, block(seat)?))) else { return };
+        let Guard { scope, digest } = first.guard;
+        let is_shared = match scope {
+            Scope::Fixed | Scope::Job => true,
+            Scope::Ring(id) => id == self.rings[self.place(seat).0].id,
+            Scope::Rank => false,
+        };
+        let mut guards = seats.iter().map(|&seat| block(seat).map(|block| block.guard));
+        if is_shared && digest.is_some() && guards.clone().all(|guard| guard == Some(first.guard)) {
+            return;
+        }
+        let (notes, reason) = if guards.all(|guard| guard.is_none_or(|guard| guard.scope == Scope::Fixed)) {
+            (&mut self.outcome.doubts, "ranks decide it differently, and agree as far as that was followed")
+        } else {
+            (
+                &mut self.outcome.report,
+                "its calls match only if the ranks' conditions agree, which they may not",
+            )
+        };
+        notes.cannot_decide(seat.rank, &first.site, reason);
+    }
+
     fn complete(&mut self, seats: &[Seat]) {
-        self.report.calls += 1;
+        self.outcome.report.calls += 1;
+        if seats.len() > 1 {
+            self.compare_guards(seats);
+        }
         let undecided = seats
             .iter()
             .filter_map(|&seat| Some((seat.rank, self.running_call(seat)?)))
@@ -167,7 +285,7 @@ impl<'a> Simulation<'a> {
             } else {
                 "its dtype and size are not declared"
             };
-            self.report.cannot_decide(rank, site, reason);
+            self.outcome.report.cannot_decide(rank, site, reason);
         }
         for &seat in seats.iter().rev() {
             let progress = &mut self.hosts[seat.rank].1[seat.queue];
@@ -184,10 +302,19 @@ impl<'a> Simulation<'a> {
         fn differ<T: PartialEq>(a: Option<T>, b: Option<T>) -> bool {
             a.zip(b).is_some_and(|(a, b)| a != b)
         }
-        let Some(((_, a), (_, b))) = self.running_call(one).zip(self.running_call(other)) else {
+        let Some((ours, theirs)) = self.call(one).zip(self.call(other)) else { return Ok(()) };
+        let (a, b) = (self.calls.traffic(ours), self.calls.traffic(theirs));
+        if ours == theirs && !a.kind.is_point_to_point() {
             return Ok(());
+        }
+        let settings = |call: Call| {
+            let own = self.calls.traffic(call).setting.map(|(name, value)| (name, value.to_string()));
+            own.into_iter().chain(self.calls.detail(call).settings.iter().cloned())
         };
-        let setting = a.setting.zip(b.setting).filter(|(a, b)| a.0 == b.0 && a.1 != b.1).map(|(a, _)| a.0);
+        let value =
+            |call: Call, name: &str| settings(call).find(|(other, _)| *other == name).map(|(_, value)| value);
+        let setting = settings(ours).find(|(name, own)| differ(Some(own), value(theirs, name).as_ref()));
+        let setting = setting.map(|(name, _)| name);
         let fields = [
             ("operator", a.kind.counterpart() != b.kind),
             (setting.unwrap_or_default(), setting.is_some()),
@@ -199,12 +326,9 @@ impl<'a> Simulation<'a> {
         let Some((field, _)) = fields.into_iter().find(|(_, differs)| *differs) else { return Ok(()) };
         let sides = if one.rank < other.rank { [one, other] } else { [other, one] };
         let [first, second] = sides.map(|seat| {
-            let value = self
-                .running_call(seat)
-                .and_then(|(_, traffic)| traffic.setting)
-                .filter(|_| setting.is_some());
-            self.describe(seat)
-                + &value.map(|(name, value)| format!(", {name} = {value}")).unwrap_or_default()
+            let stated =
+                setting.and_then(|name| Some(format!(", {name} = {}", value(self.call(seat)?, name)?)));
+            self.describe(seat) + &stated.unwrap_or_default()
         });
         Err(error!(
             Mismatch,

@@ -116,14 +116,17 @@ impl Runner {
     ) -> Outcome<Self> {
         let member = Arc::clone(&job.get().0);
         let (number, inputs) = with_executors(job.py(), &member, |runtime, executors| {
-            let prepare = |program: &Program, fetch: &[String]| {
-                Plan::with_options(runtime, &program.0, fetch, PlanOptions::default().optimize(optimize))
+            let with_views =
+                startup.and_then(|startup| ringops::internal::with_views_of(&program.0, &startup.0));
+            let program = with_views.as_ref().unwrap_or(&program.0);
+            let prepare = |program: &ringops::Program, fetch: &[String]| {
+                Plan::with_options(runtime, program, fetch, PlanOptions::default().optimize(optimize))
                     .map(Executor::new)
             };
             let mut initial = BTreeMap::new();
             if let Some(startup) = startup {
-                let names = ringops::internal::handed_on(&startup.0, &program.0, &fetch);
-                let mut first = prepare(startup, &names)?;
+                let names = ringops::internal::handed_on(&startup.0, program, &fetch);
+                let mut first = prepare(&startup.0, &names)?;
                 first.run()?;
                 initial = names
                     .into_iter()

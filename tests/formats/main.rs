@@ -1,5 +1,6 @@
 //! Program files and tensor files, through the public interface.
 
+mod checking;
 mod limits;
 mod mutations;
 mod paddle;

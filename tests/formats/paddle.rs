@@ -63,11 +63,11 @@ fn operators_that_cannot_run_still_load() {
     assert_mentions(&training, &["type = \"adam\"", "type = \"cast\"", "type = \"reshape2\""]);
     assert_mentions(
         &program("paddle2/branch.pdmodel").to_toml(),
-        &["not shown: assign, c_allreduce_sum, scale"],
+        &["[[op.block.op]]\ntype = \"c_allreduce_sum\""],
     );
     assert_mentions(
         &program("paddle3/branch.json").to_toml(),
-        &[r#"X = ["x", "x", "%3"]"#, r#"Out = ["%7.0", "%7.1"]"#, "not shown: all_reduce, fill_constant"],
+        &[r#"X = ["x", "x"]"#, r#"Out = ["%7.0", "%7.1"]"#, "[[op.block.op]]\ntype = \"all_reduce\""],
     );
 }
 
@@ -78,7 +78,7 @@ fn blocks_that_control_each_other_do_not_loop() {
         field(1, field(4, [field(3, name), field(4, sub_block)].concat()))
     };
     let cycle = load("cycle.pdmodel", [block("while", 1), block("a", 2), block("b", 1)].concat());
-    assert_mentions(&cycle.unwrap().to_toml(), &["not shown: a, b"]);
+    assert_refused(cycle, &["block 1 is inside itself"]);
     assert_refused(load("short.pdmodel", block("while", 1)), &["operator 0", "block 1 is missing"]);
 }
 

@@ -77,6 +77,7 @@ impl Value {
     }
 }
 
+/// Its variables' names hold its rank, or two ranks might by chance seem to have swapped calls.
 #[derive(Default)]
 struct Draft {
     declarations: String,
@@ -220,7 +221,7 @@ impl Generated {
         if let Some(&(name, value)) = choices.get(self.dice.below(choices.len() + 2)) {
             return (name.clone(), value.clone());
         }
-        let (name, stream) = (format!("v{}", draft.first.len()), self.dice.below(1 << 30));
+        let (name, stream) = (format!("v{rank}_{}", draft.first.len()), self.dice.below(1 << 30));
         let value = Value::new(dtype, (0..numel).map(|index| 1.0 + 99.0 * noise(stream, index)));
         let declared = if self.dice.below(8) == 0 { -1 } else { numel as i64 };
         draft.declarations += &format!("input {name} {dtype} [{declared}]\n");
@@ -234,8 +235,8 @@ impl Generated {
         let draft = &mut self.ranks[rank];
         let name = match (self.dice.below(6), operand) {
             (0 | 1, Some(operand)) => operand.to_owned(),
-            (2, _) => format!("v{}", self.dice.below(draft.first.len())),
-            _ => format!("v{}", draft.first.len()),
+            (2, _) => format!("v{rank}_{}", self.dice.below(draft.first.len())),
+            _ => format!("v{rank}_{}", draft.first.len()),
         };
         draft.operators.push(format!("{name} = {operator}"));
         draft.first.entry(name.clone()).or_insert_with(|| value.clone());
@@ -302,7 +303,9 @@ fn mutate(operators: &mut Vec<String>, variables: usize, dice: &mut Dice) {
                 Some((name @ ("ring_id" | "peer" | "root"), _)) => format!("{name}={}", dice.below(4)),
                 Some(("dtype", _)) => "dtype=int64".to_owned(),
                 Some(("out_shape", _)) => "out_shape=[7]".to_owned(),
-                None if words[word].starts_with('v') => format!("v{}", dice.below(variables)),
+                None if words[word].starts_with('v') => {
+                    format!("{}{}", words[word].trim_end_matches(char::is_numeric), dice.below(variables))
+                }
                 None if words[word].starts_with("c_all") => dice
                     .pick(&["c_allreduce_sum", "c_allreduce_max", "c_allgather", "c_broadcast"])
                     .to_owned(),

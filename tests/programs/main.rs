@@ -5,6 +5,7 @@ mod support;
 
 #[cfg(feature = "cli")]
 mod command;
+mod control_flow;
 mod findings;
 mod generator;
 mod job;
@@ -12,6 +13,7 @@ mod optimizer;
 mod pipelines;
 mod properties;
 mod replay;
+mod silent_faults;
 mod streams;
 #[cfg(feature = "cli")]
 mod training;

@@ -4,6 +4,7 @@
 //! input x float32 [-1,4]          also `parameter`
 //! ring 1 [[0,1],[2,3]]
 //! y = elementwise_add x Y:b axis=1    an unnamed slot is X or Out
+//! if Cond:go {; ...; } {; ...; }      an operator with blocks
 //! ```
 
 use ringops::{Attr, OpDesc, Program, Shape, TensorSpec};
@@ -11,16 +12,30 @@ use serde_json::Value;
 
 pub fn sketch(text: &str) -> Program {
     let mut program = Program::new();
+    // The operators whose blocks are open, each with its last block so far.
+    let mut open = Vec::<(OpDesc, Vec<OpDesc>)>::new();
     for statement in text.split(['\n', ';']) {
+        let mut finished = None;
         match &statement.split_whitespace().collect::<Vec<_>>()[..] {
-            [] => &mut program,
-            ["input", name, dtype, dims] => program.declare_input(*name, spec(dtype, dims)),
-            ["parameter", name, dtype, dims] => program.declare_parameter(*name, spec(dtype, dims)),
+            [] => {}
+            ["input", name, dtype, dims] => _ = program.declare_input(*name, spec(dtype, dims)),
+            ["parameter", name, dtype, dims] => _ = program.declare_parameter(*name, spec(dtype, dims)),
             ["ring", id, groups] => {
-                program.declare_ring(id.parse().unwrap(), serde_json::from_str(groups).unwrap())
+                program.declare_ring(id.parse().unwrap(), serde_json::from_str(groups).unwrap());
             }
-            words => program.push(operator(words)),
-        };
+            ["}", "{"] => {
+                let (op, block) = open.pop().unwrap();
+                open.push((op.block(block), Vec::new()));
+            }
+            ["}"] => finished = open.pop().map(|(op, block)| op.block(block)),
+            [words @ .., "{"] => open.push((operator(words), Vec::new())),
+            words => finished = Some(operator(words)),
+        }
+        match (finished, open.last_mut()) {
+            (Some(op), Some((_, block))) => block.push(op),
+            (Some(op), None) => _ = program.push(op),
+            (None, _) => {}
+        }
     }
     program
 }

@@ -63,7 +63,20 @@ pub(super) struct Region<O> {
 
 #[derive(Deserialize)]
 pub(super) struct Block<O> {
+    #[serde(default)]
+    pub args: Vec<Argument>,
+    #[serde(default)]
+    pub kwargs: Vec<Argument>,
     pub ops: Vec<O>,
+}
+
+/// A value that a block is entered with.
+#[derive(Deserialize)]
+pub(super) struct Argument {
+    #[serde(rename = "#")]
+    pub id: i64,
+    #[serde(rename = "TT", default)]
+    pub declared: Data,
 }
 
 #[derive(Deserialize)]
@@ -197,7 +210,8 @@ impl Data {
             _ => return Ok(None),
         };
         let size = |dim: &Data| match dim {
-            Self::Scalar(Attr::Int(size)) => Ok(*size),
+            // Paddle may have multiplied an unknown size.
+            Self::Scalar(Attr::Int(size)) => Ok((*size).max(-1)),
             _ => Err(error!(Invalid, "a result's shape is not a list of integers")),
         };
         let dims = dims.items().iter().map(size).collect::<Result<Vec<_>>>()?;

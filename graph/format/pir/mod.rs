@@ -1,11 +1,12 @@
 //! Paddle 3's PIR programs. Their operators make numbered values, which become our variables.
 
 mod calls;
+mod control_flow;
 mod json;
 mod naming;
 mod signatures;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 
 use json::Op;
 use naming::{Draft, Publication, Step, Storage};
@@ -13,7 +14,8 @@ use naming::{Draft, Publication, Step, Storage};
 use super::limits::{self, NameBudget};
 use crate::error::{Result, ensure, error};
 use crate::graph::program::{Program, Variable};
-use crate::ops::{Attr, OpDesc};
+use crate::graph::support::has_ring;
+use crate::ops::{Attr, OpDesc, Registry};
 use crate::tensor::TensorSpec;
 
 pub(super) fn parse(bytes: Vec<u8>) -> Result<Program> {
@@ -21,9 +23,7 @@ pub(super) fn parse(bytes: Vec<u8>) -> Result<Program> {
     drop(bytes);
     let mut translator = Translator::default();
     for (index, op) in ops.into_iter().enumerate() {
-        translator
-            .translate(&op)
-            .map_err(|error| error.within(format_args!("operator {index} ({})", op.name())))?;
+        translator.translate_at(index, &op)?;
     }
     translator.draft.into_program()
 }
@@ -36,12 +36,23 @@ struct Translator {
     draft: Draft,
     values: HashMap<i64, Value>,
     budget: NameBudget,
+    operators: usize,
 }
 
 impl Translator {
+    /// Translates the operator with this index in its block.
+    fn translate_at(&mut self, index: usize, op: &Op) -> Result<()> {
+        self.operators += 1;
+        limits::check_operators(self.operators)?;
+        self.translate(op).map_err(|error| error.within(format_args!("operator {index} ({})", op.name())))
+    }
+
+    fn operands(&mut self, op: &Op) -> Result<Vec<Value>> {
+        op.operands.iter().map(|operand| self.value(operand.id)).collect()
+    }
+
     fn translate(&mut self, op: &Op) -> Result<()> {
-        let operands =
-            op.operands.iter().map(|operand| self.value(operand.id)).collect::<Result<Vec<_>>>()?;
+        let operands = self.operands(op)?;
         let text = |value: Option<Attr>| match value {
             Some(Attr::Str(name)) => Ok(name),
             _ => Err(error!(Invalid, "it has no name")),
@@ -60,6 +71,7 @@ impl Translator {
             "0.shadow_output" => self.publish(op, &operands, name("output_name")?, None),
             "0.combine" => self.alias(op, vec![operands.concat()]),
             "0.split" => self.alias(op, operands.concat().into_iter().map(|member| vec![member]).collect()),
+            _ if !op.regions.is_empty() => self.control_flow(op, &operands),
             _ => self.operator(op, &operands),
         }
     }
@@ -102,7 +114,6 @@ impl Translator {
     fn operator(&mut self, op: &Op, operands: &[Value]) -> Result<()> {
         let results = self.results(op, operands)?;
         let mut desc = OpDesc { from_paddle: true, ..OpDesc::new(op.name()) };
-        desc.nested = nested_types(op).into_iter().map(str::to_owned).collect();
         let attrs = op.attributes().filter(|(name, _)| *name != "struct_name" && !name.starts_with("op_"));
         desc.attrs =
             attrs.map(|(name, value)| (signatures::attribute_name(name).to_owned(), value)).collect();
@@ -110,7 +121,9 @@ impl Translator {
         let signature = signatures::find(op.name());
         let known = signature.and_then(|signature| self.in_our_terms(signature, &desc, operands, &results));
         let call = known.unwrap_or_else(|| {
-            if signature.is_some() {
+            // Paddle 2's collectives have one form in both.
+            let is_ours = Registry::builtin().get(op.name()).is_some_and(|def| !has_ring(def));
+            if signature.is_some() || (is_ours && !op.name().starts_with("c_")) {
                 // A form that the registry's operator of this name would misread.
                 desc.name.insert_str(0, "pd_op.");
             }
@@ -161,16 +174,4 @@ impl Translator {
     fn spec(&self, value: Option<&Value>) -> Option<TensorSpec> {
         self.draft.storage[*value?.first()?].variable.spec
     }
-}
-
-/// The distinct operator types in an operator's regions, at any depth.
-fn nested_types(op: &Op) -> BTreeSet<&str> {
-    let (mut pending, mut types) = (vec![op], BTreeSet::new());
-    while let Some(parent) = pending.pop() {
-        for child in parent.regions.iter().flat_map(|region| &region.blocks).flat_map(|block| &block.ops) {
-            types.insert(signatures::find(child.name()).map_or(child.name(), |signature| signature.name));
-            pending.push(child);
-        }
-    }
-    types
 }

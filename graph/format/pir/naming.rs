@@ -50,6 +50,11 @@ pub(super) enum Step {
     /// A call that only makes this constant, and is left out if all its uses were folded.
     Constant(Call, usize),
     Publish(Publication),
+    /// Control flow, whose blocks follow.
+    Open(Call),
+    /// Starts the next block of the innermost open call.
+    Block,
+    Close,
 }
 
 #[derive(Default)]
@@ -100,20 +105,33 @@ impl Draft {
         for (position, step) in std::mem::take(&mut self.steps).into_iter().enumerate() {
             match step {
                 Step::Constant(_, index) if !self.storage[index].is_read => {}
-                Step::Call(call) | Step::Constant(call, _) => calls.push(call),
                 Step::Publish(publication) => {
                     fetch.extend(publication.column.map(|column| (column, publication.name.clone())));
                     self.publish(publication, position, &mut calls, &mut last_calls)?;
                 }
+                step => calls.push(step),
             }
         }
         let mut program = Program::new();
         fetch.sort_by_key(|&(column, _)| column);
         program.fetch = fetch.into_iter().map(|(_, name)| name).collect();
         let mut budget = NameBudget::default();
-        for Call { desc, inputs, outputs } in calls.into_iter().chain(last_calls) {
-            let (inputs, outputs) = (self.spell(inputs, &mut budget)?, self.spell(outputs, &mut budget)?);
-            program.ops.push(OpDesc { inputs, outputs, ..desc });
+        let mut open = Vec::<OpDesc>::new();
+        for step in calls.into_iter().chain(last_calls) {
+            let finished = match step {
+                Step::Call(call) | Step::Constant(call, _) => Some(self.describe(call, &mut budget)?),
+                Step::Open(call) => {
+                    open.push(self.describe(call, &mut budget)?);
+                    None
+                }
+                Step::Block => {
+                    open.last_mut().into_iter().for_each(|op| op.blocks.push(Vec::new()));
+                    None
+                }
+                Step::Close => open.pop(),
+                Step::Publish(_) => None,
+            };
+            open.last_mut().and_then(|op| op.blocks.last_mut()).unwrap_or(&mut program.ops).extend(finished);
         }
         for Storage { name, variable, .. } in self.storage {
             ensure!(!program.variables.contains_key(&name), "two values are named `{name}`");
@@ -127,8 +145,8 @@ impl Draft {
         &mut self,
         what: Publication,
         position: usize,
-        calls: &mut Vec<Call>,
-        last_calls: &mut Vec<Call>,
+        calls: &mut Vec<Step>,
+        last_calls: &mut Vec<Step>,
     ) -> Result<()> {
         let Publication { storage: source, name, column } = what;
         let is_final = self.storage[source].written_until <= position;
@@ -142,8 +160,8 @@ impl Draft {
                     "`{name}` names both a parameter and a fetched result that differs from it"
                 );
                 let kept = self.add(Storage::new(format!("%fetch{position}"), spec));
-                calls.push(assign(source, kept));
-                last_calls.push(assign(kept, target));
+                calls.push(Step::Call(assign(source, kept)));
+                last_calls.push(Step::Call(assign(kept, target)));
                 target
             }
             None if is_final && !self.storage[source].is_named => {
@@ -152,12 +170,16 @@ impl Draft {
             }
             _ => {
                 let target = self.input(name, Variable { spec, persistable: false });
-                calls.push(assign(source, target));
+                calls.push(Step::Call(assign(source, target)));
                 target
             }
         };
         self.storage[target].variable.persistable |= column.is_none();
         Ok(())
+    }
+
+    fn describe(&self, Call { desc, inputs, outputs }: Call, budget: &mut NameBudget) -> Result<OpDesc> {
+        Ok(OpDesc { inputs: self.spell(inputs, budget)?, outputs: self.spell(outputs, budget)?, ..desc })
     }
 
     fn spell(&self, slots: Slots, budget: &mut NameBudget) -> Result<BTreeMap<String, Vec<String>>> {
@@ -173,7 +195,7 @@ fn members(slots: &Slots) -> impl Iterator<Item = usize> {
     slots.iter().flat_map(|(_, indices)| indices).copied()
 }
 
-fn assign(from: usize, to: usize) -> Call {
+pub(super) fn assign(from: usize, to: usize) -> Call {
     let desc = OpDesc { from_paddle: true, ..OpDesc::new("assign") };
     Call { desc, inputs: vec![("X", vec![from])], outputs: vec![("Out", vec![to])] }
 }

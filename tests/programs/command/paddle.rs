@@ -110,16 +110,19 @@ fn a_paddle_3_program_trains() {
 #[test]
 fn programs_that_cannot_run_can_be_checked() {
     let folder = Folder::new();
-    let training = "fixtures/paddle2/training{rank}.pdmodel --nproc 2";
-    let report = folder.succeed(&format!("check {training}"));
+    folder
+        .write_program("p.toml", "input x float32 [4]; h = layer_norm x; x = c_allreduce_sum x; y = lamb x");
     assert_mentions(
-        report,
-        &["note: ", "adam", "cast", "reshape2", "ok: no fault found (ranks: 2, calls matched: 2)\n"],
+        folder.succeed("check p.toml --nproc 2"),
+        &["note: ", "lamb, layer_norm\n", "ok: no fault found (ranks: 2, calls matched: 1)\n"],
     );
-    folder.fail(1, &format!("run {training}"), &["unknown operators", "`adam`", "`cast`", "`reshape2`"]);
+    folder.fail(1, "run p.toml --nproc 2", &["unknown operators", "`lamb`", "`layer_norm`"]);
     for branch in ["paddle2/branch.pdmodel", "paddle3/branch.json"] {
         let report = folder.succeed(&format!("check fixtures/{branch} --nproc 2"));
-        assert_mentions(report, &["undecided: rank 0", "blocks are not checked"]);
+        assert_mentions(
+            report,
+            &["undecided: rank 0", "only if the ranks' conditions agree", "calls matched: 1"],
+        );
     }
     folder.fail(
         1,
