@@ -91,7 +91,7 @@ pub(crate) fn join(
     let monitor = Monitor::new(RankTable::open(file, seat.rank, hosts, uplink)?, timeout);
     let table = &monitor.table;
     table.admit(seat.rank, hello.identity);
-    let met = JobStore::open(table, store_offset).and_then(|store| {
+    let met = JobStore::open(table, store_offset, timeout).and_then(|store| {
         let mut admitted = Ok(());
         if seat.rank == leader && !Door::waiting_for(table).is_empty() {
             admitted = Door::open(&job, &monitor, hello.settings, store_offset, &mut connections)
@@ -99,7 +99,7 @@ pub(crate) fn join(
         }
         // The other hosts hear of a refusal too.
         if !links.is_empty() {
-            let replica = Box::new(JobStore::open(table, store_offset)?);
+            let replica = Box::new(JobStore::open(table, store_offset, timeout)?);
             *lock(&monitor.relay) = Some(Relay::start(table, replica, connections, links, timeout)?);
         }
         admitted

@@ -6,11 +6,11 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Backend, Call, Engine};
-use crate::bootstrap::Store;
+use crate::bootstrap::JobStore;
 use crate::error::{Result, error};
 use crate::monitor::Hosts;
 
-pub(crate) type SharedStore = Arc<dyn Store + Send + Sync>;
+pub(crate) type SharedStore = Arc<JobStore>;
 
 /// Makes the engine of a ring that lies on several hosts. It gets the members' positions by host,
 /// and the engine of those on this host unless this rank is alone there.
@@ -46,7 +46,7 @@ unsafe impl Backend for SpanningBackend {
 
     fn connect(&self, call: &Call<'_>, id: &[u8], position: usize, size: usize) -> Result<Box<dyn Engine>> {
         let id = id.try_into().map_err(|_| error!(Invalid, "the ring's id is not this engine's"))?;
-        let setup = RingSetup { call, position, size, id: u64::from_le_bytes(id), store: &*self.store };
+        let setup = RingSetup { call, position, size, id: u64::from_le_bytes(id), store: &self.store };
         let host_at =
             |member| self.local.as_ref().map_or(member, |(_, hosts)| hosts.of(call.rank_at(member)));
         let mut by_host = BTreeMap::<_, Vec<_>>::new();
@@ -73,7 +73,7 @@ pub(crate) struct RingSetup<'a> {
     #[cfg_attr(not(feature = "gloo"), expect(dead_code))]
     pub(super) size: usize,
     id: u64,
-    store: &'a dyn Store,
+    store: &'a JobStore,
 }
 
 impl RingSetup<'_> {
@@ -81,15 +81,17 @@ impl RingSetup<'_> {
         format!("engine/{:x}/{topic}/{member}", self.id)
     }
 
-    pub(super) fn post(&self, topic: &str, value: &[u8]) -> Result<()> {
-        self.store.set(&self.key(topic, self.position), value)
+    /// Each of `readers` must read it once, which frees it.
+    pub(super) fn post(&self, topic: &str, value: &[u8], readers: impl Iterator<Item = usize>) -> Result<()> {
+        let readers = readers.map(|member| self.call.rank_at(member)).collect();
+        self.store.set_for(&self.key(topic, self.position), value, readers)
     }
 
     /// Waits for what `member` posts.
     pub(super) fn read(&self, topic: &str, member: usize) -> Result<Vec<u8>> {
         let (key, mut value) = (self.key(topic, member), None);
         self.call.monitor.wait(self.call.kind, &mut |nap| {
-            value = self.store.get(&key, nap)?;
+            value = self.store.take(&key, nap)?;
             Ok(value.is_some())
         })?;
         Ok(value.unwrap_or_default())
@@ -99,7 +101,7 @@ impl RingSetup<'_> {
     fn connect_among(&self, backend: &dyn Backend, members: &[usize]) -> Result<Box<dyn Engine>> {
         let index = members.partition_point(|&member| member < self.position);
         if index == 0 {
-            self.post("local", &backend.unique_id(members.len())?)?;
+            self.post("local", &backend.unique_id(members.len())?, members.iter().copied())?;
         }
         backend.connect(self.call, &self.read("local", members[0])?, index, members.len())
     }

@@ -239,7 +239,7 @@ impl RankTable {
         record.status() == RankStatus::Left && !record.failure.is_set()
     }
 
-    pub(super) fn has_ended(&self, rank: usize) -> bool {
+    pub(crate) fn has_ended(&self, rank: usize) -> bool {
         let record = self.record(rank);
         // Ranks that are threads of this process end only with it.
         let is_other = |pid: &Pid| pid.as_raw_pid() as u32 != self.record(self.rank).pid.load(Relaxed);

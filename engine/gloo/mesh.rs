@@ -34,7 +34,7 @@ impl Mesh {
         // SAFETY: the positions are below the size.
         let listen = |peer| if is_peer(peer) { unsafe { context.listen(peer) } } else { Ok(Vec::new()) };
         let own: Vec<_> = (0..size).map(listen).collect::<Result<_, _>>().map_err(refused)?;
-        setup.post("gloo", &addresses::pack(&own))?;
+        setup.post("gloo", &addresses::pack(&own), (0..size).filter(|&peer| is_peer(peer)))?;
 
         let mut theirs = Vec::new();
         for peer in (0..size).filter(|&peer| is_peer(peer)) {

@@ -49,11 +49,13 @@ pub(crate) struct StoreEntry {
     pub(crate) version: u64,
     pub(crate) key: String,
     pub(crate) value: Vec<u8>,
+    /// If given, a host keeps the value only until these of its ranks have taken it.
+    pub(crate) readers: Option<Vec<u16>>,
 }
 
 /// This host's copy of the store.
 pub(crate) trait Replica: Send {
-    /// The entry that a [`Notice::Stored`] names.
+    /// The entry that a [`Notice::Stored`] names. It can be read once, since that may free it.
     fn entry(&self, index: usize) -> StoreEntry;
 
     /// Takes another host's entry in.

@@ -9,7 +9,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::rig::*;
 use crate::support::hosts::Cluster;
-use crate::support::{TIMEOUT, with_flag};
+use crate::support::{TIMEOUT, assert_mentions, with_flag};
 
 fn wait_for_value(runtime: &Runtime, key: &str, value: &[u8]) {
     let start = Instant::now();
@@ -47,6 +47,50 @@ fn all_hosts_keep_the_same_value_of_a_key_and_a_later_one_replaces_it() {
     });
     assert!(kept[0].iter().all(Option::is_some));
     assert!(kept.iter().all(|values| *values == kept[0]), "{kept:?}");
+}
+
+#[test]
+fn the_store_reuses_the_room_of_refused_replaced_and_removed_values_on_every_host() {
+    const MIB: usize = 1 << 20;
+    Cluster::pretend(&[0, 1]).run(|options| {
+        let runtime = mute(options).start().unwrap();
+        let (rank, store) = (runtime.rank(), runtime.store());
+        if rank == 0 {
+            store.set("large", &vec![1; 33 * MIB]).unwrap();
+            assert_mentions(store.set("refused", &vec![2; 33 * MIB]).unwrap_err(), &["store is full"]);
+        }
+        // These would fill the rest three times over.
+        for round in 0..12_u8 {
+            let value = vec![round; 4 * MIB + usize::from(round)];
+            let keys = ["replaced".to_owned(), format!("removed {round}")];
+            if rank == usize::from(round % 2) {
+                keys.iter().for_each(|key| store.set(key, &value).unwrap());
+            }
+            runtime.finish().unwrap();
+            assert!(keys.iter().all(|key| store.get(key, Duration::ZERO).unwrap().as_ref() == Some(&value)));
+            runtime.finish().unwrap();
+            if rank == usize::from(round % 2) {
+                store.remove(&keys[1]).unwrap();
+            }
+            runtime.finish().unwrap();
+            assert_eq!(store.get(&keys[1], Duration::ZERO).unwrap(), None);
+        }
+        assert_eq!(store.get("large", Duration::ZERO).unwrap().map(|value| value.len()), Some(33 * MIB));
+    });
+}
+
+#[test]
+fn a_value_is_read_whole_while_other_ranks_replace_it() {
+    Cluster::pretend(&[0, 0, 0, 1]).run(|options| {
+        let runtime = mute(options).start().unwrap();
+        for round in 0..2000 {
+            let (key, byte) = (format!("key {}", round % 3), (round * 4 + runtime.rank()) as u8);
+            runtime.store().set(&key, &vec![byte; 1 + 9 * usize::from(byte)]).unwrap();
+            let value = runtime.store().get(&key, Duration::ZERO).unwrap().unwrap();
+            assert_eq!(value, vec![value[0]; 1 + 9 * usize::from(value[0])]);
+        }
+        runtime.finish().unwrap();
+    });
 }
 
 #[test]
