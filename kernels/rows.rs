@@ -60,9 +60,7 @@ impl Lookup {
         picked: &TensorView<'_>,
     ) -> Result<(Table, BadIndex)> {
         expect_place(stream, table)?;
-        expect_place(stream, indices)?;
-        let integers = matches!(indices.dtype(), DType::I32 | DType::I64);
-        ensure!(integers, "expected indices of int32 or int64, got {}", indices.spec());
+        expect_indices(stream, indices)?;
         let (&rows, row) =
             table.dims().split_first().ok_or_else(|| error!(Invalid, "{} has no rows", table.spec()))?;
         let width = row.iter().product();
@@ -75,6 +73,12 @@ impl Lookup {
             }
         })
     }
+}
+
+fn expect_indices(stream: &Stream, indices: &TensorView<'_>) -> Result<()> {
+    let integers = matches!(indices.dtype(), DType::I32 | DType::I64);
+    ensure!(integers, "expected indices of int32 or int64, got {}", indices.spec());
+    expect_place(stream, indices)
 }
 
 fn bad_row([index, position, rows]: [i64; 3]) -> Error {
@@ -122,4 +126,21 @@ pub(crate) fn gather_grad(
         return Ok(());
     }
     dispatch!(stream, rows::gather_grad(layout, bad_index, gradient, indices, table, scratch))
+}
+
+/// Writes `depth` float32s for each index, with a 1 at that place and 0 at the others.
+pub(crate) fn one_hot(
+    stream: &Stream,
+    depth: usize,
+    indices: TensorView<'_>,
+    mut output: TensorViewMut<'_>,
+) -> Result<()> {
+    let bad_index: BadIndex = |[index, position, depth]| {
+        error!(Invalid, "one_hot_v2 index {index} at position {position} is out of range for depth {depth}")
+    };
+    expect_indices(stream, &indices)?;
+    expect(stream, output.view(), DType::F32, indices.numel().saturating_mul(depth))?;
+    super::elementwise::fill(stream, 0, output.reborrow())?;
+    let layout = Table { rows: depth, width: 1, start: 0, limit: depth as i64, wrap: 0 };
+    dispatch!(stream, rows::one_hot(layout, bad_index, indices, output))
 }

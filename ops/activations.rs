@@ -10,16 +10,21 @@ const X: usize = 1;
 const OUT: usize = 2;
 
 #[rustfmt::skip]
-const PLAIN: [([&str; 2], &str, Function); 10] = [
+const PLAIN: [([&str; 2], &str, Function); 15] = [
     (["abs", "abs_grad"], "The magnitude of X", Function::Abs),
+    (["acos", "acos_grad"], "The angle whose cosine is X", Function::Acos),
+    (["cos", "cos_grad"], "The cosine of X", Function::Cos),
     (["exp", "exp_grad"], "e to the power X", Function::Exp),
     (["log", "log_grad"], "The natural logarithm of X", Function::Log),
     (["reciprocal", "reciprocal_grad"], "1 / X", Function::Reciprocal),
+    (["relu6", "relu6_grad"], "X, limited to the range from 0 to 6", Function::Relu6),
     (["rsqrt", "rsqrt_grad"], "1 / sqrt(X)", Function::Rsqrt),
     (["sigmoid", "sigmoid_grad"], "1 / (1 + exp(-X))", Function::Sigmoid),
+    (["sign", "sign_grad"], "1 where X is positive and -1 where it is negative, else X", Function::Sign),
     (["silu", "silu_grad"], "X * sigmoid(X)", Function::Silu),
     (["sqrt", "sqrt_grad"], "The square root of X", Function::Sqrt),
     (["square", "square_grad"], "X * X", Function::Square),
+    (["swish", "swish_grad"], "As silu", Function::Silu),
     (["tanh", "tanh_grad"], "The hyperbolic tangent of X", Function::Tanh),
 ];
 
@@ -31,6 +36,13 @@ pub(super) fn defs() -> Vec<OpDef> {
     });
     let leaky = pair(["leaky_relu", "leaky_relu_grad"], "alpha * X where X is negative, else X", |attrs| {
         Ok(Function::LeakyRelu.with([attrs.float("alpha")?, 0.0]))
+    });
+    let elu = pair(["elu", "elu_grad"], "X where it is positive, else alpha * (exp(X) - 1)", |attrs| {
+        Ok(Function::Elu.with([attrs.float("alpha")?, 0.0]))
+    });
+    let summary = "log(1 + exp(beta * X)) / beta, or X where beta * X is above `threshold`";
+    let softplus = pair(["softplus", "softplus_grad"], summary, |attrs| {
+        Ok(Function::Softplus.with([attrs.float("beta")?, attrs.float("threshold")?]))
     });
     let pow = pair(["pow", "pow_grad"], "X to the power `factor`", |attrs| {
         let exponent = attrs.float("factor")?;
@@ -44,6 +56,8 @@ pub(super) fn defs() -> Vec<OpDef> {
     let with_attributes = [
         gelu.map(|def| def.attr("approximate", false)),
         leaky.map(|def| def.attr("alpha", 0.02)),
+        elu.map(|def| def.attr("alpha", 1.0)),
+        softplus.map(|def| def.attr("beta", 1.0).attr("threshold", 20.0)),
         pow.map(|def| def.attr("factor", 1.0)),
         clip.map(|def| def.required_attr("min").required_attr("max")),
     ];

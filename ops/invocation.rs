@@ -1,8 +1,10 @@
 //! Running one operator on the caller's own buffers.
 
+use arrayvec::ArrayVec;
+
 use super::def::Slot;
 use super::registry::slot_number;
-use super::{Args, Inference, Op, OpContext, Output, PerTensor, RingUse};
+use super::{Args, Inference, MAX_SLOTS, Op, OpContext, Output, PerTensor, RingUse};
 use crate::device::Stream;
 use crate::error::{Error, Result, ensure};
 use crate::runtime::Runtime;
@@ -25,10 +27,38 @@ use crate::tensor::{Shape, TensorSpec, TensorView, TensorViewMut};
 pub struct Invocation<'a> {
     op: &'a Op,
     runtime: &'a Runtime,
-    inputs: PerTensor<Option<TensorView<'a>>>,
-    outputs: PerTensor<Option<Output<'a>>>,
+    inputs: Bound<TensorView<'a>>,
+    outputs: Bound<Output<'a>>,
     in_place: bool,
     mistake: Option<Error>,
+}
+
+/// The tensors on one side of a call. A `SmallVec` would keep callers from shortening `'a`.
+struct Bound<T> {
+    slots: ArrayVec<Option<T>, MAX_SLOTS>,
+    /// The members of a list after its first.
+    rest: Vec<Option<T>>,
+}
+
+impl<T> Bound<T> {
+    #[inline]
+    fn new(slots: &[Slot]) -> Self {
+        Self { slots: slots.iter().map(|_| None).collect(), rest: Vec::new() }
+    }
+
+    #[inline]
+    fn bind(&mut self, slots: &[Slot], number: usize, tensor: T) {
+        if slots[number].is_list && self.slots[number].is_some() {
+            self.rest.push(Some(tensor));
+        } else {
+            self.slots[number] = Some(tensor);
+        }
+    }
+
+    #[inline]
+    fn iter(&self) -> impl Iterator<Item = &Option<T>> {
+        self.slots.iter().chain(&self.rest)
+    }
 }
 
 /// The shapes of a call's outputs, which for some operators only running can tell.
@@ -46,8 +76,7 @@ impl Op {
     /// Starts a call on tensors that lie on the runtime's place.
     #[inline]
     pub fn call<'a>(&'a self, runtime: &'a Runtime) -> Invocation<'a> {
-        let inputs = self.def.inputs.iter().map(|_| None).collect();
-        let outputs = self.def.outputs.iter().map(|_| None).collect();
+        let (inputs, outputs) = (Bound::new(&self.def.inputs), Bound::new(&self.def.outputs));
         Invocation { op: self, runtime, inputs, outputs, in_place: false, mistake: None }
     }
 }
@@ -57,7 +86,7 @@ impl<'a> Invocation<'a> {
     #[inline]
     pub fn input(mut self, slot: &str, tensor: impl Into<TensorView<'a>>) -> Self {
         match slot_number("input", &self.op.def.inputs, slot) {
-            Ok(slot) => bind(&self.op.def.inputs[slot], slot, &mut self.inputs, tensor.into()),
+            Ok(slot) => self.inputs.bind(&self.op.def.inputs, slot, tensor.into()),
             Err(mistake) => self.mistake = Some(mistake),
         }
         self
@@ -67,7 +96,7 @@ impl<'a> Invocation<'a> {
     #[inline]
     pub fn output(mut self, slot: &str, output: impl Into<Output<'a>>) -> Self {
         match slot_number("output", &self.op.def.outputs, slot) {
-            Ok(slot) => bind(&self.op.def.outputs[slot], slot, &mut self.outputs, output.into()),
+            Ok(slot) => self.outputs.bind(&self.op.def.outputs, slot, output.into()),
             Err(mistake) => self.mistake = Some(mistake),
         }
         self
@@ -78,7 +107,7 @@ impl<'a> Invocation<'a> {
     pub fn in_place(mut self, tensor: impl Into<TensorViewMut<'a>>) -> Self {
         match self.op.def.in_place.first() {
             Some(&(_, output)) => {
-                (self.outputs[output], self.in_place) = (Some(Output::View(tensor.into())), true)
+                (self.outputs.slots[output], self.in_place) = (Some(Output::View(tensor.into())), true)
             }
             None => self.mistake = Some(crate::error::error!(Invalid, "it does not work in place")),
         }
@@ -96,7 +125,7 @@ impl<'a> Invocation<'a> {
         let ring_use = op.operator.ring();
         let home = ring_use.map(|ring| runtime.resolve(ring.id(), &op.label)).transpose()?;
         let inputs = self.input_specs()?;
-        let declared = self.outputs.first().and_then(|output| Some(*output.as_ref()?.view().spec()));
+        let declared = self.outputs.slots.first().and_then(|output| Some(*output.as_ref()?.view().spec()));
         let mut inference =
             Inference::new(&op.def, &inputs, home.as_ref().map(|home| home.geometry()), declared);
         op.infer(&mut inference)?;
@@ -118,7 +147,7 @@ impl<'a> Invocation<'a> {
         let mut args = Args::new(&op.def, cx.stream(), &mut scratch);
         let mut shapes = PerTensor::new();
         args.inputs.extend(self.inputs.iter().copied());
-        for (index, output) in self.outputs.iter_mut().enumerate() {
+        for (index, output) in self.outputs.slots.iter_mut().chain(&mut self.outputs.rest).enumerate() {
             let slot = &op.def.outputs[index.min(op.def.outputs.len() - 1)];
             let spec = match slot.is_list {
                 true => Some(op.stated_output(&inference, index)?),
@@ -149,18 +178,9 @@ impl<'a> Invocation<'a> {
             self.inputs.iter().map(|input| input.map(|input| *input.spec())).collect();
         if let Some(&(input, output)) = self.op.def.in_place.first().filter(|_| self.in_place) {
             ensure!(specs[input].is_none(), "input {} is bound twice", self.op.def.inputs[input].name);
-            specs[input] = self.outputs[output].as_ref().map(|output| *output.view().spec());
+            specs[input] = self.outputs.slots[output].as_ref().map(|output| *output.view().spec());
         }
         Ok(specs)
-    }
-}
-
-#[inline]
-fn bind<T>(slot: &Slot, number: usize, bound: &mut PerTensor<Option<T>>, tensor: T) {
-    if slot.is_list && bound[number].is_some() {
-        bound.push(Some(tensor));
-    } else {
-        bound[number] = Some(tensor);
     }
 }
 

@@ -1,6 +1,6 @@
-//! Rows of a table by index: `gather`, the sharded `c_embedding`, and their gradients.
+//! Rows of a table by index: `gather`, the sharded `c_embedding`, their gradients, and `one_hot_v2`.
 
-use super::axes::{Dims, resolve};
+use super::axes::{Dims, dims_of, resolve};
 use super::reshape::transposed;
 use super::{Args, Attrs, Inference, OpContext, OpDef, Operator};
 use crate::error::{Result, error};
@@ -40,6 +40,13 @@ pub(super) fn defs() -> Vec<OpDef> {
         }))
         .inputs(&["Out@GRAD"])
         .outputs(&["W@GRAD"]),
+        OpDef::new("one_hot_v2", "For each index, `depth` float32s with a 1 at that place", |attrs| {
+            attrs.size("depth").map(OneHot)
+        })
+        .computes()
+        .inputs(&["X"])
+        .outputs(&["Out"])
+        .required_attr("depth"),
     ]
 }
 
@@ -134,5 +141,19 @@ impl Operator for RowsGrad {
         exchange(cx, [outer, indices.numel(), inner], gradient, picked.reborrow())?;
         rows::gather_grad(cx.stream(), lookup, picked.into_view(), indices, by_rows.reborrow(), scratch)?;
         exchange(cx, [size, outer, inner], by_rows.into_view(), output)
+    }
+}
+
+struct OneHot(usize);
+
+impl Operator for OneHot {
+    fn infer(&self, cx: &mut Inference<'_>) -> Result<()> {
+        let mut dims = dims_of(&cx.input_of(0, &[DType::I32, DType::I64])?);
+        dims.push(self.0);
+        cx.set_output(0, TensorSpec::new(DType::F32, Shape::new(&dims)?))
+    }
+
+    fn run(&self, cx: &OpContext<'_>, args: &mut Args<'_>) -> Result<()> {
+        rows::one_hot(cx.stream(), self.0, args.input(0)?, args.output(0)?)
     }
 }

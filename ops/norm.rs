@@ -1,10 +1,13 @@
-//! L2 normalisation along an axis, and its gradient.
+//! L2 normalisation along an axis, its gradient, and clipping by the L2 norm.
 
+use super::arithmetic::combine;
 use super::axes::resolve;
 use super::{Args, Attrs, Inference, OpContext, OpDef, Operator};
 use crate::error::{Result, ensure};
-use crate::kernels::sums;
-use crate::tensor::TensorSpec;
+use crate::kernels::broadcast::Binary;
+use crate::kernels::functions::{self, Function};
+use crate::kernels::sums::{self, Total, sum_scratch};
+use crate::tensor::{DType, TensorSpec};
 
 const X: usize = 0;
 
@@ -22,6 +25,12 @@ pub(super) fn defs() -> Vec<OpDef> {
         norms(OpDef::new("norm_grad", "The gradient of norm", |attrs| Norm::new(attrs).map(NormGrad)))
             .inputs(&["Norm", "Out@GRAD"])
             .outputs(&["X@GRAD"]),
+        OpDef::new("clip_by_norm", "X, scaled down if its L2 norm is above `max_norm`", ClipByNorm::new)
+            .computes()
+            .inputs(&["X"])
+            .outputs(&["Out"])
+            .in_place(X, 0)
+            .required_attr("max_norm"),
     ]
 }
 
@@ -83,5 +92,32 @@ impl Operator for NormGrad {
             args.input(2)?,
             args.output(0)?,
         )
+    }
+}
+
+struct ClipByNorm(f64);
+
+impl ClipByNorm {
+    fn new(attrs: &Attrs<'_>) -> Result<Self> {
+        let limit = attrs.float("max_norm")?;
+        ensure!(limit > 0.0, "attribute `max_norm` is {limit:?}, but must be positive");
+        Ok(Self(limit))
+    }
+}
+
+impl Operator for ClipByNorm {
+    fn infer(&self, cx: &mut Inference<'_>) -> Result<()> {
+        cx.set_output(0, cx.float_input(X)?)
+    }
+
+    fn run(&self, cx: &OpContext<'_>, args: &mut Args<'_>) -> Result<()> {
+        let (stream, data) = (cx.stream(), args.in_out()?);
+        let mut excess = args.temporary(data.input().dtype(), &[])?;
+        let scratch = args.scratch(DType::F64, sum_scratch(1))?;
+        sums::sum(stream, Total::RootOfSquares, (*data.input(), [0; _]), excess.reborrow(), scratch)?;
+        for step in [Function::Divide.with([self.0, 0.0]), Function::Clip.with([1.0, f64::INFINITY])] {
+            functions::apply(stream, step, excess.reborrow().into())?;
+        }
+        combine(stream, Binary::Div, data, excess.into_view())
     }
 }

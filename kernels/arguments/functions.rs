@@ -1,7 +1,7 @@
 //! The functions of one number.
 
 /// `Function` in `cuda/functions.cu`.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
 #[repr(u32)]
 pub(crate) enum Function {
     Sigmoid,
@@ -10,6 +10,7 @@ pub(crate) enum Function {
     Rsqrt,
     Exp,
     Reciprocal,
+    Relu6,
     Gelu,
     /// GELU's approximation by tanh.
     GeluTanh,
@@ -17,6 +18,13 @@ pub(crate) enum Function {
     Log,
     Abs,
     Square,
+    Sign,
+    Cos,
+    Acos,
+    /// The first term is the depth that it falls to.
+    Elu,
+    /// The terms are the steepness, and the threshold above which it is the identity.
+    Softplus,
     /// The first term is the slope below 0.
     LeakyRelu,
     /// The first term is the exponent.
@@ -30,7 +38,7 @@ pub(crate) enum Function {
 impl Function {
     /// Whether its derivative is computed from its value, and not from its argument.
     pub(crate) fn derives_from_value(self) -> bool {
-        matches!(self, Self::Sigmoid | Self::Tanh | Self::Sqrt | Self::Rsqrt | Self::Exp | Self::Reciprocal)
+        self <= Self::Relu6
     }
 
     pub(crate) fn with(self, terms: [f64; 2]) -> Unary {

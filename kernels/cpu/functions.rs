@@ -25,10 +25,19 @@ fn power<W: Math>(base: W, exponent: f64) -> W {
     W::of(base.into_f64().powf(exponent))
 }
 
+#[inline(always)]
+fn clip<W: Math>(x: W, low: W, high: W) -> W {
+    match () {
+        () if x < low => low,
+        () if x > high => high,
+        () => x,
+    }
+}
+
 #[inline(never)]
 fn values<W: Math>(Unary { function, terms }: Unary, xs: [&[W]; 1], out: &mut [W]) {
-    let ([a, b], [root, cubic], [zero, half, one]) =
-        (terms.map(W::of), GELU.map(W::of), [0.0, 0.5, 1.0].map(W::of));
+    let ([a, b], [root, cubic], [zero, half, one, six]) =
+        (terms.map(W::of), GELU.map(W::of), [0.0, 0.5, 1.0, 6.0].map(W::of));
     match function {
         Function::Sigmoid => each!(xs, out, |[x]| x.sigmoid()),
         Function::Tanh => each!(xs, out, |[x]| x.tanh()),
@@ -36,6 +45,7 @@ fn values<W: Math>(Unary { function, terms }: Unary, xs: [&[W]; 1], out: &mut [W
         Function::Rsqrt => each!(xs, out, |[x]| one / x.sqrt()),
         Function::Exp => each!(xs, out, |[x]| x.exp()),
         Function::Reciprocal => each!(xs, out, |[x]| one / x),
+        Function::Relu6 => each!(xs, out, |[x]| clip(x, zero, six)),
         Function::Gelu => each!(xs, out, |[x]| x * x.normal_cdf()),
         Function::GeluTanh => {
             each!(xs, out, |[x]| half * x * (one + (root * (x + cubic * x * x * x)).tanh()))
@@ -44,13 +54,18 @@ fn values<W: Math>(Unary { function, terms }: Unary, xs: [&[W]; 1], out: &mut [W
         Function::Log => each!(xs, out, |[x]| x.ln()),
         Function::Abs => each!(xs, out, |[x]| x.abs()),
         Function::Square => each!(xs, out, |[x]| x * x),
+        Function::Sign => each!(xs, out, |[x]| match () {
+            () if x > zero => one,
+            () if x < zero => -one,
+            () => x.abs(),
+        }),
+        Function::Cos => each!(xs, out, |[x]| W::of(x.into_f64().cos())),
+        Function::Acos => each!(xs, out, |[x]| W::of(x.into_f64().acos())),
+        Function::Elu => each!(xs, out, |[x]| if x > zero { x } else { a * (x.exp() - one) }),
+        Function::Softplus => each!(xs, out, |[x]| if a * x > b { x } else { (a * x).exp().ln_1p() / a }),
         Function::LeakyRelu => each!(xs, out, |[x]| if x < zero { a * x } else { x }),
         Function::Pow => each!(xs, out, |[x]| power(x, terms[0])),
-        Function::Clip => each!(xs, out, |[x]| match () {
-            () if x < a => a,
-            () if x > b => b,
-            () => x,
-        }),
+        Function::Clip => each!(xs, out, |[x]| clip(x, a, b)),
         Function::Divide => each!(xs, out, |[x]| x / a),
     }
 }
@@ -68,7 +83,7 @@ pub(in crate::kernels) fn derive(unary: Unary, gradient: InOut<'_>, saved: Tenso
 #[inline(never)]
 fn slopes<W: Math>(Unary { function, terms }: Unary, pairs: [&[W]; 2], out: &mut [W]) {
     let ([a, b], [root, cubic]) = (terms.map(W::of), GELU.map(W::of));
-    let [zero, half, one, two, three] = [0.0, 0.5, 1.0, 2.0, 3.0].map(W::of);
+    let [zero, half, one, two, three, six] = [0.0, 0.5, 1.0, 2.0, 3.0, 6.0].map(W::of);
     match function {
         Function::Sigmoid => each!(pairs, out, |[g, y]| g * y * (one - y)),
         Function::Tanh => each!(pairs, out, |[g, y]| g * (one - y * y)),
@@ -76,6 +91,7 @@ fn slopes<W: Math>(Unary { function, terms }: Unary, pairs: [&[W]; 2], out: &mut
         Function::Rsqrt => each!(pairs, out, |[g, y]| -half * g * y * y * y),
         Function::Exp => each!(pairs, out, |[g, y]| g * y),
         Function::Reciprocal => each!(pairs, out, |[g, y]| -g * y * y),
+        Function::Relu6 => each!(pairs, out, |[g, y]| if y > zero && y < six { g } else { zero }),
         Function::Gelu => {
             each!(pairs, out, |[g, x]| g * (x.normal_cdf() + half * root * x * (-half * x * x).exp()))
         }
@@ -88,12 +104,13 @@ fn slopes<W: Math>(Unary { function, terms }: Unary, pairs: [&[W]; 2], out: &mut
             g * sigmoid * (one + x * (one - sigmoid))
         }),
         Function::Log => each!(pairs, out, |[g, x]| g / x),
-        Function::Abs => each!(pairs, out, |[g, x]| match () {
-            () if x > zero => g,
-            () if x < zero => -g,
-            () => x.abs(),
-        }),
+        Function::Abs => each!(pairs, out, |[g, x]| if x == zero { zero } else { g * (x / x.abs()) }),
         Function::Square => each!(pairs, out, |[g, x]| two * g * x),
+        Function::Sign => out.fill(zero),
+        Function::Cos => each!(pairs, out, |[g, x]| -g * W::of(x.into_f64().sin())),
+        Function::Acos => each!(pairs, out, |[g, x]| -g / (one - x * x).sqrt()),
+        Function::Elu => each!(pairs, out, |[g, x]| if x > zero { g } else { g * a * x.exp() }),
+        Function::Softplus => each!(pairs, out, |[g, x]| if a * x > b { g } else { g * (a * x).sigmoid() }),
         Function::LeakyRelu => each!(pairs, out, |[g, x]| match () {
             () if x < zero => a * g,
             () if x >= zero => g,

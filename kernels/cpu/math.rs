@@ -19,6 +19,18 @@ pub(super) trait Math: Wide + Neg<Output = Self> {
     fn sigmoid(self) -> Self {
         Self::of(1.0) / (Self::of(1.0) + (-self).exp())
     }
+
+    /// `ln(1 + self)`, where the quotient makes up for the rounding of the sum.
+    #[inline(always)]
+    fn ln_1p(self) -> Self {
+        let one = Self::of(1.0);
+        let rounded = (one + self) - one;
+        match () {
+            () if rounded == Self::of(0.0) => self,
+            () if rounded == self => (one + self).ln(),
+            () => (one + self).ln() * (self / rounded),
+        }
+    }
 }
 
 impl Math for f64 {

@@ -114,3 +114,17 @@ fn sum_rows<T: Number>(entries: &[[usize; 2]], width: usize, gradient: &[T], tab
         },
     );
 }
+
+pub(in crate::kernels) fn one_hot(
+    layout: Table,
+    bad_index: BadIndex,
+    indices: TensorView<'_>,
+    output: TensorViewMut<'_>,
+) -> Result<()> {
+    let output = output.into_slice::<f32>()?;
+    locate(layout, bad_index, indices, |position, row| {
+        if let Some(row) = row {
+            output[position * layout.rows + row] = 1.0;
+        }
+    })
+}

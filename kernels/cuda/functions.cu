@@ -2,7 +2,8 @@
 #include "numbers.cuh"
 
 enum Function : uint32 {
-    SIGMOID, TANH, SQRT, RSQRT, EXP, RECIPROCAL, GELU, GELU_TANH, SILU, LOG, ABS, SQUARE, LEAKY_RELU, POW, CLIP, DIVIDE
+    SIGMOID, TANH, SQRT, RSQRT, EXP, RECIPROCAL, RELU6,
+    GELU, GELU_TANH, SILU, LOG, ABS, SQUARE, SIGN, COS, ACOS, ELU, SOFTPLUS, LEAKY_RELU, POW, CLIP, DIVIDE
 };
 
 struct Terms {
@@ -24,12 +25,18 @@ template <typename W> __device__ W value(Function function, W a, W b, W x) {
         case RSQRT: return 1 / sqrt(x);
         case EXP: return exp(x);
         case RECIPROCAL: return 1 / x;
+        case RELU6: return x < 0 ? W(0) : x > 6 ? W(6) : x;
         case GELU: return x * normal_cdf(x);
         case GELU_TANH: return x / 2 * (1 + gelu_tanh(x));
         case SILU: return x * sigmoid(x);
         case LOG: return log(x);
         case ABS: return fabs(x);
         case SQUARE: return x * x;
+        case SIGN: return x > 0 ? W(1) : x < 0 ? W(-1) : fabs(x);
+        case COS: return cos(x);
+        case ACOS: return acos(x);
+        case ELU: return x > 0 ? x : a * (exp(x) - 1);
+        case SOFTPLUS: return a * x > b ? x : log1p(exp(a * x)) / a;
         case LEAKY_RELU: return x < 0 ? a * x : x;
         case POW: return pow(x, a);
         case CLIP: return x < a ? a : x > b ? b : x;
@@ -37,7 +44,7 @@ template <typename W> __device__ W value(Function function, W a, W b, W x) {
     }
 }
 
-// `x` is the function's value up to RECIPROCAL, and its argument from there on.
+// `x` is the function's value up to RELU6, and its argument from there on.
 template <typename W> __device__ W slope(Function function, W a, W b, W g, W x) {
     switch (function) {
         case SIGMOID: return g * x * (1 - x);
@@ -46,6 +53,7 @@ template <typename W> __device__ W slope(Function function, W a, W b, W g, W x) 
         case RSQRT: return -g / 2 * x * x * x;
         case EXP: return g * x;
         case RECIPROCAL: return -g * x * x;
+        case RELU6: return x > 0 && x < 6 ? g : W(0);
         case GELU: return g * (normal_cdf(x) + W(ROOT / 2) * x * exp(-x / 2 * x));
         case GELU_TANH: {
             W t = gelu_tanh(x);
@@ -56,8 +64,13 @@ template <typename W> __device__ W slope(Function function, W a, W b, W g, W x) 
             return g * s * (1 + x * (1 - s));
         }
         case LOG: return g / x;
-        case ABS: return x > 0 ? g : x < 0 ? -g : fabs(x);
+        case ABS: return x == 0 ? W(0) : g * (x / fabs(x));
         case SQUARE: return 2 * g * x;
+        case SIGN: return 0;
+        case COS: return -g * sin(x);
+        case ACOS: return -g / sqrt(1 - x * x);
+        case ELU: return x > 0 ? g : g * a * exp(x);
+        case SOFTPLUS: return a * x > b ? g : g * sigmoid(a * x);
         case LEAKY_RELU: return x < 0 ? a * g : x >= 0 ? g : W(0);
         case POW: return a == 0 ? W(0) : g * a * pow(x, a - 1);
         case CLIP: return x >= a && x <= b ? g : W(0);

@@ -45,6 +45,13 @@ struct Indices {
 FOR_ELEMENT_WORDS(COPY_KERNELS)
 COPY_KERNELS(16, uint4)
 
+extern "C" __global__ void one_hot(Table table, Indices indices, float *output) {
+    GRID_LOOP(i, indices.count) {
+        int64 row = indices.row(i, table);
+        if (row != NO_ROW) output[i * table.rows + row] = 1;
+    }
+}
+
 struct Entry {
     int64 row, position;
 };

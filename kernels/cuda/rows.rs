@@ -86,3 +86,16 @@ pub(in crate::kernels) unsafe fn gather_grad(
         launch_each(stream, &ROWS, &["sum_rows", gradient.dtype().name()], gradient.numel(), &arguments)
     }
 }
+
+pub(in crate::kernels) unsafe fn one_hot(
+    stream: &Stream,
+    layout: Table,
+    bad_index: BadIndex,
+    indices: TensorView<'_>,
+    output: TensorViewMut<'_>,
+) -> Result<()> {
+    let arguments: [&dyn Argument; _] =
+        [&layout, &indices_argument(stream, &indices, bad_index)?, &output.view().address()];
+    // SAFETY: for each index, the output has an element for each of the layout's rows.
+    unsafe { launch_each(stream, &ROWS, &["one_hot"], indices.numel(), &arguments) }
+}

@@ -15,7 +15,8 @@ A name is words joined by `_`:
     dynamic                no batch size is declared
 
 FOLDER/NAME gets the files of `save_paddle_job`, and `expected{rank}.npz` with the rank's share of the weights
-after STEPS steps. The CPU wheels have no collectives, but they can build every program.
+after STEPS steps. The CPU wheels have no collectives, but they can build every program. Outside auto_parallel,
+`clip` takes the norm of a rank's own shards, so a divided model trains differently with it.
 """
 
 import ctypes
@@ -33,6 +34,7 @@ import paddle
 import paddle.distributed as dist
 from paddle import nn, static
 from paddle.distributed import fleet
+from paddle.distributed.fleet import auto
 from paddle.nn import functional
 
 import ringops
@@ -205,6 +207,38 @@ class Job:
         programs = [model.dist_main_program(), model.dist_startup_program(), model._engine.main_program]
         save_and_compare(programs, folder, model, feed=self.share({"x": self.x, "y": self.y}, rank))
 
+    def save_paddle2_engine(self, folder, rank):
+        paddle.enable_static()
+        division, job = self.pick("dp", "tp", "pp", "sharding"), self
+        meshes = [
+            auto.ProcessMesh(ranks, ["x"]) for ranks in ([[0], [1]] if division == "pp" else [[0, 1]] * 2)
+        ]
+
+        def place(tensor, mesh, name):
+            axes = ["x" if axis == self.axes.get(name) else None for axis in range(len(tensor.shape))]
+            auto.shard_tensor(tensor, mesh, axes)
+
+        class Model(nn.Sequential):
+            def forward(self, x):
+                place(x, meshes[0], "x")
+                for index in range(3):
+                    place(self[index].weight, meshes[min(index, 1)], f"w{index}")
+                return self[2](job.activation(self[1](job.activation(self[0](x)))))
+
+        strategy = auto.Strategy()
+        if division == "sharding":
+            strategy.sharding.enable, strategy.sharding.degree, strategy.sharding.stage = True, RANKS, 2
+        model = Model(*map(self.linear, range(3)))
+        cluster = dist.auto_parallel.static.cluster.Cluster()
+        engine = auto.Engine(model, self.loss, self.optimizer(), cluster=cluster, strategy=strategy)
+        specs = [
+            static.InputSpec(array.shape, array.dtype, name) for name, array in (("x", self.x), ("y", self.y))
+        ]
+        with patch.object(engine, "_init_comm"), patch.object(engine, "_initialize"):
+            engine.prepare(specs[:1], specs[1:], mode="train")
+        feed = self.share({"x": self.x, "y": self.y} | self.weights, rank)
+        save_and_compare([engine.main_program, engine.startup_program], folder, engine, feed=feed)
+
 
 def cosines_of(*matrices):
     if IS_PADDLE_2 or paddle.framework.in_pir_mode():
@@ -286,7 +320,8 @@ def save_rank(folder, job, rank):
     # Fleet's sharding prints its programs into the working directory.
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
-        (job.save_engine if "engine" in job.words else job.save_static)(folder, rank)
+        save_engine = job.save_paddle2_engine if IS_PADDLE_2 else job.save_engine
+        (save_engine if "engine" in job.words else job.save_static)(folder, rank)
 
 
 def save_expected(folder, job):

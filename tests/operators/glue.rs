@@ -1,9 +1,12 @@
 //! The operators that compute locally, each against a plain f64 reference.
 
+mod arithmetic;
+mod dropout;
 mod elementwise;
 mod fill;
 mod lookup;
 mod matmul;
+mod refusals;
 mod sums;
 
 use ringops::{DType, OpDesc, Runtime, Tensor};
@@ -22,6 +25,12 @@ fn scalar(dtype: DType, value: f64) -> Tensor {
 /// One step of arithmetic as a kernel does it: in f32, unless the tensors are f64.
 fn step(dtype: DType, exact: f64) -> f64 {
     if dtype == DType::F64 { exact } else { f64::from(exact as f32) }
+}
+
+/// Where the element at `index` of a tensor of `dims` lies in one of `part`, whose axes of size 1 repeat.
+fn repeated(index: usize, dims: [usize; 3], part: [usize; 3]) -> usize {
+    let at = [index / (dims[1] * dims[2]), index / dims[2] % dims[1], index % dims[2]];
+    (0..3).fold(0, |offset, axis| offset * part[axis] + at[axis] % part[axis])
 }
 
 /// The output `Out` of an operator that must succeed.

@@ -6,6 +6,7 @@ mod support;
 #[cfg(feature = "cli")]
 mod command;
 mod control_flow;
+mod edges;
 mod findings;
 mod generator;
 mod job;
@@ -14,6 +15,8 @@ mod pipelines;
 mod properties;
 mod replay;
 mod silent_faults;
+mod stale;
 mod streams;
 #[cfg(feature = "cli")]
 mod training;
+mod views;

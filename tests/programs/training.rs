@@ -9,18 +9,19 @@ use ringops::{Place, load_tensors};
 
 use crate::support::{place_arguments, values};
 
-const JOBS: [&str; 6] = [
+const JOBS: [&str; 7] = [
     "fleet_dp_adam_clip_gelu_dynamic",
     "fleet_pp_momentum_mse",
     "fleet_sharding_momentum_decay",
     "fleet_arcface_momentum",
+    "engine_sharding_adamw_schedule",
     "engine_tp_adamw_clip_tanh",
     "pir_partialfc_momentum",
 ];
 
 fn train(name: &str, unified: bool, options: &str) {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/training").join(name);
-    let extension = if name.starts_with("fleet") { "pdmodel" } else { "json" };
+    let extension = if folder.join("main0.json").exists() { "json" } else { "pdmodel" };
     let line = format!(
         "run main{{rank}}.{extension} --startup startup{{rank}}.{extension} --rings rings{{rank}}.toml \
          --input inputs{{rank}}.npz --nproc 2 --repeat 3 {options} --output"

@@ -7,7 +7,7 @@ use crate::ops::{Attr, OpDesc};
 use crate::tensor::{Convert, Shape, TensorSpec, with_element};
 
 /// What a dtype attribute holds where the input decides.
-const UNSET_DTYPE: &str = "Undefined";
+const UNSET_DTYPE: &str = "Undefined(ALL_DTYPE)";
 
 impl Translator {
     /// The call to a registry's operator that does the same, if there is one.

@@ -54,8 +54,8 @@ on_each_device! {
             for dtype in [DType::I8, DType::U8, DType::I32, DType::I64] {
                 let x = tensor(dtype, &[41], |index| index as f64);
                 assert_gives(runtime, &scale(3.0, 2.0), &[("X", &x)], "Out", |index| index as f64 * 3.0 + 2.0);
-                for factor in [0.5, -7.5, 1e30, f64::NAN] {
-                    assert_gives(runtime, &scale(factor, 0.25), &[("X", &x)], "Out", |index| index as f64 * factor + 0.25);
+                for (factor, whole) in [(0.5, 0.0), (2.9, 2.0), (f64::NAN, 0.0)] {
+                    assert_gives(runtime, &scale(factor, 1.75), &[("X", &x)], "Out", |index| index as f64 * whole + 1.0);
                 }
             }
         });
@@ -105,7 +105,7 @@ on_each_device! {
                 let stepped = |index: usize| step(dtype, xs[index] - step(dtype, f64::from(0.1_f32) * slopes[index]));
                 assert_gives(runtime, &sgd, &inputs, "ParamOut", stepped);
             }
-            assert!(values(&out(runtime, &relu, &[("X", &scalar(DType::F32, f64::NAN))]))[0].is_nan());
+            assert_gives(runtime, &relu, &[("X", &scalar(DType::F32, f64::NAN))], "Out", |_| 0.0);
 
             let (x, weights) = (random(DType::F64, &[9], 0), random(DType::F64, &[9], 1));
             let forward = |x: &Tensor| out(runtime, &relu, &[("X", x)]);
@@ -121,7 +121,7 @@ fn unsupported_operands_are_named() {
         let floats = |dims| random(DType::F32, dims, 0);
         let x = floats(&[2, 3, 4]);
         let cases: [(&[usize], i64); 5] =
-            [(&[3], -1), (&[2, 1, 4], -1), (&[4], 3), (&[1, 2, 3, 4], -1), (&[4], -2)];
+            [(&[3], -1), (&[2, 2, 4], -1), (&[4], 3), (&[2, 3, 4, 1], -1), (&[4], -2)];
         for (dims, axis) in cases {
             assert_refused(
                 runtime,

@@ -110,7 +110,7 @@ on_each_device! {
     }
 
     fn an_index_out_of_range_is_named(place) {
-        for (picker, bad) in [(GATHER, -1), (GATHER, 11), (EMBEDDING, i64::MIN), (EMBEDDING, 20)] {
+        for (picker, bad) in [(GATHER, -12), (GATHER, 11), (EMBEDDING, i64::MIN), (EMBEDDING, 20)] {
             let (table, slope) = (random(DType::F32, &[ROWS, 4], 0), random(DType::F32, &[3, 4], 1));
             let indices = Tensor::from_slice(&[6, 0, bad], &[3]).unwrap();
             let words = [picker.name, &format!("{bad} at position 2 is out of range")];
@@ -118,6 +118,11 @@ on_each_device! {
             on_ranks(place, 1, |runtime| {
                 assert_mentions(picker.backward(runtime, &table, &indices, &slope).unwrap_err(), &words);
             });
+        }
+        for bad in [-1, 7] {
+            let (desc, indices) = (OpDesc::new("one_hot_v2").attr("depth", 7), Tensor::from_slice(&[6, bad], &[2]).unwrap());
+            let words = format!("index {bad} at position 1 is out of range for depth 7");
+            on_ranks(place, 1, |runtime| assert_refused(runtime, &desc, &[("X", &indices)], &[&words]));
         }
     }
 }
@@ -127,7 +132,12 @@ fn other_axes_and_shapes_are_refused() {
     on_ranks(ringops::Place::Cpu, 1, |runtime| {
         let (table, indices) = (random(DType::F32, &[3, 2, 2], 0), tensor(DType::I32, &[2, 2], |_| 0.0));
         let inputs = [("X", &table), ("Index", &indices)];
-        assert_refused(runtime, &GATHER.desc("").attr("axis", 1), &inputs, &["`axis` is 1"]);
+        assert_refused(
+            runtime,
+            &GATHER.desc("").attr("axis", 3),
+            &[inputs[0], ("Index", &scalar(DType::I32, 0.0))],
+            &["`axis` names axis 3"],
+        );
         assert_refused(runtime, &GATHER.desc(""), &inputs, &["Index is int32[2, 2]", "1-D"]);
         assert_mentions(GATHER.forward(runtime, &table, &table).unwrap_err(), &["Index is float32", "int64"]);
         assert_mentions(

@@ -44,6 +44,30 @@ on_each_device! {
         });
     }
 
+    fn sums_go_over_any_axes(place) {
+        // Few long sums and many short ones take different routes.
+        let shapes = [[3, 4, 5], [2, 1031, 3], [300, 2, 70], [1, 9, 2100]];
+        on_ranks(place, 1, |runtime| {
+            for (dtype, dims) in FLOATS.into_iter().flat_map(|dtype| shapes.map(|dims| (dtype, dims))) {
+                let x = random(dtype, &dims, 0);
+                let xs = values(&x);
+                for axes in [&[0][..], &[1], &[2], &[0, 1], &[0, 2], &[1, 2]] {
+                    let kept = [0, 1, 2].map(|axis| if axes.contains(&axis) { 1 } else { dims[axis as usize] });
+                    let mut sums = vec![0.0; kept.iter().product()];
+                    for (index, value) in xs.iter().enumerate() {
+                        sums[repeated(index, dims, kept)] += value;
+                    }
+                    let desc = |name| OpDesc::new(name).attr("dim", axes.to_vec()).attr("keep_dim", true);
+                    assert_close(&out(runtime, &desc("reduce_sum"), &[("X", &x)]), &kept, |index| sums[index]);
+                    let slope = random(dtype, &kept, 1);
+                    let [gradient] = run_op(runtime, &desc("reduce_sum_grad"), &[("X", &x), ("Out@GRAD", &slope)], ["X@GRAD"]).unwrap();
+                    let slopes = values(&slope);
+                    assert_same(&gradient, &tensor(dtype, &dims, |index| slopes[repeated(index, dims, kept)]));
+                }
+            }
+        });
+    }
+
     fn norms_and_their_gradients(place) {
         let cases: [(&[usize], usize); 7] =
             [(&[3], 0), (&[9, 77], 1), (&[37, 300], 0), (&[3, 40, 5], 1), (&[2, 3, 260], 1), (&[2, 0], 1), (&[2, 0], 0)];
@@ -80,12 +104,18 @@ on_each_device! {
 fn unsupported_attributes_are_named() {
     on_ranks(ringops::Place::Cpu, 1, |runtime| {
         let inputs = [("X", &random(DType::F32, &[2, 3], 0))];
-        assert_refused(runtime, &OpDesc::new("reduce_mean"), &inputs, &["`dim` is [0]", "`reduce_all`"]);
+        assert_refused(
+            runtime,
+            &OpDesc::new("reduce_mean").attr("dim", vec![2]),
+            &inputs,
+            &["`dim` names axis 2"],
+        );
+        assert_refused(runtime, &OpDesc::new("p_norm").attr("porder", 1.0), &inputs, &["`porder` is 1.0"]);
         assert_refused(
             runtime,
             &over_all("reduce_mean").attr("out_dtype", 6),
             &inputs,
-            &["`out_dtype` is 6"],
+            &["`out_dtype` is float64"],
         );
         assert_refused(runtime, &along("norm", -3), &inputs, &["`axis` names axis -3", "float32[2, 3]"]);
         assert_refused(runtime, &OpDesc::new("norm"), &inputs, &["`axis` is required"]);

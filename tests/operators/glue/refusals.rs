@@ -1,0 +1,56 @@
+//! Attributes and shapes that the operators of training programs do not take.
+
+use ringops::{Place, Verifier};
+
+use crate::support::sketch::sketch;
+use crate::support::{assert_mentions, on_ranks, run_op};
+
+const INPUTS: &str = "input x float32 [2,3,4]; input v float32 [4]; input n int32 [4]; input r float32 [1]";
+
+#[rustfmt::skip]
+const CASES: [(&str, &str); 25] = [
+    ("y = reshape2 x shape=[5,-1]", "cannot reshape float32[2, 3, 4] to [5, -1]"),
+    ("y = reshape2 x shape=[-1,-1]", "cannot reshape"),
+    ("y = reshape2 x shape=[0,0,0,0]", "cannot reshape"),
+    ("y = reshape2 x shape=[1,1,1,1,1,1,1,1,1,24]", "lists 10 axes"),
+    ("y = transpose2 x axis=[0,0,1]", "must name each axis"),
+    ("y = unsqueeze2 x axes=[5]", "`axes` names axis 5"),
+    ("y = flatten_contiguous_range x start_axis=2 stop_axis=1", "comes after `stop_axis`"),
+    ("y = slice Input:x axes=[0] starts=[0,1] ends=[1]", "differ in length"),
+    ("y = slice Input:x axes=[1] starts=[0] ends=[2] decrease_axis=[1]", "whose size is 2"),
+    ("a b = split x axis=1 num=2", "2 equal parts do not divide 3"),
+    ("a b = split v sections=[1,2]", "sections [1, 2] do not make 4"),
+    ("a b = split v sections=[-1,-1]", "-1 at most once"),
+    ("a b = split v num=1000000000", "1 to 65536 parts"),
+    ("y = concat x v", "input X is float32[4]"),
+    ("y = sum v r", "input X is float32[1], but must be float32[4]"),
+    ("y = elementwise_div n Y:n", "input X is int32[4]"),
+    ("y = reduce_sum n", "input X is int32[4]"),
+    ("y = softmax x axis=1", "only the last axis"),
+    ("y = clip x min=1 max=0", "no range"),
+    ("y = clip_by_norm x max_norm=0", "must be positive"),
+    ("y = dropout x dropout_prob=1.5", "`dropout_prob` is 1.5"),
+    ("y = dropout x dropout_implementation=other", "is `other`"),
+    ("y = assign_value shape=[3] values=[1,2]", "2 values for the shape [3]"),
+    ("ParamOut:v VelocityOut:r = momentum Param:v Grad:v Velocity:r LearningRate:r mu=0.9", "Velocity is float32[1]"),
+    ("FusedOutput:f Output:n = coalesce_tensor Input:n dtype=float32 copy_data=true", "cannot copy an input of int32[4]"),
+];
+
+#[test]
+fn the_check_names_the_cause() {
+    for (statement, cause) in CASES {
+        let mut verifier = Verifier::new(1).unwrap();
+        let added = verifier.add_rank(&sketch(&format!("{INPUTS}; {statement}")).into(), None, []);
+        assert_mentions(added.and_then(|_| verifier.finish().map(drop)).expect_err(statement), &[cause]);
+    }
+}
+
+#[test]
+fn views_cannot_be_made_outside_a_program() {
+    on_ranks(Place::Cpu, 1, |runtime| {
+        let desc = ringops::OpDesc::new("coalesce_tensor").attr("dtype", "float32");
+        let x = super::scalar(ringops::DType::F32, 1.0);
+        let refusal = run_op(runtime, &desc, &[("Input", &x)], ["FusedOutput", "Output"]).unwrap_err();
+        assert_mentions(refusal, &["cannot be called alone"]);
+    });
+}
