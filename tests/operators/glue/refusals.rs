@@ -1,11 +1,13 @@
 //! Attributes and shapes that the operators of training programs do not take.
 
-use ringops::{Place, Verifier};
+use ringops::{DType, Executor, OpDesc, Place, Plan};
 
 use crate::support::sketch::sketch;
 use crate::support::{assert_mentions, on_ranks, run_op};
 
-const INPUTS: &str = "input x float32 [2,3,4]; input v float32 [4]; input n int32 [4]; input r float32 [1]";
+const INPUTS: &str =
+    "x = fill_constant shape=[2,3,4]; v = fill_constant shape=[4]; r = fill_constant shape=[1]
+                      n = fill_constant shape=[4] dtype=int32";
 
 #[rustfmt::skip]
 const CASES: [(&str, &str); 25] = [
@@ -37,19 +39,20 @@ const CASES: [(&str, &str); 25] = [
 ];
 
 #[test]
-fn the_check_names_the_cause() {
-    for (statement, cause) in CASES {
-        let mut verifier = Verifier::new(1).unwrap();
-        let added = verifier.add_rank(&sketch(&format!("{INPUTS}; {statement}")).into(), None, []);
-        assert_mentions(added.and_then(|_| verifier.finish().map(drop)).expect_err(statement), &[cause]);
-    }
+fn a_run_names_the_cause() {
+    on_ranks(Place::Cpu, 1, |runtime| {
+        for (statement, cause) in CASES {
+            let plan = Plan::new(runtime, &sketch(&format!("{INPUTS}; {statement}")), &["x"]);
+            assert_mentions(plan.and_then(|plan| Executor::new(plan).run()).expect_err(statement), &[cause]);
+        }
+    });
 }
 
 #[test]
 fn views_cannot_be_made_outside_a_program() {
     on_ranks(Place::Cpu, 1, |runtime| {
-        let desc = ringops::OpDesc::new("coalesce_tensor").attr("dtype", "float32");
-        let x = super::scalar(ringops::DType::F32, 1.0);
+        let desc = OpDesc::new("coalesce_tensor").attr("dtype", "float32");
+        let x = super::scalar(DType::F32, 1.0);
         let refusal = run_op(runtime, &desc, &[("Input", &x)], ["FusedOutput", "Output"]).unwrap_err();
         assert_mentions(refusal, &["cannot be called alone"]);
     });
