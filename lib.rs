@@ -59,6 +59,8 @@ pub use graph::{Executor, Plan, PlanOptions, Program, Verifier, VerifierReport};
 #[doc(no_inline)]
 pub use half::{bf16, f16};
 pub use kernels::Reduction;
+#[doc(no_inline)]
+pub use num_complex::Complex;
 pub use ops::{Attr, Invocation, Op, OpDesc, Output, OutputShapes, Registry};
 pub use runtime::{
     CommContext, CommContextManager, LegacyTable, ParallelContext, ParallelStrategy, ProcessGroup, Runtime,

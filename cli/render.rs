@@ -1,7 +1,7 @@
 //! Tensors as text for people.
 
-use crate::tensor::with_element;
-use crate::{DType, Result, Runtime, Tensor};
+use crate::tensor::{Float8Format, with_element};
+use crate::{Complex, DType, Element, Result, Runtime, Tensor};
 
 /// A tensor with more elements than this shows only the ends of each long axis.
 const SHOWN_WHOLE: usize = 200;
@@ -32,14 +32,25 @@ fn elements(tensor: &Tensor, margin: &str) -> Result<String> {
     if numel == 0 {
         return Ok("[]".to_owned());
     }
-    with_element!(tensor.dtype(), T => {
-        let values = tensor.as_slice::<T>()?;
-        let element = |index: usize| match tensor.dtype() {
-            DType::Bool => (values[index] != T::default()).to_string(),
-            _ => format!("{:?}", values[index]),
-        };
-        Ok(nest(dims, 0, numel > SHOWN_WHOLE, margin, &element))
-    })
+    let bytes = tensor.view().as_bytes()?;
+    let element: &dyn Fn(usize) -> String = match tensor.dtype() {
+        DType::Bool => &|index| (bytes[index] != 0).to_string(),
+        DType::I16 => &|index| format!("{}", at::<i16>(bytes, index)),
+        DType::U16 => &|index| format!("{}", at::<u16>(bytes, index)),
+        DType::U32 => &|index| format!("{}", at::<u32>(bytes, index)),
+        DType::U64 => &|index| format!("{}", at::<u64>(bytes, index)),
+        DType::Complex64 => &|index| format!("{}", at::<Complex<f32>>(bytes, index)),
+        DType::Complex128 => &|index| format!("{}", at::<Complex<f64>>(bytes, index)),
+        dtype if dtype.is_float8() => {
+            &move |index| format!("{:?}", Float8Format::of(dtype).widen(bytes[index]))
+        }
+        dtype => with_element!(dtype, T => &|index| format!("{:?}", at::<T>(bytes, index))),
+    };
+    Ok(nest(dims, 0, numel > SHOWN_WHOLE, margin, element))
+}
+
+fn at<T: Element>(bytes: &[u8], index: usize) -> T {
+    bytemuck::cast_slice(bytes)[index]
 }
 
 fn nest(

@@ -5,7 +5,7 @@
 use std::sync::{Arc, Mutex, Weak};
 
 use crate::device::{Stream, lock};
-use crate::engine::rank_order::RankOrder;
+use crate::engine::fallback::FallbackEngine;
 use crate::engine::{Backend, Call, Engine, Interrupter, Transfer};
 use crate::error::{Result, count_of_ranks, ensure, error};
 use crate::monitor::{
@@ -123,11 +123,9 @@ impl Communicator {
         }
 
         let call = Call { stream: &calc, monitor, kind: WaitKind::Connecting(&control), digest: None };
-        let mut engine = backend.connect(&call, engine_id, position, size);
-        if in_rank_order != 0 {
-            engine = engine.and_then(|engine| RankOrder::impose(engine, &call, position, size));
-        }
+        let engine = backend.connect(&call, engine_id, position, size);
         let engine = engine.map_err(|cause| monitor.fail_with_root_cause(&control, cause))?;
+        let engine = FallbackEngine::wrap(engine, &call, position, size, in_rank_order != 0);
         let interrupter = engine.interrupter();
         let state = Mutex::new(State { engine: Some(engine), calls: 0, last_stream: None });
         let shared = Arc::new(Shared { state, interrupter });

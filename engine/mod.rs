@@ -1,13 +1,13 @@
 //! Engines move a ring's data. Everything above them is the same for all.
 
+pub(crate) mod fallback;
 #[cfg(feature = "gloo")]
 mod gloo;
 pub(crate) mod nccl;
+mod pairwise;
 pub(crate) mod peer;
-pub(crate) mod rank_order;
 pub(crate) mod shm;
 pub(crate) mod spanning;
-mod team;
 
 use crate::device::Stream;
 use crate::error::Result;
@@ -48,7 +48,7 @@ pub unsafe trait Backend: Send + Sync {
 /// whether it failed or not. Whatever it passes to another engine is as valid as what it was given.
 pub unsafe trait Engine: Send {
     /// Reduces `count` elements, to `root` or else to every rank. Input and output may be the same.
-    /// Bools come with `Max` or `Min`.
+    /// Bools come with `Max` or `Min`. Only what [`Engine::supports`] accepts comes here.
     fn reduce(
         &mut self,
         call: &Call<'_>,
@@ -93,6 +93,20 @@ pub unsafe trait Engine: Send {
     #[doc(hidden)]
     fn interrupter(&self) -> Option<Interrupter> {
         None
+    }
+
+    /// Whether its own reduction of this dtype gives what [`Reduction`] describes. The others are
+    /// done through [`Engine::exchange`] and this crate's kernels. All ranks must give one answer.
+    ///
+    /// By default that is the sum, max, min and product of bool, int8, uint8, int32, int64, float16,
+    /// bfloat16, float32 and float64, and the average of those floats. Calls that only move data
+    /// get any other dtype as uint8.
+    fn supports(&self, dtype: DType, reduction: Reduction) -> bool {
+        match reduction {
+            Reduction::Sum | Reduction::Max | Reduction::Min | Reduction::Prod => dtype.is_basic(),
+            Reduction::Avg => dtype.is_float(),
+            Reduction::BitAnd | Reduction::BitOr | Reduction::BitXor => false,
+        }
     }
 
     /// Whether its reductions take the ranks' inputs in order and round once. If not,

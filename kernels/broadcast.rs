@@ -52,8 +52,9 @@ pub(crate) fn binary_grad(
     dispatch!(stream, broadcast::binary_grad(function, side, walk, gradient, operands))
 }
 
-/// Copies elements of any dtype from the walk's first side to its second, which repeats none.
+/// Copies elements of any real dtype from the walk's first side to its second, which repeats none.
 pub(crate) fn copy(stream: &Stream, walk: &Walk, from: TensorView<'_>, to: TensorViewMut<'_>) -> Result<()> {
+    ensure!(!from.dtype().is_complex(), "expected real elements, got {}", from.spec());
     expect_place(stream, &from)?;
     walk.expect_within(0, &from)?;
     expect_side(stream, walk, 1, to.view(), from.dtype())?;

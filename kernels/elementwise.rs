@@ -9,7 +9,7 @@ use crate::device::Stream;
 use crate::error::Result;
 use crate::tensor::{InOut, TensorView, TensorViewMut};
 
-/// Sets every element to the low bytes of `bits`.
+/// Sets every element, or both parts of a complex one, to the low bytes of `bits`.
 pub(crate) fn fill(stream: &Stream, bits: u64, output: TensorViewMut<'_>) -> Result<()> {
     expect_place(stream, output.view())?;
     dispatch!(stream, elementwise::fill(bits, output))

@@ -6,7 +6,7 @@ pub(crate) use super::arguments::functions::{Function, Unary};
 use super::operands::{dispatch, expect, expect_alike, expect_float, expect_place};
 use crate::device::Stream;
 use crate::error::Result;
-use crate::tensor::{InOut, TensorView, TensorViewMut};
+use crate::tensor::{DType, InOut, TensorView, TensorViewMut};
 
 pub(crate) fn apply(stream: &Stream, unary: Unary, data: InOut<'_>) -> Result<()> {
     expect_float(data.input())?;
@@ -33,6 +33,7 @@ pub(crate) fn cast(stream: &Stream, from: TensorView<'_>, to: TensorViewMut<'_>)
     if from.dtype() == to.view().dtype() {
         return stream.copy(from, to);
     }
+    [from.dtype(), to.view().dtype()].into_iter().try_for_each(DType::expect_basic)?;
     expect_place(stream, &from)?;
     expect(stream, to.view(), to.view().dtype(), from.numel())?;
     dispatch!(stream, functions::cast(from, to))

@@ -39,7 +39,7 @@ pub(super) fn expect_float(view: &TensorView<'_>) -> Result<()> {
 #[inline]
 pub(super) fn expect_number(view: &TensorView<'_>) -> Result<()> {
     ensure!(view.dtype() != DType::Bool, "expected numbers, got {}", view.spec());
-    Ok(())
+    view.dtype().expect_basic()
 }
 
 /// Checks that `scratch` has room for `bytes` of 8-byte words on the stream's place.

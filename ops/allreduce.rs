@@ -47,7 +47,8 @@ pub(super) fn defs() -> Vec<OpDef> {
 
 fn reduce_type(attrs: &Attrs<'_>) -> Result<Reduction> {
     let code = attrs.int("reduce_type")?;
-    let known = usize::try_from(code).ok().and_then(|code| Reduction::ALL.get(code));
+    let known =
+        usize::try_from(code).ok().and_then(|code| Reduction::ALL[..=Reduction::Avg as usize].get(code));
     known.copied().ok_or_else(|| {
         error!(
             Invalid,

@@ -98,7 +98,8 @@ struct Cast(DType);
 
 impl Operator for Cast {
     fn infer(&self, cx: &mut Inference<'_>) -> Result<()> {
-        cx.set_output(0, TensorSpec::new(self.0, cx.input(0)?.shape))
+        self.0.expect_basic()?;
+        cx.set_output(0, TensorSpec::new(self.0, cx.input_of(0, &DType::BASIC)?.shape))
     }
 
     fn run(&self, cx: &OpContext<'_>, args: &mut Args<'_>) -> Result<()> {

@@ -179,7 +179,7 @@ pub(super) fn bits_of(name: &str, whole: Option<i64>, real: f64, dtype: DType) -
     if dtype == DType::Bool {
         return Ok(u64::from(real != 0.0));
     }
-    if dtype.is_float() {
+    if !dtype.is_integer() {
         let mut bits = [0; 8];
         with_element!(dtype, T => bits[..dtype.size()].copy_from_slice(bytemuck::bytes_of(&T::from_f64(real))));
         return Ok(u64::from_le_bytes(bits));
@@ -195,7 +195,7 @@ pub(super) fn bits_of(name: &str, whole: Option<i64>, real: f64, dtype: DType) -
 /// Whether an integer dtype has this value.
 fn holds(dtype: DType, value: i128) -> bool {
     let count = 1 << (8 * dtype.size());
-    let lowest = if dtype == DType::U8 { 0 } else { -count / 2 };
+    let lowest = if dtype.is_unsigned() { 0 } else { -count / 2 };
     (lowest..lowest + count).contains(&value)
 }
 

@@ -71,9 +71,9 @@ impl<'a> Inference<'a> {
         self.input_of(slot, &[DType::F16, DType::BF16, DType::F32, DType::F64])
     }
 
-    /// An input of any dtype but bool.
+    /// An input of any basic dtype but bool.
     pub(super) fn number_input(&self, slot: usize) -> Result<TensorSpec> {
-        let [_bool, numbers @ ..] = DType::ALL;
+        let [_bool, numbers @ ..] = DType::BASIC;
         self.input_of(slot, &numbers)
     }
 

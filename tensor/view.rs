@@ -49,7 +49,7 @@ impl<'a> TensorView<'a> {
         let spec = TensorSpec::sized(dtype, dims)?;
         let start = if spec.bytes() == 0 { std::ptr::dangling::<u64>().cast() } else { start };
         ensure!(
-            !start.is_null() && start.addr().is_multiple_of(dtype.size()),
+            !start.is_null() && start.addr().is_multiple_of(dtype.real_part().size()),
             "{start:p} is no address of {dtype} data"
         );
         // SAFETY: the caller vouches for the memory.
@@ -131,7 +131,7 @@ impl<'a> TensorView<'a> {
         Ok(unsafe { std::slice::from_raw_parts(self.start, self.byte_len()) })
     }
 
-    /// The elements of a tensor on the CPU. Bools are read as `u8`.
+    /// The elements of a tensor on the CPU. Bools and float8 are read as `u8`.
     #[inline(always)]
     pub fn as_slice<T: Element>(&self) -> Result<&'a [T]> {
         self.expect_element::<T>()?;

@@ -161,6 +161,7 @@ impl<'a> Cell<'a> {
 pub(super) fn measure(runtime: &Runtime, bench: &Bench, bytes: usize) -> Result<Row> {
     let has_data = bench.subject != WaitKind::Barrier;
     ensure!(bench.dtype != DType::Bool || !has_data, "bools have no sum to check; use uint8");
+    bench.dtype.expect_basic()?;
     let mut cell = Cell::new(runtime, bench, bytes)?;
     if runtime.place() == Place::Cpu {
         // A ring's first call on planned buffers is staged like any other.

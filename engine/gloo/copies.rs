@@ -1,7 +1,7 @@
 //! The collectives that only move data.
 
 use super::GlooEngine;
-use crate::engine::team::Team;
+use crate::engine::pairwise::Pairwise;
 use crate::engine::{Buffers, Call, Transfer};
 use crate::error::Result;
 
@@ -61,7 +61,7 @@ pub(super) fn broadcast(
         let gateways = layout.gateways(root);
         let exchange = &mut |transfers: &[Transfer]| transport.exchange(call, layout, transfers);
         spread(
-            Team::new(call.stream, &gateways, layout.own.host, exchange),
+            Pairwise::new(call, &gateways, layout.own.host, exchange),
             &in_place,
             layout.locations[root].host,
         )?;
@@ -71,19 +71,19 @@ pub(super) fn broadcast(
 
 /// Copies the root's output to all. Much data leaves the root only once: it sends each peer a
 /// share, which that one sends to the rest.
-fn spread(mut team: Team<'_>, buffers: &Buffers, root: usize) -> Result<()> {
-    let (own, sends_all) = (team.own, team.sends_all(buffers));
-    let stride = buffers.count.div_ceil((team.size() - 1).max(1));
+fn spread(mut pairwise: Pairwise<'_>, buffers: &Buffers, root: usize) -> Result<()> {
+    let (own, sends_all) = (pairwise.own, pairwise.sends_all(buffers));
+    let stride = buffers.count.div_ceil((pairwise.size() - 1).max(1));
     let share = |owner: usize| {
         let index = owner - usize::from(owner > root);
         if sends_all { *buffers } else { buffers.piece(index * stride, stride) }
     };
     let span = |owner, moves: bool| (share(owner).output, if moves { share(owner).count } else { 0 });
-    team.add(buffers.dtype, |peer| [span(peer, own == root), span(own, peer == root)]);
-    team.run()?;
+    pairwise.add(buffers.dtype, |peer| [span(peer, own == root), span(own, peer == root)]);
+    pairwise.run()?;
     if sends_all || own == root {
         return Ok(());
     }
-    team.add(buffers.dtype, |peer| [span(own, peer != root), span(peer, peer != root)]);
-    team.run()
+    pairwise.add(buffers.dtype, |peer| [span(own, peer != root), span(peer, peer != root)]);
+    pairwise.run()
 }

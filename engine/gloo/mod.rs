@@ -22,8 +22,8 @@ use bridge::Device;
 use layout::Layout;
 use mesh::Mesh;
 
+use super::pairwise::Staging;
 use super::spanning::Network;
-use super::team::Staging;
 use super::{Buffers, Call, Engine, Transfer};
 use crate::error::{Result, error};
 use crate::kernels::Reduction;
@@ -112,6 +112,10 @@ unsafe impl Engine for GlooEngine {
     fn abort(&mut self) {
         self.transport.mesh.close();
         self.transport.local.iter_mut().for_each(|local| local.abort());
+    }
+
+    fn supports(&self, _: DType, _: Reduction) -> bool {
+        true
     }
 
     fn reduces_in_rank_order(&self) -> bool {

@@ -3,7 +3,7 @@
 #![forbid(unsafe_code)]
 
 use super::{GlooEngine, Transport};
-use crate::engine::team::Team;
+use crate::engine::pairwise::Pairwise;
 use crate::engine::{Buffers, Call, Engine, Transfer};
 use crate::error::Result;
 use crate::kernels::Reduction;
@@ -13,20 +13,21 @@ const STRIPES_FROM_BYTES: usize = 128 << 10;
 /// The most that a rank carries across the network in one round.
 const STRIPE_BYTES: usize = 512 << 10;
 
-/// An average of averages is right only for hosts of equal weight, and never for integers.
+/// An average of the hosts' averages is right only if they have equally many ranks.
 fn has_two_levels(engine: &GlooEngine, buffers: &Buffers, reduction: Reduction) -> bool {
     !engine.reduces_in_rank_order()
-        && (reduction != Reduction::Avg || (engine.layout.is_even && buffers.dtype.is_float()))
+        && !reduction.needs_wider_partials(buffers.dtype)
+        && (reduction != Reduction::Avg || engine.layout.is_even)
 }
 
 fn in_one_level(
     engine: &mut GlooEngine,
     call: &Call<'_>,
-    collective: impl FnOnce(Team<'_>, &mut super::Staging) -> Result<()>,
+    collective: impl FnOnce(Pairwise<'_>, &mut super::Staging) -> Result<()>,
 ) -> Result<()> {
     let GlooEngine { layout, transport, blocks, .. } = engine;
     let exchange = &mut |transfers: &[Transfer]| transport.exchange(call, layout, transfers);
-    collective(Team::new(call.stream, &Vec::from_iter(0..layout.size()), layout.position, exchange), blocks)
+    collective(Pairwise::new(call, &Vec::from_iter(0..layout.size()), layout.position, exchange), blocks)
 }
 
 /// Reduces the local members' inputs to the output of the one at `gateway`, and returns where that one
@@ -50,7 +51,9 @@ pub(super) fn reduce(
     root: Option<usize>,
 ) -> Result<()> {
     if !has_two_levels(engine, buffers, reduction) {
-        return in_one_level(engine, call, |team, blocks| team.reduce(blocks, buffers, reduction, root));
+        return in_one_level(engine, call, |pairwise, blocks| {
+            pairwise.reduce(blocks, buffers, reduction, root)
+        });
     }
     if root.is_some() || !engine.layout.is_even || buffers.bytes() < STRIPES_FROM_BYTES {
         return reduce_by_gateways(engine, call, buffers, reduction, root);
@@ -79,8 +82,8 @@ fn reduce_by_gateways(
             combine(transport, call, &Buffers { output: partial.at(0), ..piece }, reduction, gateway)?;
         if gateway == layout.own.index {
             let exchange = &mut |transfers: &[Transfer]| transport.exchange(call, layout, transfers);
-            let team = Team::new(call.stream, &gateways, layout.own.host, exchange);
-            team.reduce(
+            let pairwise = Pairwise::new(call, &gateways, layout.own.host, exchange);
+            pairwise.reduce(
                 blocks,
                 &Buffers { input, ..piece },
                 reduction,
@@ -136,7 +139,7 @@ fn all_reduce_in_stripes(
                 next.take().map_or(Ok(()), |round| combine(&mut **local, round))
             })
         };
-        Team::new(call.stream, &gateways, layout.own.host, exchange).reduce(
+        Pairwise::new(call, &gateways, layout.own.host, exchange).reduce(
             blocks,
             &parts(round).1,
             reduction,
@@ -154,7 +157,9 @@ pub(super) fn reduce_scatter(
     reduction: Reduction,
 ) -> Result<()> {
     if !has_two_levels(engine, buffers, reduction) {
-        return in_one_level(engine, call, |team, blocks| team.reduce_scatter(blocks, buffers, reduction));
+        return in_one_level(engine, call, |pairwise, blocks| {
+            pairwise.reduce_scatter(blocks, buffers, reduction)
+        });
     }
     let GlooEngine { layout, transport, blocks, partials } = engine;
     let outgoing = partials.slots(call.stream, layout.size(), buffers.dtype)?;
@@ -172,7 +177,7 @@ pub(super) fn reduce_scatter(
         });
         transport.exchange(call, layout, &Vec::from_iter(transfers))?;
         let own = Buffers { input: combined[layout.position], ..piece };
-        incoming.reduce(call.stream, &own, reduction, layout.own.host, layout.hosts.len())?;
+        incoming.reduce(call, &own, reduction, layout.own.host, layout.hosts.len())?;
     }
     Ok(())
 }

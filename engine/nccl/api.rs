@@ -25,7 +25,7 @@ const _: () = assert!(size_of::<UniqueId>() == size_of::<cudarc::nccl::sys::nccl
 
 constants! {
     cudarc::nccl::sys::ncclDataType_t {
-        ncclInt8 = 0, ncclUint8 = 1, ncclInt32 = 2, ncclInt64 = 4,
+        ncclInt8 = 0, ncclUint8 = 1, ncclInt32 = 2, ncclUint32 = 3, ncclInt64 = 4, ncclUint64 = 5,
         ncclFloat16 = 6, ncclFloat32 = 7, ncclFloat64 = 8, ncclBfloat16 = 9
     }
     cudarc::nccl::sys::ncclRedOp_t { ncclSum = 0, ncclProd = 1, ncclMax = 2, ncclMin = 3, ncclAvg = 4 }

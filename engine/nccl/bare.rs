@@ -2,12 +2,13 @@
 
 use std::ptr;
 
-use super::api::{Config, Nccl, UniqueId, ncclSum};
-use super::{NcclEngine, data_type};
+use super::api::{Config, Nccl, UniqueId};
+use super::{NcclEngine, reductions};
 use crate::device::Stream;
 use crate::device::cuda::api::cuda;
 use crate::device::cuda::{CudaStream, checked};
 use crate::error::{Result, ensure};
+use crate::kernels::Reduction;
 use crate::tensor::InOut;
 
 /// A communicator of one rank.
@@ -26,7 +27,10 @@ impl BareNccl {
             nccl.check((nccl.ncclGetUniqueId)(&mut id))?;
             nccl.check((nccl.ncclCommInitRankConfig)(&mut comm, 1, id, 0, &mut Config::new(true)))?;
         }
-        Ok(Self { engine: NcclEngine { nccl, comm: comm as usize, gpu: stream.device().cloned() }, stream })
+        Ok(Self {
+            engine: NcclEngine { nccl, comm: comm as usize, size: 1, gpu: stream.device().cloned() },
+            stream,
+        })
     }
 
     /// Calls `ncclAllReduce` `calls` times and then waits for the stream, all of that `rounds` times.
@@ -34,13 +38,14 @@ impl BareNccl {
         let (input, output, place) = (data.input(), data.output(), self.stream.place());
         let alike = input.spec() == output.spec() && input.place() == place && output.place() == place;
         ensure!(alike, "expected two tensors of {} on {place}", input.spec());
-        let (from, to, count) = (input.address() as _, output.address() as _, input.numel());
+        let (from, to) = (input.address() as _, output.address() as _);
+        let (count, dtype, sum) = reductions::arguments(input.numel(), input.dtype(), Reduction::Sum)?;
         let (nccl, comm) = (self.engine.nccl, self.engine.comm as _);
-        let (dtype, stream) = (data_type(input.dtype()), self.stream.native::<CudaStream>()?.bind()?);
+        let stream = self.stream.native::<CudaStream>()?.bind()?;
         for _ in 0..rounds {
             for _ in 0..calls {
                 // SAFETY: the buffers were checked above, and stay borrowed until the wait.
-                nccl.check(unsafe { (nccl.ncclAllReduce)(from, to, count, dtype, ncclSum, comm, stream) })?;
+                nccl.check(unsafe { (nccl.ncclAllReduce)(from, to, count, dtype, sum, comm, stream) })?;
             }
             // SAFETY: the stream lives.
             checked("finish queued work", unsafe { cuda!(cuStreamSynchronize, stream) })?;

@@ -6,13 +6,14 @@
 mod api;
 #[cfg(feature = "cli")]
 pub(crate) mod bare;
+mod reductions;
 
 use std::ffi::c_int;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{mem, ptr, thread};
 
-use api::{Comm, Config, DataType, IN_PROGRESS, Nccl, Operation, SUCCESS, Status, UniqueId};
+use api::{Comm, Config, DataType, IN_PROGRESS, Nccl, SUCCESS, Status, UniqueId};
 
 use super::{Backend, Buffers, Call, Engine, Transfer};
 use crate::device::Device;
@@ -75,7 +76,7 @@ unsafe impl Backend for NcclBackend {
             )
         };
         let mut engine =
-            NcclEngine { nccl: self.0, comm: comm as usize, gpu: call.stream().device().cloned() };
+            NcclEngine { nccl: self.0, comm: comm as usize, size, gpu: call.stream().device().cloned() };
         if let Err(cause) = engine.settle(call, status) {
             // Aborting a communicator that is still connecting can block.
             call.monitor.spawn_cleanup(move || engine.abort());
@@ -89,6 +90,7 @@ struct NcclEngine {
     nccl: &'static Nccl,
     /// 0 once aborted.
     comm: usize,
+    size: usize,
     /// Keeps the GPU's context alive.
     gpu: Option<Arc<dyn Device>>,
 }
@@ -135,8 +137,8 @@ unsafe impl Engine for NcclEngine {
         reduction: Reduction,
         root: Option<usize>,
     ) -> Result<()> {
-        let &Buffers { input, output, dtype, count } = buffers;
-        let (dtype, reduction) = (data_type(dtype), operation(reduction));
+        let &Buffers { input, output, .. } = buffers;
+        let (count, dtype, reduction) = reductions::arguments(buffers.count, buffers.dtype, reduction)?;
         // SAFETY: the ring layer has checked the buffers.
         self.launch(call, count, |nccl, comm, stream| unsafe {
             match root {
@@ -156,18 +158,11 @@ unsafe impl Engine for NcclEngine {
     }
 
     fn reduce_scatter(&mut self, call: &Call<'_>, buffers: &Buffers, reduction: Reduction) -> Result<()> {
-        let &Buffers { input, output, dtype, count } = buffers;
+        let &Buffers { input, output, .. } = buffers;
+        let (count, dtype, reduction) = reductions::arguments(buffers.count, buffers.dtype, reduction)?;
         // SAFETY: the ring layer has checked the buffers.
         self.launch(call, count, |nccl, comm, stream| unsafe {
-            (nccl.ncclReduceScatter)(
-                input as _,
-                output as _,
-                count,
-                data_type(dtype),
-                operation(reduction),
-                comm,
-                stream,
-            )
+            (nccl.ncclReduceScatter)(input as _, output as _, count, dtype, reduction, comm, stream)
         })
     }
 
@@ -219,6 +214,10 @@ unsafe impl Engine for NcclEngine {
         })
     }
 
+    fn supports(&self, dtype: DType, reduction: Reduction) -> bool {
+        reductions::is_right(dtype, reduction, self.size)
+    }
+
     fn poll(&mut self) -> Result<()> {
         if self.comm == 0 { Ok(()) } else { self.is_settled().map(drop) }
     }
@@ -252,28 +251,5 @@ impl Drop for NcclEngine {
         } else {
             self.abort();
         }
-    }
-}
-
-fn data_type(dtype: DType) -> DataType {
-    match dtype {
-        DType::Bool | DType::U8 => api::ncclUint8,
-        DType::I8 => api::ncclInt8,
-        DType::I32 => api::ncclInt32,
-        DType::I64 => api::ncclInt64,
-        DType::F16 => api::ncclFloat16,
-        DType::BF16 => api::ncclBfloat16,
-        DType::F32 => api::ncclFloat32,
-        DType::F64 => api::ncclFloat64,
-    }
-}
-
-fn operation(reduction: Reduction) -> Operation {
-    match reduction {
-        Reduction::Sum => api::ncclSum,
-        Reduction::Max => api::ncclMax,
-        Reduction::Min => api::ncclMin,
-        Reduction::Prod => api::ncclProd,
-        Reduction::Avg => api::ncclAvg,
     }
 }

@@ -22,6 +22,7 @@ use super::{Buffers, Call, Engine, Interrupter, Transfer};
 use crate::device::{CopyDirection, Stream};
 use crate::error::Result;
 use crate::kernels::Reduction;
+use crate::tensor::DType;
 
 /// The slots that a rank fills in turn, so that it can fill one while the other is read.
 const SLOTS: usize = 2;
@@ -98,6 +99,10 @@ unsafe impl Engine for PeerEngine {
     fn interrupter(&self) -> Option<Interrupter> {
         let counters = Arc::clone(&self.counters);
         Some(Box::new(move || counters.end_waits()))
+    }
+
+    fn supports(&self, _: DType, _: Reduction) -> bool {
+        true
     }
 
     fn reduces_in_rank_order(&self) -> bool {

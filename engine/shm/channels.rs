@@ -1,7 +1,7 @@
 //! Sends and receives, as messages through a channel for each ordered pair of ranks.
 
 use super::choice::streams_output;
-use super::copy::deliver;
+use super::copy::copy_to_output;
 use super::layout::Layout;
 use crate::engine::{Call, Transfer};
 use crate::error::Result;
@@ -10,10 +10,10 @@ use crate::shmem::{Inflow, Outflow};
 
 /// Our ends of the two channels with one peer.
 #[derive(Default)]
-struct Link {
+struct ChannelPair {
     outflow: Outflow,
     inflow: Inflow,
-    /// By whether it is the channel that we send on.
+    /// Whether its pages are allocated: for the incoming channel, then the outgoing one.
     committed: [bool; 2],
     /// The last exchange that has a cursor on each channel.
     last_exchange: [u64; 2],
@@ -27,7 +27,7 @@ struct Cursor {
 
 #[derive(Default)]
 pub(super) struct Channels {
-    links: Vec<Link>,
+    pairs: Vec<ChannelPair>,
     cursors: Vec<Cursor>,
     exchanges: u64,
 }
@@ -43,7 +43,7 @@ impl Channels {
         let wakeup = layout.wakeup();
         while !self.cursors.is_empty() {
             call.wait_at(wakeup, || self.advance(layout, call, transfers))?;
-            // A first message is usually followed by a wait, which rings before it pauses.
+            // A first message is usually followed by a wait, which wakes the peers before it sleeps.
             if self.cursors.iter().any(|cursor| cursor.moved > 0) {
                 wakeup.notify_all();
             }
@@ -54,7 +54,7 @@ impl Channels {
             // of a mismatch, and a program that needs buffering fails with small messages too.
             for &Transfer { peer, .. } in transfers.iter().filter(|transfer| transfer.sends) {
                 call.wait_at(wakeup, || {
-                    self.links[peer].outflow.is_drained(layout.receipt(layout.rank, peer))
+                    self.pairs[peer].outflow.is_drained(layout.receipt(layout.rank, peer))
                 })?;
             }
         }
@@ -63,17 +63,17 @@ impl Channels {
 
     /// Puts a cursor on the first transfer of each channel.
     fn start(&mut self, layout: &Layout, transfers: &[Transfer]) -> Result<()> {
-        self.links.resize_with(layout.size, Link::default);
+        self.pairs.resize_with(layout.size, ChannelPair::default);
         self.cursors.clear();
         self.exchanges += 1;
         for (index, &Transfer { sends, peer, .. }) in transfers.iter().enumerate() {
-            let (link, direction) = (&mut self.links[peer], usize::from(sends));
-            if !link.committed[direction] {
+            let (pair, direction) = (&mut self.pairs[peer], usize::from(sends));
+            if !pair.committed[direction] {
                 let (from, to) = if sends { (layout.rank, peer) } else { (peer, layout.rank) };
                 layout.commit_channel(from, to)?;
-                link.committed[direction] = true;
+                pair.committed[direction] = true;
             }
-            if std::mem::replace(&mut link.last_exchange[direction], self.exchanges) != self.exchanges {
+            if std::mem::replace(&mut pair.last_exchange[direction], self.exchanges) != self.exchanges {
                 self.cursors.push(Cursor { transfer: index, moved: 0 });
             }
         }
@@ -89,7 +89,7 @@ impl Channels {
             let digest = call
                 .digest
                 .unwrap_or_else(|| Signature::new(CallKind::Send, transfer.dtype, transfer.count).digest());
-            let Some(bytes) = self.links[transfer.peer].move_message(layout, transfer, cursor.moved, digest)
+            let Some(bytes) = self.pairs[transfer.peer].move_message(layout, transfer, cursor.moved, digest)
             else {
                 return true;
             };
@@ -108,7 +108,7 @@ impl Channels {
     }
 }
 
-impl Link {
+impl ChannelPair {
     /// Moves the part of `transfer` that starts at `offset`, if it can, and returns its size.
     #[inline]
     fn move_message(
@@ -130,7 +130,7 @@ impl Link {
             let slot = layout.channel_slot(peer, rank, self.inflow.slot());
             self.inflow.has_arrived(slot.stamp, digest).then_some(())?;
             // SAFETY: the part lies within the transfer and fits the slot, which has been released.
-            unsafe { deliver(slot.data(bytes), part, bytes, streams_output(total)) };
+            unsafe { copy_to_output(slot.data(bytes), part, bytes, streams_output(total)) };
             self.inflow.take(slot.stamp, layout.receipt(peer, rank), &mut self.outflow);
         }
         Some(bytes)

@@ -1,4 +1,4 @@
-//! Which way a call's data takes. Each rule depends only on what all ranks agree on.
+//! Chooses a call's algorithm. Each rule depends only on what all ranks agree on.
 
 use super::layout::SLOT_BYTES;
 use super::slot::LINE;
@@ -15,15 +15,15 @@ pub(super) fn is_small_pair(bytes: usize, size: usize) -> bool {
     size == 2 && bytes < READ_ALL_BYTES
 }
 
-/// Whether every rank should reduce all the data, instead of a share that it then hands round.
+/// Whether every rank should reduce all the data, instead of a share that it then sends to the others.
 #[inline]
 pub(super) fn reduces_everything(bytes: usize, size: usize) -> bool {
     size <= 2 || bytes <= LINE || bytes * (size - 1) <= READ_ALL_BYTES
 }
 
-/// Whether working on the peers' own buffers repays its second step. `bytes` is the larger buffer.
+/// Whether working on the peers' own buffers is worth its extra step. `bytes` is the larger buffer.
 #[inline]
-pub(super) fn prefers_loans(bytes: usize, size: usize) -> bool {
+pub(super) fn prefers_direct(bytes: usize, size: usize) -> bool {
     bytes >= Arena::WORTHWHILE && size > 1
 }
 

@@ -6,16 +6,16 @@ use std::cell::Cell;
 use std::ptr;
 use std::time::Instant;
 
-/// Smaller pieces are staged through the caches without asking.
+/// Smaller pieces are staged through the caches without measuring.
 const MEASURED_FROM: usize = 16 << 10;
 /// The two ways of staging are compared once in this many pieces.
 const PIECES_PER_TRIAL: u32 = 128;
 /// Streaming slows the reader, so the writer must gain this factor.
 const STREAMING_HANDICAP: f32 = 1.3;
 
-/// Fills slots in the way that is faster now.
+/// Copies into slots through the caches or past them, whichever is faster at present.
 ///
-/// Between cores that share a cache, that is through it. Between chiplets or sockets, taking a
+/// Between cores that share a cache, copying through it wins. Between chiplets or sockets, taking a
 /// line back from the reader costs more than writing to memory. A scheduler or a hypervisor can
 /// move a rank at any time, so the writer keeps measuring.
 #[derive(Default)]
@@ -24,7 +24,7 @@ pub(super) struct Stager {
     pieces: Cell<u32>,
     /// Seconds per byte through the caches and past them, at the last trial.
     costs: [Cell<f32>; 2],
-    /// What the last trial advised. The way changes when two agree.
+    /// Whether the last trial favoured streaming. `streams` changes when two trials in a row agree.
     advice: Cell<bool>,
 }
 
@@ -46,7 +46,9 @@ impl Stager {
         let (is_trial, is_last) = (turn >= PIECES_PER_TRIAL - 2, turn == PIECES_PER_TRIAL - 1);
         let (streams, start) = (self.streams.get() != is_last, is_trial.then(Instant::now));
         // SAFETY: the caller's.
-        unsafe { if streams { deliver(from, to, bytes, true) } else { arch::fill_lines(from, to, bytes) } }
+        unsafe {
+            if streams { copy_to_output(from, to, bytes, true) } else { arch::fill_lines(from, to, bytes) }
+        }
         if let Some(start) = start {
             self.costs[usize::from(streams)].set(start.elapsed().as_secs_f32() / bytes as f32);
         }
@@ -59,15 +61,15 @@ impl Stager {
 
 /// Fills part of an output, past the caches if it `streams`. Does nothing if `from` is `to`.
 #[inline]
-pub(super) unsafe fn deliver(from: *const u8, to: *mut u8, bytes: usize, streams: bool) {
+pub(super) unsafe fn copy_to_output(from: *const u8, to: *mut u8, bytes: usize, streams: bool) {
     // SAFETY: the caller's.
-    unsafe { start_delivery(from, to, bytes, streams) };
-    finish_deliveries(streams);
+    unsafe { start_output_copy(from, to, bytes, streams) };
+    fence_output_copies(streams);
 }
 
-/// As [`deliver`], but nothing may touch the output before [`finish_deliveries`].
+/// As [`copy_to_output`], but nothing may touch the output before [`fence_output_copies`].
 #[inline]
-pub(super) unsafe fn start_delivery(from: *const u8, to: *mut u8, bytes: usize, streams: bool) {
+pub(super) unsafe fn start_output_copy(from: *const u8, to: *mut u8, bytes: usize, streams: bool) {
     if !ptr::eq(from, to) {
         // SAFETY: the caller's.
         unsafe {
@@ -77,7 +79,7 @@ pub(super) unsafe fn start_delivery(from: *const u8, to: *mut u8, bytes: usize, 
 }
 
 #[inline]
-pub(super) fn finish_deliveries(streams: bool) {
+pub(super) fn fence_output_copies(streams: bool) {
     if streams {
         arch::fence_streams();
     }
@@ -158,7 +160,9 @@ mod tests {
     fn streaming_copies_any_range_and_no_more() {
         for (bytes, shift) in (0..200).flat_map(|bytes| (0..64).map(move |shift| (bytes, shift))) {
             // SAFETY: `check` gives two buffers of that size.
-            check(bytes, [shift * 7 % 64, shift], |from, to| unsafe { deliver(from, to, bytes, true) });
+            check(bytes, [shift * 7 % 64, shift], |from, to| unsafe {
+                copy_to_output(from, to, bytes, true)
+            });
         }
     }
 

@@ -1,4 +1,4 @@
-//! Tells the caches who needs a small message's lines next. No result depends on it.
+//! Cache hints for small messages. No result depends on it.
 //!
 //! Left alone, a line travels twice within a call: the writer takes it from the last reader, and
 //! the reader fetches it from the writer's own cache. The first trip can be made between calls,
@@ -11,32 +11,32 @@ use super::slot::{LINE, Slot};
 /// For more bytes, giving the hints takes as long as they save.
 const HINTED_BYTES: usize = 8 << 10;
 
-/// They are given on processors with `cldemote`, the only ones where a gain was measured.
+/// The hints are enabled on processors with `cldemote`, the only ones where a gain was measured.
 #[derive(Clone, Copy)]
 pub(super) struct Hints {
-    given: bool,
+    enabled: bool,
 }
 
 impl Hints {
     pub(super) fn detect() -> Self {
         // In a virtual machine, asking the processor takes microseconds.
         static HAS_DEMOTE: LazyLock<bool> = LazyLock::new(arch::has_demote);
-        Self { given: *HAS_DEMOTE }
+        Self { enabled: *HAS_DEMOTE }
     }
 
     /// Starts moving a slot that has just been published with `bytes` to the shared cache.
     #[inline(always)]
-    pub(super) fn hand_over(self, slot: Slot<'_>, bytes: usize) {
-        if self.given && bytes <= HINTED_BYTES {
+    pub(super) fn demote(self, slot: Slot<'_>, bytes: usize) {
+        if self.enabled && bytes <= HINTED_BYTES {
             arch::demote(slot.data(0));
             further_lines(slot, bytes).for_each(arch::demote);
         }
     }
 
-    /// Starts taking the lines of this rank's next slot, in the hope of another call of `bytes`.
+    /// Prefetches this rank's next slot for writing, expecting another call of `bytes`.
     #[inline(always)]
-    pub(super) fn claim<'a>(self, next: impl FnOnce() -> Slot<'a>, bytes: usize) {
-        if self.given && bytes <= HINTED_BYTES {
+    pub(super) fn prefetch<'a>(self, next: impl FnOnce() -> Slot<'a>, bytes: usize) {
+        if self.enabled && bytes <= HINTED_BYTES {
             let slot = next();
             if Slot::is_one_line(bytes) {
                 arch::prefetch_to_write(slot.data(0));

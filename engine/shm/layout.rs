@@ -1,7 +1,7 @@
 //! Where a ring's slots lie in its shared region.
 //!
-//! After the event count and two words for the loans come each rank's slots for collectives, then a channel
-//! for each ordered pair of ranks: a receipt and its slots. A part takes memory from its first use.
+//! After the event count and two words for `PeerBuffers` come each rank's slots for collectives, then a
+//! channel for each ordered pair of ranks: a receipt and its slots. Pages are allocated at first use.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -16,8 +16,8 @@ use crate::shmem::{CHANNEL_SLOTS, COLLECTIVE_SLOTS, EventCount, Receipt, Region,
 pub(super) const SLOT_BYTES: usize = 128 << 10;
 /// Processors fetch cache lines in pairs, so slots are kept two lines apart.
 const SLOT_OVERHEAD: usize = 2 * LINE;
-const FIRST_OFFER_OFFSET: usize = Region::HEAD + size_of::<EventCount>();
-const SLOTS_OFFSET: usize = FIRST_OFFER_OFFSET + 2 * LINE;
+const FIRST_ARENA_STEP_OFFSET: usize = Region::HEAD + size_of::<EventCount>();
+const SLOTS_OFFSET: usize = FIRST_ARENA_STEP_OFFSET + 2 * LINE;
 
 pub(super) struct Layout {
     region: Region,
@@ -58,14 +58,14 @@ impl Layout {
         self.region.at(Region::HEAD)
     }
 
-    /// The step at which a rank first had buffers to lend, or 0.
-    pub(super) fn first_offer(&self) -> &AtomicU64 {
-        self.region.at(FIRST_OFFER_OFFSET)
+    /// The step at which a rank first had its buffers in the arena, or 0.
+    pub(super) fn first_arena_step(&self) -> &AtomicU64 {
+        self.region.at(FIRST_ARENA_STEP_OFFSET)
     }
 
-    /// Not 0 once a rank has taken its buffers back before the end of a call.
-    pub(super) fn recalled(&self) -> &AtomicU64 {
-        self.region.at(FIRST_OFFER_OFFSET + size_of::<u64>())
+    /// Not 0 once a rank has revoked its buffers before the end of a call.
+    pub(super) fn revoked(&self) -> &AtomicU64 {
+        self.region.at(FIRST_ARENA_STEP_OFFSET + size_of::<u64>())
     }
 
     #[inline]

@@ -1,29 +1,31 @@
 //! The shared-memory engine, for ranks on one host's CPUs.
 //!
-//! Data is staged through a fixed set of slots, so memory does not grow with the message, and a
-//! peer touches a caller's buffer only if it lies in the arena. Reductions run in rank order.
+//! A collective is a series of *steps*. In each, every rank fills one of its *slots* in shared
+//! memory, stamps it with the step's number and the call's digest, and reads its peers' slots. So
+//! memory does not grow with the message. If all ranks' buffers lie in the shared-memory arena,
+//! peers read and write those directly instead. Reductions run in rank order.
 
+mod call_slots;
 mod channels;
 mod choice;
 mod copy;
 mod direct;
 mod hints;
 mod layout;
-mod loans;
-mod meeting;
 mod pair;
+mod peer_buffers;
 mod reducer;
 mod slot;
 mod staged;
 
 use std::sync::Arc;
 
+use call_slots::CallSlots;
 use channels::Channels;
 use direct::Direct;
 use layout::Layout;
-use loans::{Lent, Loans};
-use meeting::Meeting;
 use pair::Pair;
+use peer_buffers::{PeerBuffers, RankBuffers};
 use reducer::Reducer;
 use staged::Staged;
 
@@ -31,6 +33,7 @@ use super::{Backend, Buffers, Call, Engine, Transfer};
 use crate::error::{Result, error};
 use crate::kernels::Reduction;
 use crate::shmem::{SharedFile, Steps};
+use crate::tensor::DType;
 
 pub(crate) struct ShmBackend(pub(crate) Arc<SharedFile>);
 
@@ -47,21 +50,21 @@ unsafe impl Backend for ShmBackend {
     fn connect(&self, _: &Call<'_>, id: &[u8], rank: usize, size: usize) -> Result<Box<dyn Engine>> {
         let offset = id.try_into().map_err(|_| error!(Invalid, "the ring's id is not the shm engine's"))?;
         let layout = Layout::open(&self.0, u64::from_le_bytes(offset), rank, size)?;
-        let (steps, committed, loans, channels) = Default::default();
-        Ok(Box::new(ShmEngine { layout, steps, committed, loans, channels }))
+        let (steps, committed, peer_buffers, channels) = Default::default();
+        Ok(Box::new(ShmEngine { layout, steps, committed, peer_buffers, channels }))
     }
 }
 
 struct ShmEngine {
     layout: Layout,
     steps: Steps,
-    /// Whether the slots for collectives have memory.
+    /// Whether the pages of the collectives' slots have been allocated.
     committed: bool,
-    loans: Loans,
+    peer_buffers: PeerBuffers,
     channels: Channels,
 }
 
-/// The way that one call's data takes.
+/// How one call's data moves: through the slots, or straight between the ranks' buffers.
 enum Route<'a> {
     Staged(Staged<'a>),
     Direct(Direct<'a>),
@@ -80,34 +83,34 @@ impl ShmEngine {
     #[inline(always)]
     fn pair<'a>(&'a mut self, call: &'a Call<'a>, buffers: &Buffers) -> Option<Pair<'a>> {
         let suits = self.committed && choice::is_small_pair(buffers.bytes(), self.layout.size);
-        suits.then(|| Pair { step: self.steps.take(1), meeting: Meeting { layout: &self.layout, call } })
+        suits.then(|| Pair { step: self.steps.take(1), slots: CallSlots { layout: &self.layout, call } })
     }
 
-    /// Runs `body` on the route that suits a call. Out of line, so that pairs do not pay for it.
+    /// Runs `body` on the route that suits a call. Not inlined, to keep the [`Pair`] path short.
     ///
     /// `blocks` is the length of the input and of the output, in units of [`Buffers::bytes`].
-    /// Peers need the output only if they `push` into it.
+    /// With `peers_write`, the direct route has peers write into this rank's output.
     #[inline(never)]
     fn route(
         &mut self,
         call: &Call<'_>,
         buffers: &Buffers,
         blocks: [usize; 2],
-        push: bool,
+        peers_write: bool,
         body: impl FnOnce(Route<'_>) -> Result<()>,
     ) -> Result<()> {
         let [input_bytes, output_bytes] = blocks.map(|blocks| blocks * buffers.bytes());
         self.commit()?;
-        let (steps, meeting) = (&mut self.steps, Meeting { layout: &self.layout, call });
-        let own = Lent { input: buffers.input, output: buffers.output };
-        let bytes = [input_bytes, if push { output_bytes } else { 0 }];
-        let recall = |_: &_| loans::recall(meeting, own, bytes[1]);
-        if choice::prefers_loans(input_bytes.max(output_bytes), self.layout.size)
-            && let Some(lent) = self.loans.borrow(meeting, steps, own, bytes).inspect_err(recall)?
+        let (steps, slots) = (&mut self.steps, CallSlots { layout: &self.layout, call });
+        let own = RankBuffers { input: buffers.input, output: buffers.output };
+        let bytes = [input_bytes, if peers_write { output_bytes } else { 0 }];
+        let revoke = |_: &_| peer_buffers::revoke(slots, own, bytes[1]);
+        if choice::prefers_direct(input_bytes.max(output_bytes), self.layout.size)
+            && let Some(ranks) = self.peer_buffers.map_all(slots, steps, own, bytes).inspect_err(revoke)?
         {
-            return body(Route::Direct(Direct { steps, meeting, lent })).inspect_err(recall);
+            return body(Route::Direct(Direct { steps, slots, ranks })).inspect_err(revoke);
         }
-        body(Route::Staged(Staged { steps, meeting }))
+        body(Route::Staged(Staged { steps, slots }))
     }
 }
 
@@ -181,14 +184,18 @@ unsafe impl Engine for ShmEngine {
 
     fn barrier(&mut self, call: &Call<'_>) -> Result<()> {
         self.commit()?;
-        let (meeting, step) = (Meeting { layout: &self.layout, call }, self.steps.take(1));
-        meeting.synchronize(step)?;
-        meeting.claim_slot(step + 1, 0);
+        let (slots, step) = (CallSlots { layout: &self.layout, call }, self.steps.take(1));
+        slots.synchronize(step)?;
+        slots.prefetch_slot(step + 1, 0);
         Ok(())
     }
 
     /// Nothing runs in the background, and waiting peers see the ring's failure themselves.
     fn abort(&mut self) {}
+
+    fn supports(&self, _: DType, _: Reduction) -> bool {
+        true
+    }
 
     fn reduces_in_rank_order(&self) -> bool {
         true

@@ -1,22 +1,23 @@
-//! Small collectives on two ranks, in straight lines.
+//! The fast path for small collectives on two ranks.
 //!
-//! They take one step, which costs about as much as the instructions of a general loop around it.
+//! They take one step, and the general loop over pieces would cost as much again.
 //! Safety, throughout: the buffers hold what [`Buffers`] says, and a block fits a slot.
 
-use super::copy::deliver;
-use super::meeting::{Meeting, block};
+use super::call_slots::{CallSlots, block};
+use super::copy::copy_to_output;
 use super::reducer::Reducer;
 use crate::engine::Buffers;
 use crate::error::Result;
 
 /// One call in progress.
 pub(super) struct Pair<'a> {
-    pub(super) meeting: Meeting<'a>,
+    pub(super) slots: CallSlots<'a>,
     pub(super) step: u64,
 }
 
 impl Pair<'_> {
-    /// Sends a block of the input, if any, and returns where the peer's lies, and what `meanwhile` gave.
+    /// Sends the input's block at index `sent`, if any, and runs `meanwhile` before it waits.
+    /// Returns the address of the peer's block, and the result of `meanwhile`.
     #[inline(always)]
     fn swap<T>(
         &self,
@@ -24,29 +25,29 @@ impl Pair<'_> {
         sent: Option<usize>,
         meanwhile: impl FnOnce() -> T,
     ) -> Result<(*mut u8, T)> {
-        let (Self { meeting, step }, bytes) = (self, buffers.bytes());
-        let (own, theirs) = (meeting.slot(self.rank(), *step), meeting.slot(self.rank() ^ 1, *step));
+        let (Self { slots, step }, bytes) = (self, buffers.bytes());
+        let (own, theirs) = (slots.slot(self.rank(), *step), slots.slot(self.rank() ^ 1, *step));
         if let Some(index) = sent {
             // SAFETY: see the module.
-            unsafe { deliver(block(buffers.input, index, buffers), own.data(bytes), bytes, false) };
+            unsafe { copy_to_output(block(buffers.input, index, buffers), own.data(bytes), bytes, false) };
         }
-        own.stamp.publish(*step, meeting.digest());
-        meeting.layout.hints.hand_over(own, if sent.is_some() { bytes } else { 0 });
+        own.stamp.publish(*step, slots.digest());
+        slots.layout.hints.demote(own, if sent.is_some() { bytes } else { 0 });
         let made = meanwhile();
-        meeting.await_slot(theirs, *step)?;
-        meeting.layout.wakeup().notify_all();
+        slots.wait_for_slot(theirs, *step)?;
+        slots.layout.wakeup().notify_all();
         Ok((theirs.data(bytes), made))
     }
 
     #[inline(always)]
     fn finish(self, buffers: &Buffers) -> Result<()> {
-        self.meeting.claim_slot(self.step + 1, buffers.bytes());
+        self.slots.prefetch_slot(self.step + 1, buffers.bytes());
         Ok(())
     }
 
     #[inline(always)]
     fn rank(&self) -> usize {
-        self.meeting.layout.rank
+        self.slots.layout.rank
     }
 
     /// The indices of the input's blocks for this rank and for the peer: one block, unless it `splits`.
@@ -72,7 +73,7 @@ impl Pair<'_> {
     pub(super) fn gather(self, buffers: &Buffers, splits: bool) -> Result<()> {
         // SAFETY: see the module.
         let place = |from, owner| unsafe {
-            deliver(from, block(buffers.output, owner, buffers), buffers.bytes(), false)
+            copy_to_output(from, block(buffers.output, owner, buffers), buffers.bytes(), false)
         };
         let (kept, sent) = self.blocks(splits);
         let (theirs, ()) =
@@ -87,7 +88,7 @@ impl Pair<'_> {
         let (theirs, ()) = self.swap(buffers, is_root.then_some(0), || {})?;
         let from = if is_root { buffers.input as *mut u8 } else { theirs };
         // SAFETY: see the module.
-        unsafe { deliver(from, buffers.output as *mut u8, buffers.bytes(), false) };
+        unsafe { copy_to_output(from, buffers.output as *mut u8, buffers.bytes(), false) };
         self.finish(buffers)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::mem::MaybeUninit;
 
-use super::copy::{finish_deliveries, start_delivery};
+use super::copy::{fence_output_copies, start_output_copy};
 use super::slot::LINE;
 use crate::kernels::Reduction;
 use crate::kernels::cpu::reduce;
@@ -70,17 +70,21 @@ impl Reducer {
         let (kernel, mut block) = (self.kernel(), Block(MaybeUninit::uninit()));
         let mut offset = 0;
         while offset < bytes {
-            // Blocks end on the first target's lines, so that whole lines are streamed.
-            let len = (BLOCK_BYTES - (first.addr() + offset) % LINE).min(bytes - offset);
+            // Blocks end on the first target's cache lines, so that whole lines are streamed, unless
+            // that would cut a complex number.
+            let excess = ((first.addr() + offset) % LINE) & !(self.dtype.size() - 1);
+            let len = (BLOCK_BYTES - excess).min(bytes - offset);
             // SAFETY: a block is whole elements within `bytes`, and is read before it is written.
             unsafe {
                 let result = if streams { block.0.as_mut_ptr().cast() } else { first.add(offset) };
                 self.run(kernel, |rank| source(rank).add(offset), result, len);
-                targets.clone().for_each(|target| start_delivery(result, target.add(offset), len, streams));
+                targets
+                    .clone()
+                    .for_each(|target| start_output_copy(result, target.add(offset), len, streams));
             }
             offset += len;
         }
-        finish_deliveries(streams);
+        fence_output_copies(streams);
     }
 
     #[inline]

@@ -4,10 +4,10 @@
 //! [`Piece`] lies within its buffer and fits its slot; and [`Steps`] gives a slot one writer
 //! before its stamp and only readers after.
 
+use super::call_slots::{CallSlots, Piece};
 use super::choice::{broadcast_stride, reduces_everything, streams_broadcast, streams_output};
-use super::copy::deliver;
+use super::copy::copy_to_output;
 use super::layout::{Layout, SLOT_BYTES};
-use super::meeting::{Meeting, Piece};
 use super::reducer::Reducer;
 use super::slot::LINE;
 use crate::engine::Buffers;
@@ -17,13 +17,13 @@ use crate::shmem::Steps;
 /// One call in progress.
 pub(super) struct Staged<'a> {
     pub(super) steps: &'a mut Steps,
-    pub(super) meeting: Meeting<'a>,
+    pub(super) slots: CallSlots<'a>,
 }
 
 /// How a slot is divided when a rank has a different block for each peer.
 #[derive(Clone, Copy)]
 struct Blocks<'a> {
-    meeting: Meeting<'a>,
+    slots: CallSlots<'a>,
     input: u64,
     block: usize,
     stride: usize,
@@ -31,10 +31,10 @@ struct Blocks<'a> {
 
 impl<'a> Blocks<'a> {
     #[inline]
-    fn new(meeting: Meeting<'a>, buffers: &Buffers) -> Self {
-        let (block, peers) = (buffers.bytes(), meeting.layout.size - 1);
+    fn new(slots: CallSlots<'a>, buffers: &Buffers) -> Self {
+        let (block, peers) = (buffers.bytes(), slots.layout.size - 1);
         let stride = if block * peers <= SLOT_BYTES { block } else { SLOT_BYTES / peers / LINE * LINE };
-        Self { meeting, input: buffers.input, block, stride }
+        Self { slots, input: buffers.input, block, stride }
     }
 
     #[inline]
@@ -44,14 +44,14 @@ impl<'a> Blocks<'a> {
 
     #[inline]
     fn staged(self, from: usize, to: usize, step: u64) -> *mut u8 {
-        let start = self.meeting.slot(from, step).data(self.stride * (self.meeting.layout.size - 1));
+        let start = self.slots.slot(from, step).data(self.stride * (self.slots.layout.size - 1));
         start.wrapping_add((to - usize::from(to > from)) * self.stride)
     }
 
     #[inline]
     fn fill(self, piece: Piece, step: u64) {
-        let Layout { rank, ref stager, .. } = *self.meeting.layout;
-        for peer in self.meeting.peers() {
+        let Layout { rank, ref stager, .. } = *self.slots.layout;
+        for peer in self.slots.peers() {
             // SAFETY: see the module.
             unsafe { stager.stage(self.input(piece, peer), self.staged(rank, peer, step), piece.bytes) }
         }
@@ -69,14 +69,14 @@ impl Staged<'_> {
         meanwhile: impl Fn(Piece),
         drain: impl Fn(Piece, u64),
     ) -> Result<()> {
-        let meeting = self.meeting;
+        let slots = self.slots;
         let post = |piece, step| {
             fill(piece, step);
-            meeting.publish(step);
+            slots.publish(step);
         };
         let collect = |piece, step| {
             meanwhile(piece);
-            meeting.await_all(step).map(|()| drain(piece, step))
+            slots.wait_for_peers(step).map(|()| drain(piece, step))
         };
         let piece = |index| Piece::nth(index, stride, total);
         let pieces = total.div_ceil(stride.max(1)).max(1);
@@ -89,9 +89,9 @@ impl Staged<'_> {
 
     #[inline]
     pub(super) fn broadcast(self, buffers: &Buffers, root: usize) -> Result<()> {
-        let (meeting, total) = (self.meeting, buffers.bytes());
-        let (is_root, stager) = (meeting.layout.rank == root, &meeting.layout.stager);
-        let staged = |step| meeting.slot(root, step).data(total);
+        let (slots, total) = (self.slots, buffers.bytes());
+        let (is_root, stager) = (slots.layout.rank == root, &slots.layout.stager);
+        let staged = |step| slots.slot(root, step).data(total);
         let fill = |piece: Piece, step| {
             if is_root {
                 // SAFETY: see the module.
@@ -101,44 +101,41 @@ impl Staged<'_> {
         let drain = |piece: Piece, step| {
             let from = if is_root { piece.of(buffers.input) } else { staged(step) };
             // SAFETY: see the module.
-            unsafe { deliver(from, piece.of(buffers.output), piece.bytes, streams_broadcast(total)) }
+            unsafe { copy_to_output(from, piece.of(buffers.output), piece.bytes, streams_broadcast(total)) }
         };
         self.each_piece((total, broadcast_stride(total)), fill, |_| {}, drain)
     }
 
     #[inline]
     pub(super) fn all_gather(self, buffers: &Buffers) -> Result<()> {
-        let (meeting, block) = (self.meeting, buffers.bytes());
-        let Layout { rank, ref stager, .. } = *meeting.layout;
-        let staged = |rank, step| meeting.slot(rank, step).data(block);
-        let place = placer(meeting, buffers);
+        let (slots, block) = (self.slots, buffers.bytes());
+        let Layout { rank, ref stager, .. } = *slots.layout;
+        let staged = |rank, step| slots.slot(rank, step).data(block);
+        let place = placer(slots, buffers);
         self.each_piece(
             (block, SLOT_BYTES),
             // SAFETY: see the module.
             |piece, step| unsafe { stager.stage(piece.of(buffers.input), staged(rank, step), piece.bytes) },
             |piece| place(piece.of(buffers.input), piece, rank),
-            |piece, step| meeting.peers().for_each(|peer| place(staged(peer, step), piece, peer)),
+            |piece, step| slots.peers().for_each(|peer| place(staged(peer, step), piece, peer)),
         )
     }
 
     #[inline]
     pub(super) fn all_to_all(self, buffers: &Buffers) -> Result<()> {
-        let meeting = self.meeting;
-        let (blocks, place, rank) =
-            (Blocks::new(meeting, buffers), placer(meeting, buffers), meeting.layout.rank);
+        let slots = self.slots;
+        let (blocks, place, rank) = (Blocks::new(slots, buffers), placer(slots, buffers), slots.layout.rank);
         self.each_piece(
             (blocks.block, blocks.stride),
             |piece, step| blocks.fill(piece, step),
             |piece| place(blocks.input(piece, rank), piece, rank),
-            |piece, step| {
-                meeting.peers().for_each(|peer| place(blocks.staged(peer, rank, step), piece, peer))
-            },
+            |piece, step| slots.peers().for_each(|peer| place(blocks.staged(peer, rank, step), piece, peer)),
         )
     }
 
     #[inline]
     pub(super) fn reduce_scatter(self, buffers: &Buffers, reducer: Reducer) -> Result<()> {
-        let (blocks, rank) = (Blocks::new(self.meeting, buffers), self.meeting.layout.rank);
+        let (blocks, rank) = (Blocks::new(self.slots, buffers), self.slots.layout.rank);
         let drain = |piece: Piece, step| {
             let source =
                 |from| if from == rank { blocks.input(piece, rank) } else { blocks.staged(from, rank, step) };
@@ -152,13 +149,13 @@ impl Staged<'_> {
 
     #[inline]
     pub(super) fn reduce(self, buffers: &Buffers, reducer: Reducer, root: Option<usize>) -> Result<()> {
-        let (meeting, total) = (self.meeting, buffers.bytes());
-        let Layout { rank, size, ref stager, .. } = *meeting.layout;
+        let (slots, total) = (self.slots, buffers.bytes());
+        let Layout { rank, size, ref stager, .. } = *slots.layout;
         let wants_result = root.is_none_or(|root| root == rank);
         if !reduces_everything(total, size) {
             return self.reduce_shares(buffers, reducer, wants_result);
         }
-        let staged = |rank, step| meeting.slot(rank, step).data(total);
+        let staged = |rank, step| slots.slot(rank, step).data(total);
         let fill = |piece: Piece, step| {
             if root != Some(rank) && size > 1 {
                 // SAFETY: see the module.
@@ -182,15 +179,15 @@ impl Staged<'_> {
     /// share, its result of the round before. So a rank moves about twice the data, on any ring.
     #[inline(never)]
     fn reduce_shares(self, buffers: &Buffers, reducer: Reducer, wants_result: bool) -> Result<()> {
-        let (meeting, total) = (self.meeting, buffers.bytes());
-        let Layout { rank, size, ref stager, .. } = *meeting.layout;
+        let (slots, total) = (self.slots, buffers.bytes());
+        let Layout { rank, size, ref stager, .. } = *slots.layout;
         let stride = total.div_ceil(size).next_multiple_of(LINE).min(SLOT_BYTES / size / LINE * LINE);
         let (rounds, streams) = (total.div_ceil(stride * size), streams_output(total));
         let share = |round: usize, owner: usize| Piece::nth(round * size + owner, stride, total);
         let staged =
-            |from, owner: usize, step| meeting.slot(from, step).data(SLOT_BYTES).wrapping_add(owner * stride);
+            |from, owner: usize, step| slots.slot(from, step).data(SLOT_BYTES).wrapping_add(owner * stride);
         for (round, step) in (0..=rounds).zip(self.steps.take(rounds + 1)..) {
-            for peer in meeting.peers() {
+            for peer in slots.peers() {
                 let piece = share(round, peer);
                 // SAFETY: see the module.
                 unsafe { stager.stage(piece.of(buffers.input), staged(rank, peer, step), piece.bytes) }
@@ -201,11 +198,13 @@ impl Staged<'_> {
                 // SAFETY: see the module.
                 unsafe { reducer.reduce(source, staged(rank, rank, step), own.bytes, false) }
             }
-            meeting.synchronize(step)?;
+            slots.synchronize(step)?;
             for owner in (0..size).filter(|_| round > 0 && wants_result) {
                 let piece = share(round - 1, owner);
                 // SAFETY: see the module.
-                unsafe { deliver(staged(owner, owner, step), piece.of(buffers.output), piece.bytes, streams) }
+                unsafe {
+                    copy_to_output(staged(owner, owner, step), piece.of(buffers.output), piece.bytes, streams)
+                }
             }
         }
         Ok(())
@@ -214,11 +213,11 @@ impl Staged<'_> {
 
 /// Copies a piece into one rank's block of an output that has a block for each.
 #[inline]
-fn placer(meeting: Meeting<'_>, buffers: &Buffers) -> impl Fn(*mut u8, Piece, usize) + use<> {
+fn placer(slots: CallSlots<'_>, buffers: &Buffers) -> impl Fn(*mut u8, Piece, usize) + use<> {
     let (output, block) = (buffers.output, buffers.bytes());
-    let streams = streams_output(block * meeting.layout.size);
+    let streams = streams_output(block * slots.layout.size);
     // SAFETY: see the module.
     move |from, piece, owner| unsafe {
-        deliver(from, piece.of(output).add(owner * block), piece.bytes, streams)
+        copy_to_output(from, piece.of(output).add(owner * block), piece.bytes, streams)
     }
 }

@@ -28,7 +28,7 @@ type Offer = u32;
 /// Set in an offer that can share a bucket with the ring's all-reduce before it.
 const LINKED: Offer = 1;
 /// The bits from here up hold the bytes.
-const SIZE_SHIFT: u32 = 9;
+const SIZE_SHIFT: u32 = 10;
 
 /// A rank's all-reduces on one ring, in order.
 #[derive(Default)]

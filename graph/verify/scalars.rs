@@ -1,7 +1,7 @@
 //! The arithmetic on single numbers that step counters and loop bounds are made of.
 
 use crate::ops::{Attr, OpDesc};
-use crate::tensor::{Convert, DType, with_element};
+use crate::tensor::DType;
 
 /// An operator with one result of one element.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -84,7 +84,7 @@ impl Function {
         };
         let is_test = matches!(rule, Rule::Compare(_) | Rule::Not | Rule::And | Rule::Or | Rule::Xor);
         let data = operands[usize::from(rule == Rule::Select)];
-        Some(Self { rule, dtype: if is_test { DType::Bool } else { data } })
+        data.is_basic().then_some(Self { rule, dtype: if is_test { DType::Bool } else { data } })
     }
 
     /// Whether it negates its operand's truth, if it does that or keeps it.
@@ -113,7 +113,7 @@ impl Function {
             Rule::Xor => ((x != 0.0) != (y != 0.0)).into(),
             Rule::Select => operand((x as usize).saturating_add(1)).unwrap_or(0.0),
         };
-        with_element!(self.dtype, T => Convert::to_f64(<T as Convert>::from_f64(value)))
+        self.dtype.round(value).unwrap_or(value)
     }
 }
 

@@ -66,7 +66,7 @@ impl<'a, T: Number> Slices<'a, T> {
 }
 
 pub(in crate::kernels) fn fill(bits: u64, output: TensorViewMut<'_>) -> Result<()> {
-    let size = output.view().dtype().size();
+    let size = output.view().dtype().real_part().size();
     let bytes = output.into_bytes()?;
     match size {
         1 => bytes.fill(bits as u8),

@@ -21,7 +21,7 @@ pub(in crate::kernels) unsafe fn reduce(
     dtype: DType,
     reduction: Reduction,
 ) -> Result<()> {
-    let name = ["reduce_blocks", dtype.stored().name()];
+    let name = ["reduce_blocks", if dtype == DType::Bool { "uint8" } else { dtype.name() }];
     // SAFETY: the caller's.
     unsafe { launch_each(stream, &BLOCKS, &name, blocks.count, &[blocks, &(reduction as i32)]) }
 }

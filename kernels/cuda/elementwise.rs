@@ -21,8 +21,9 @@ unsafe fn launch(stream: &Stream, name: &str, data: &InOut<'_>, rest: &[&dyn Arg
 
 pub(in crate::kernels) unsafe fn fill(stream: &Stream, bits: u64, output: TensorViewMut<'_>) -> Result<()> {
     let output = output.view();
-    let (name, count) = (["fill", word_name(output.dtype().size())], output.numel());
-    // SAFETY: it writes the view's `count` elements.
+    let word = output.dtype().real_part().size();
+    let (name, count) = (["fill", word_name(word)], output.byte_len() / word);
+    // SAFETY: it writes the view's `count` words.
     unsafe { launch_each(stream, &ELEMENTWISE, &name, count, &[&bits, &output.address(), &count]) }
 }
 

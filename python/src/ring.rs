@@ -22,7 +22,8 @@ pub enum Address {
 ///
 /// All members make the same collectives in the same order. A call works on the tensors' own
 /// memory, after the work queued on their CUDA stream, and has finished when it returns. `root` and
-/// `peer` are positions in the ring. `op` is "sum", "max", "min", "prod" or "avg".
+/// `peer` are positions in the ring. `op` is "sum", "max", "min", "prod" or "avg", or for
+/// integers and bools "band", "bor" or "bxor".
 ///
 /// After an `InvalidError` the ring stays usable. After an error that involves other ranks, every
 /// call raises that error.
@@ -39,7 +40,10 @@ fn reduction(name: &str) -> Result<Reduction> {
         "min" => Reduction::Min,
         "prod" => Reduction::Prod,
         "avg" => Reduction::Avg,
-        _ => return Err(invalid(format!("op is sum, max, min, prod or avg, not `{name}`"))),
+        "band" => Reduction::BitAnd,
+        "bor" => Reduction::BitOr,
+        "bxor" => Reduction::BitXor,
+        _ => return Err(invalid(format!("op is sum, max, min, prod, avg, band, bor or bxor, not `{name}`"))),
     })
 }
 

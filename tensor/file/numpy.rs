@@ -78,7 +78,7 @@ pub(super) fn read_array<T: Content, R: Read>(source: &mut Source<R>) -> Result<
             source.fill(bytes)?;
         }
         if big_endian {
-            bytes.chunks_exact_mut(dtype.size()).for_each(<[u8]>::reverse);
+            bytes.chunks_exact_mut(dtype.real_part().size()).for_each(<[u8]>::reverse);
         }
         source.finish()
     };

@@ -13,8 +13,8 @@ use crate::tensor::{DType, TensorView};
 /// Room for about 150,000 tensors.
 const MAX_HEADER_BYTES: u64 = 16 << 20;
 
-fn stored(dtype: DType) -> Dtype {
-    match dtype {
+fn stored(dtype: DType) -> Option<Dtype> {
+    Some(match dtype {
         DType::Bool => Dtype::BOOL,
         DType::I8 => Dtype::I8,
         DType::U8 => Dtype::U8,
@@ -24,7 +24,17 @@ fn stored(dtype: DType) -> Dtype {
         DType::BF16 => Dtype::BF16,
         DType::F32 => Dtype::F32,
         DType::F64 => Dtype::F64,
-    }
+        DType::I16 => Dtype::I16,
+        DType::U16 => Dtype::U16,
+        DType::U32 => Dtype::U32,
+        DType::U64 => Dtype::U64,
+        DType::Complex64 => Dtype::C64,
+        DType::Complex128 => return None,
+        DType::F8E4M3FN => Dtype::F8_E4M3,
+        DType::F8E4M3FNUZ => Dtype::F8_E4M3FNUZ,
+        DType::F8E5M2 => Dtype::F8_E5M2,
+        DType::F8E5M2FNUZ => Dtype::F8_E5M2FNUZ,
+    })
 }
 
 /// A file's `__metadata__`.
@@ -73,7 +83,7 @@ pub(super) fn read<T: Content>(source: &mut Source, wanted: Wanted<'_>) -> Resul
 }
 
 fn read_tensor<T: Content>(source: &mut Source, info: &TensorInfo) -> Result<T> {
-    let dtype = DType::ALL.into_iter().find(|&dtype| stored(dtype) == info.dtype);
+    let dtype = DType::ALL.into_iter().find(|&dtype| stored(dtype) == Some(info.dtype));
     let dtype = dtype.ok_or_else(|| DType::unsupported(&info.dtype.to_string()))?;
     source.tensor(dtype, &info.shape)
 }
@@ -95,7 +105,9 @@ pub(super) fn lay_out<'a>(
         data.push(view.as_bytes().map_err(|error| error.within(format_args!("tensor `{name}`")))?.into());
         let data_offsets = (offset, offset + view.byte_len());
         offset = data_offsets.1;
-        let info = TensorInfo { dtype: stored(view.dtype()), shape: view.dims().to_vec(), data_offsets };
+        let dtype = stored(view.dtype())
+            .ok_or_else(|| error!(Invalid, "tensor `{name}`: safetensors has no dtype {}", view.dtype()))?;
+        let info = TensorInfo { dtype, shape: view.dims().to_vec(), data_offsets };
         entries.push((name.to_owned(), info));
     }
     let header = Metadata::new(annotations, entries).map_err(|cause| error!(Invalid, "{cause}"))?;

@@ -4,7 +4,7 @@ use super::json::Op;
 use super::signatures::{self, Signature};
 use super::{Translator, Value, naming};
 use crate::ops::{Attr, OpDesc};
-use crate::tensor::{Convert, Shape, TensorSpec, with_element};
+use crate::tensor::{Shape, TensorSpec};
 
 /// What a dtype attribute holds where the input decides.
 const UNSET_DTYPE: &str = "Undefined(ALL_DTYPE)";
@@ -69,7 +69,7 @@ pub(super) fn constant(op: &Op, spec: TensorSpec) -> Option<Attr> {
             (integers && values.len() <= Shape::MAX_DIMS).then_some(Attr::List(values))
         }
         ("full", Attr::Float(value)) if spec.shape.numel() == Some(1) => {
-            let stored = with_element!(spec.dtype, T => Convert::to_f64(<T as Convert>::from_f64(value)));
+            let stored = spec.dtype.round(value).ok()?;
             Some(if spec.dtype.is_float() { Attr::Float(stored) } else { Attr::Int(stored as i64) })
         }
         _ => None,

@@ -207,6 +207,9 @@ impl Data {
             "0.t_bf16" => DType::BF16,
             "0.t_f32" => DType::F32,
             "0.t_f64" => DType::F64,
+            "0.t_i16" => DType::I16,
+            "0.t_c64" => DType::Complex64,
+            "0.t_c128" => DType::Complex128,
             _ => return Ok(None),
         };
         let size = |dim: &Data| match dim {

@@ -1,18 +1,21 @@
 //! Elementwise reduction of several buffers, in their order and in one pass.
 //!
-//! Every level gives the same bits, wherever an element lies in its buffer. f16 and bf16
-//! accumulate in f32 and round once. Max and min keep the earlier of -0 and +0. Every NaN result
-//! is [`Float::NAN`](super::simd::Float::NAN). A single source is copied as it is.
+//! Every level gives the same bits, wherever an element lies in its buffer. Floats of 8 and 16
+//! bits accumulate in f32 and round once. Max and min keep the earlier of -0 and +0. Every NaN
+//! result is [`Float::NAN`](super::simd::Float::NAN). A single source is copied as it is.
 
 mod partial;
+mod table;
 #[cfg(test)]
 mod tests;
+mod widened;
 
-use self::partial::{Partial, Reducible};
+use self::partial::Partial;
+use self::table::select_at;
 use super::Level;
-use super::simd::{Isa, prefetch_ahead, with_isa};
+use super::simd::{Isa, prefetch_ahead};
 use crate::kernels::Reduction;
-use crate::tensor::{DType, Element, with_element};
+use crate::tensor::{DType, Element};
 
 /// Writes `((sources[0] op sources[1]) op ...)` for `count` elements to `target`.
 ///
@@ -21,7 +24,8 @@ use crate::tensor::{DType, Element, with_element};
 /// elements. `target` is exactly one of the sources, or overlaps none.
 pub(crate) type Reduce = unsafe fn(sources: &[*const u8], target: *mut u8, count: usize);
 
-/// The kernel for this processor. Bools are reduced as `u8`, with max or min.
+/// The kernel for this processor. `reduction` is a result of [`Reduction::applied_to`].
+#[inline]
 pub(crate) fn select(dtype: DType, reduction: Reduction) -> Reduce {
     select_at(Level::detect(), dtype, reduction)
 }
@@ -34,17 +38,10 @@ pub fn reduce_slices<T: Element, const N: usize>(sources: [&[T]; N], target: &mu
     unsafe { kernel(&sources, target.as_mut_ptr().cast(), target.len()) }
 }
 
-/// The kernel for a level that this processor runs.
-fn select_at(level: Level, dtype: DType, reduction: Reduction) -> Reduce {
-    with_isa!(level, I => with_element!(dtype, T => {
-        const KERNELS: [Reduce; Reduction::ALL.len()] =
-            [kernel::<I, T, 0>, kernel::<I, T, 1>, kernel::<I, T, 2>, kernel::<I, T, 3>, kernel::<I, T, 4>];
-        KERNELS[reduction as usize]
-    }))
-}
-
-/// A [`Reduce`] for `Reduction::ALL[OP]`, on a processor that has `I`.
-unsafe fn kernel<I: Isa, T: Reducible, const OP: usize>(
+/// A [`Reduce`] for `Reduction::ALL[OP]`, on a processor that has `I`. `Block` serves the body of
+/// the buffers, and `Single` their tail.
+#[inline(never)]
+unsafe fn kernel<I: Isa, T, Block: Partial<T>, Single: Partial<T>, const OP: usize>(
     sources: &[*const u8],
     target: *mut u8,
     count: usize,
@@ -60,10 +57,10 @@ unsafe fn kernel<I: Isa, T: Reducible, const OP: usize>(
                 || {
                     // A known length compiles the loop over further sources away.
                     let done = match *sources {
-                        [first, second] => fold::<T, T::Block<I>, OP>(&[first, second], target, 0, count),
-                        _ => fold::<T, T::Block<I>, OP>(sources, target, 0, count),
+                        [first, second] => fold::<T, Block, OP>(&[first, second], target, 0, count),
+                        _ => fold::<T, Block, OP>(sources, target, 0, count),
                     };
-                    fold::<T, T::Single, OP>(sources, target, done, count);
+                    fold::<T, Single, OP>(sources, target, done, count);
                 },
             ),
         }
@@ -85,7 +82,7 @@ unsafe fn fold<T, P: Partial<T>, const OP: usize>(
     let [first, second, ref rest @ ..] = *sources else { return start };
     while count - start >= P::WIDTH {
         // Only f16 and bf16 on AVX-512 gain from this. With narrower vectors it costs time.
-        if size_of::<T>() == 2 && P::WIDTH >= 32 {
+        if size_of::<T>() == 2 && size_of::<P>() >= 128 && P::WIDTH >= 32 {
             for buffer in sources.iter().copied().chain([target.cast_const().cast()]) {
                 prefetch_ahead(buffer.cast::<T>().wrapping_add(start), P::WIDTH);
             }

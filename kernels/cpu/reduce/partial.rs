@@ -6,7 +6,7 @@ use crate::kernels::Reduction;
 use crate::kernels::cpu::simd::{Float, Holds, Isa, Scalar};
 use crate::tensor::Convert;
 
-/// The result so far for `WIDTH` neighbouring elements.
+/// The result so far for `WIDTH` adjacent elements.
 pub(super) trait Partial<T>: Copy {
     const WIDTH: usize;
 
@@ -17,7 +17,7 @@ pub(super) trait Partial<T>: Copy {
     /// Takes in the next source. `Avg` adds.
     fn combine(self, next: Self, reduction: Reduction) -> Self;
 
-    /// `divisor` is at least 1.
+    /// Ends an `Avg`. `divisor` is at least 1.
     fn divide(self, divisor: usize) -> Self;
 
     /// # Safety
@@ -50,6 +50,9 @@ impl<T, V: Holds<T>> Partial<T> for Floats<V> {
             Reduction::Prod => self.0 * next,
             Reduction::Max => next.where_nan(next, next.larger(self.0)),
             Reduction::Min => next.where_nan(next, next.smaller(self.0)),
+            Reduction::BitAnd | Reduction::BitOr | Reduction::BitXor => {
+                unreachable!("floats have no {reduction}")
+            }
         })
     }
 
@@ -78,7 +81,7 @@ floats!(f16, bf16, f32, f64);
 
 /// Integers are arrays of one cache line, which the compiler vectorises for each instruction set.
 macro_rules! integers {
-    ($($type:ty: |$sum:ident, $divisor:ident| $quotient:expr;)+) => {$(
+    ($($type:ty),+) => {$(
         impl Reducible for $type {
             type Block<I: Isa> = [$type; 64 / size_of::<$type>()];
             type Single = [$type; 1];
@@ -101,18 +104,16 @@ macro_rules! integers {
                         Reduction::Prod => self[lane].wrapping_mul(next[lane]),
                         Reduction::Max => self[lane].max(next[lane]),
                         Reduction::Min => self[lane].min(next[lane]),
+                        Reduction::BitAnd => self[lane] & next[lane],
+                        Reduction::BitOr => self[lane] | next[lane],
+                        Reduction::BitXor => self[lane] ^ next[lane],
                     };
                 }
                 self
             }
 
-            #[inline(always)]
-            fn divide(mut self, $divisor: usize) -> Self {
-                for lane in &mut self {
-                    let $sum = *lane;
-                    *lane = $quotient;
-                }
-                self
+            fn divide(self, _: usize) -> Self {
+                unreachable!("integers are averaged in a wider type")
             }
 
             #[inline(always)]
@@ -124,17 +125,4 @@ macro_rules! integers {
     )+};
 }
 
-/// No vector instruction divides integers. A float with bits to spare gives the same quotient.
-macro_rules! divide_as {
-    ($float:ty, $sum:ident, $divisor:ident) => {
-        // SAFETY: the divisor is at least 1, so the quotient fits the type of the sum.
-        unsafe { (<$float>::from($sum) / $divisor as $float).to_int_unchecked() }
-    };
-}
-
-integers! {
-    i8: |sum, divisor| divide_as!(f32, sum, divisor);
-    u8: |sum, divisor| divide_as!(f32, sum, divisor);
-    i32: |sum, divisor| divide_as!(f64, sum, divisor);
-    i64: |sum, divisor| sum / divisor as i64;
-}
+integers!(i8, u8, i16, u16, i32, u32, i64, u64);

@@ -4,12 +4,13 @@ use proptest::prelude::*;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 
 use super::{Level, Reduction, select_at};
-use crate::tensor::{Convert, with_element};
+use crate::tensor::{Convert, DType, Element};
 
 /// One element's reduction, written as plainly as possible.
-trait Reference: Convert {
+trait Reference: Element {
     fn reduce(column: &[Self], reduction: Reduction) -> Self;
     fn special() -> Vec<Self>;
+    fn nearest(value: f64) -> Self;
 }
 
 macro_rules! float_references {
@@ -24,7 +25,7 @@ macro_rules! float_references {
                     Reduction::Prod => total * next,
                     Reduction::Max if next > total || next.is_nan() => next,
                     Reduction::Min if next < total || next.is_nan() => next,
-                    Reduction::Max | Reduction::Min => total,
+                    _ => total,
                 };
                 let mut total = column.iter().map(|&value| <$wide>::from(value)).reduce(step).unwrap();
                 if reduction == Reduction::Avg {
@@ -39,6 +40,10 @@ macro_rules! float_references {
                 let positive =
                     [zero, subnormal, Self::EPSILON, Self::MAX, Self::INFINITY, Self::NAN, signalling];
                 positive.into_iter().flat_map(|value| [value, -value]).collect()
+            }
+
+            fn nearest(value: f64) -> Self {
+                Convert::from_f64(value)
             }
         }
     )+};
@@ -56,24 +61,30 @@ macro_rules! integer_references {
         impl Reference for $type {
             fn reduce(column: &[Self], reduction: Reduction) -> Self {
                 let values = column.iter().copied();
-                let sum = values.clone().fold(0, Self::wrapping_add);
                 match reduction {
-                    Reduction::Sum => sum,
-                    Reduction::Avg => (i128::from(sum) / column.len() as i128) as Self,
+                    Reduction::Sum => values.fold(0, Self::wrapping_add),
+                    Reduction::Avg => (values.map(i128::from).sum::<i128>() / column.len() as i128) as Self,
                     Reduction::Prod => values.fold(1, Self::wrapping_mul),
                     Reduction::Max => values.max().unwrap(),
                     Reduction::Min => values.min().unwrap(),
+                    Reduction::BitAnd => values.fold(!0, |total, next| total & next),
+                    Reduction::BitOr => values.fold(0, |total, next| total | next),
+                    Reduction::BitXor => values.fold(0, |total, next| total ^ next),
                 }
             }
 
             fn special() -> Vec<Self> {
                 vec![0, 1, !0, Self::MIN, Self::MAX]
             }
+
+            fn nearest(value: f64) -> Self {
+                value as Self
+            }
         }
     )+};
 }
 
-integer_references!(i8, u8, i32, i64);
+integer_references!(i8, u8, i16, u16, i32, u32, i64, u64);
 
 #[derive(Debug)]
 struct Case {
@@ -92,7 +103,7 @@ fn draw<T: Reference>(random: &mut TestRng, length: usize) -> Vec<T> {
         0 => special[random.next_u32() as usize % 2],
         1 => special[random.next_u32() as usize % special.len()],
         2 => pod_read_unaligned(&random.next_u64().to_le_bytes()[..size_of::<T>()]),
-        _ => T::from_f64(f64::from(random.next_u32() as i32) / f64::from(1 << 29)),
+        _ => T::nearest(f64::from(random.next_u32() as i32) / f64::from(1 << 29)),
     };
     (0..length).map(value).collect()
 }
@@ -101,7 +112,7 @@ fn check<T: Reference>(case: &Case, random: &mut TestRng) {
     let reduced = case.offset..case.offset + case.count;
     let buffers: Vec<Vec<T>> = (0..=case.sources).map(|_| draw(random, reduced.end + 3)).collect();
     let target = case.in_place.map_or(case.sources, |source| source % case.sources);
-    for reduction in Reduction::ALL {
+    for reduction in Reduction::ALL.into_iter().filter(|reduction| reduction.applied_to(T::DTYPE).is_ok()) {
         let mut expected = buffers[target].clone();
         for index in reduced.clone() {
             let column: Vec<T> = buffers[..case.sources].iter().map(|source| source[index]).collect();
@@ -140,8 +151,11 @@ proptest! {
         seed: [u8; 32],
     ) {
         let mut random = TestRng::from_seed(RngAlgorithm::ChaCha, &seed);
-        for dtype in crate::tensor::DType::ALL {
-            with_element!(dtype, T => check::<T>(&Case { sources, count, offset, in_place }, &mut random));
+        let signed = [check::<i8>, check::<i16>, check::<i32>, check::<i64>];
+        let unsigned = [check::<u8>, check::<u16>, check::<u32>, check::<u64>];
+        let floats = [check::<f16>, check::<bf16>, check::<f32>, check::<f64>];
+        for check in [signed, unsigned, floats].concat() {
+            check(&Case { sources, count, offset, in_place }, &mut random);
         }
     }
 }
@@ -153,7 +167,7 @@ fn every_half_rounds_like_the_reference() {
         let bits: Vec<u16> = (0..=u16::MAX).collect();
         let all: &[T] = cast_slice(&bits);
         for (level, addend) in Level::supported().flat_map(|level| [1.0, -3e-5, 48.0].map(|x| (level, x))) {
-            let addend = T::from_f64(addend);
+            let addend = T::nearest(addend);
             let mut sums = vec![addend; all.len()];
             let target = sums.as_mut_ptr().cast::<u8>();
             let kernel = select_at(level, T::DTYPE, Reduction::Sum);
@@ -167,4 +181,19 @@ fn every_half_rounds_like_the_reference() {
     }
     check_all::<f16>();
     check_all::<bf16>();
+}
+
+#[test]
+fn every_reduction_that_a_dtype_has_finds_its_kernel() {
+    for (dtype, reduction) in
+        DType::ALL.into_iter().flat_map(|dtype| Reduction::ALL.map(|each| (dtype, each)))
+    {
+        let Ok(applied) = reduction.applied_to(dtype) else { continue };
+        let (zeros, mut target) = ([0_u64; 2], [u64::MAX; 3]);
+        let kernel = super::select(dtype, applied);
+        // SAFETY: each buffer holds an element of any dtype.
+        unsafe { kernel(&[zeros.as_ptr().cast(); 2], target.as_mut_ptr().cast(), 1) };
+        let written = bytes_of(&target).iter().take_while(|&&byte| byte == 0).count();
+        assert_eq!(written, dtype.size(), "{reduction} of {dtype}");
+    }
 }

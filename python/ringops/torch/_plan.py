@@ -1,4 +1,4 @@
-"""Turns one of torch's calls into calls on a ring, which take only dense buffers of a few dtypes."""
+"""Turns one of torch's calls into calls on a ring, which take only dense buffers."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,6 +17,8 @@ Transfers = Sequence[tuple[Tensor, int]]
 # The native module numbers kinds and dtypes in the same order.
 ALL_REDUCE, REDUCE, REDUCE_SCATTER, ALL_GATHER, BROADCAST, ALL_TO_ALL, BARRIER = range(7)
 _DTYPE_NAMES = ["bool", "int8", "uint8", "int32", "int64", "float16", "bfloat16", "float32", "float64"]
+_DTYPE_NAMES += ["int16", "uint16", "uint32", "uint64", "complex64", "complex128"]
+_DTYPE_NAMES += ["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"]
 DTYPES: dict[torch.dtype, int] = {getattr(torch, name): number for number, name in enumerate(_DTYPE_NAMES)}
 _BYTES = DTYPES[torch.uint8]
 _NOTHING = (0, 0, _BYTES)

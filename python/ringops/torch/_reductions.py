@@ -1,6 +1,5 @@
-"""Plans for torch's reductions, including those and the dtypes that rings lack."""
+"""Plans for torch's reductions."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,27 +8,11 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 from .._errors import InvalidError
-from ._plan import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, DTYPES, REDUCE, REDUCE_SCATTER, Plan
+from ._plan import ALL_REDUCE, DTYPES, REDUCE, REDUCE_SCATTER, Plan
 
 # The native module numbers them in the same order.
-_SUM, _MAX, _MIN, _PRODUCT, _AVG = range(5)
-_NUMBERS: dict[Any, int] = {
-    ReduceOp.SUM: _SUM,
-    ReduceOp.MAX: _MAX,
-    ReduceOp.MIN: _MIN,
-    ReduceOp.PRODUCT: _PRODUCT,
-    ReduceOp.AVG: _AVG,
-}
-_BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
-_WIDER = {
-    torch.int16: torch.int32,
-    torch.uint16: torch.int32,
-    torch.uint32: torch.int64,
-    torch.float8_e4m3fn: torch.float32,
-    torch.float8_e4m3fnuz: torch.float32,
-    torch.float8_e5m2: torch.float32,
-    torch.float8_e5m2fnuz: torch.float32,
-}
+_NAMES = ["SUM", "MAX", "MIN", "PRODUCT", "AVG", "BAND", "BOR", "BXOR"]
+_NUMBERS: dict[Any, int] = {getattr(ReduceOp, name): number for number, name in enumerate(_NAMES)}
 
 
 def all_reduce(plan: Plan, tensors: Sequence[Tensor], op: Any) -> None:
@@ -74,38 +57,12 @@ def reduce_scatter_list(plan: Plan, output: Tensor, inputs: Sequence[Tensor], op
 def _reduce(plan: Plan, kind: int, source: Tensor, target: Tensor, op: Any, root: int = 0) -> None:
     """Both tensors are dense."""
     number, dtype = _NUMBERS.get(op.op), source.dtype
-    if number is not None and dtype in DTYPES and (number != _AVG or dtype is not torch.bool):
+    if dtype in DTYPES and number is not None:
         plan.collective(kind, source, target, number, root)
-        return
-    name = op.op.name
-    if name in _BITWISE and not (dtype.is_floating_point or dtype.is_complex):
-        _fold(plan, kind, source, target, name)
-    elif dtype.is_complex and name in ("SUM", "AVG", "PREMUL_SUM"):
-        real = torch.view_as_real(source)
-        _reduce(plan, kind, real, real if target is source else torch.view_as_real(target), op, root)
-    elif dtype is torch.uint64 and name in ("SUM", "PRODUCT"):
-        _reduce(plan, kind, source.view(torch.int64), target.view(torch.int64), op, root)
-    elif name == "PREMUL_SUM" and dtype.is_floating_point:
-        # Every supported torch pickles the factor, but not all name it.
-        scaled = source.to(_WIDER.get(dtype, dtype)) * op.__getstate__()[1]
-        _reduce_copy(plan, kind, scaled, target, _SUM, root)
-    elif number is not None and dtype in _WIDER:
-        _reduce_copy(plan, kind, source.to(_WIDER[dtype]), target, number, root)
+    elif op.op.name == "PREMUL_SUM" and dtype in DTYPES and (dtype.is_floating_point or dtype.is_complex):
+        # Every supported torch pickles the factor, but not all name it. torch cannot multiply float8.
+        factor = op.__getstate__()[1]
+        scaled = ((source.float() if dtype.itemsize == 1 else source) * factor).to(dtype)
+        plan.collective(kind, scaled, target, _NUMBERS[ReduceOp.SUM], root)
     else:
-        raise InvalidError(f"ReduceOp.{name} cannot reduce {dtype}")
-
-
-def _reduce_copy(plan: Plan, kind: int, copy: Tensor, target: Tensor, number: int, root: int) -> None:
-    result = plan.empty(target.numel(), copy.dtype) if kind == REDUCE_SCATTER else copy
-    plan.collective(kind, copy, result, number, root)
-    plan.deliver(result, target)
-
-
-def _fold(plan: Plan, kind: int, source: Tensor, target: Tensor, name: str) -> None:
-    """Brings each rank's part here, and combines their bytes."""
-    parts = plan.empty(plan.size * target.numel(), source.dtype)
-    plan.collective(ALL_TO_ALL if kind == REDUCE_SCATTER else ALL_GATHER, source, parts)
-    first, *others = parts.view(torch.uint8).view(plan.size, target.nbytes)
-    plan.deliver(parts[: target.numel()], target)
-    combine = functools.partial(_BITWISE[name], first, out=first)
-    plan.steps.append(lambda: [combine(other) for other in others])
+        raise InvalidError(f"ReduceOp.{op.op.name} cannot reduce {dtype}")

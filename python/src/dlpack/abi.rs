@@ -43,7 +43,7 @@ pub struct DataType {
 }
 
 /// Each of our dtypes, with its code.
-const DTYPES: [(DType, u8); 9] = [
+const DTYPES: [(DType, u8); 19] = [
     (DType::F32, 2),
     (DType::F64, 2),
     (DType::F16, 2),
@@ -53,6 +53,16 @@ const DTYPES: [(DType, u8); 9] = [
     (DType::I8, 0),
     (DType::U8, 1),
     (DType::Bool, 6),
+    (DType::I16, 0),
+    (DType::U16, 1),
+    (DType::U32, 1),
+    (DType::U64, 1),
+    (DType::Complex64, 5),
+    (DType::Complex128, 5),
+    (DType::F8E4M3FN, 10),
+    (DType::F8E4M3FNUZ, 11),
+    (DType::F8E5M2, 12),
+    (DType::F8E5M2FNUZ, 13),
 ];
 
 impl From<DType> for DataType {

@@ -6,7 +6,7 @@ use ringops::{DType, InOut, Place, Reduction, Result, Ring, TensorView, TensorVi
 use crate::error::invalid;
 
 /// `Plan` numbers these in the same order.
-const DTYPES: [DType; 9] = [
+const DTYPES: [DType; 19] = [
     DType::Bool,
     DType::I8,
     DType::U8,
@@ -16,9 +16,27 @@ const DTYPES: [DType; 9] = [
     DType::BF16,
     DType::F32,
     DType::F64,
+    DType::I16,
+    DType::U16,
+    DType::U32,
+    DType::U64,
+    DType::Complex64,
+    DType::Complex128,
+    DType::F8E4M3FN,
+    DType::F8E4M3FNUZ,
+    DType::F8E5M2,
+    DType::F8E5M2FNUZ,
 ];
-const REDUCTIONS: [Reduction; 5] =
-    [Reduction::Sum, Reduction::Max, Reduction::Min, Reduction::Prod, Reduction::Avg];
+const REDUCTIONS: [Reduction; 8] = [
+    Reduction::Sum,
+    Reduction::Max,
+    Reduction::Min,
+    Reduction::Prod,
+    Reduction::Avg,
+    Reduction::BitAnd,
+    Reduction::BitOr,
+    Reduction::BitXor,
+];
 const KINDS: [Kind; 7] = [
     Kind::AllReduce,
     Kind::Reduce,

@@ -1,7 +1,9 @@
-//! Reductions that are built from exchanges. Each element is reduced by one rank, from all inputs
-//! in the members' order, so a result has the bits that shm gives.
+//! Reductions built from sends and receives between all pairs of ranks.
+//!
+//! Each element is reduced from all inputs at once, in rank order, by our own kernel. So no partial
+//! result is rounded, and a result has the bits that the shm engine gives.
 
-use super::{Buffers, Transfer};
+use super::{Buffers, Call, Transfer};
 use crate::device::{AllocatorKind, Memory, Stream};
 use crate::error::Result;
 use crate::kernels::Reduction;
@@ -15,7 +17,7 @@ const ALIGNMENT: usize = 64;
 /// Up to this many bytes to all peers together, sending everything beats a second exchange.
 const SEND_ALL_BYTES: usize = 128 << 10;
 
-/// Memory for blocks on their way. It is allocated at first use, and never grows.
+/// A buffer for blocks that are received, or wait to be sent. It is allocated at first use, and never grows.
 #[derive(Default)]
 pub(super) struct Staging(Option<Memory>);
 
@@ -36,11 +38,13 @@ impl Staging {
     }
 }
 
+/// A [`Staging`] buffer, cut into equal parts.
 #[derive(Clone, Copy)]
 pub(super) struct Slots {
     start: u64,
-    /// The elements in each, and their bytes.
+    /// The elements in a slot.
     pub(super) capacity: usize,
+    /// The bytes in a slot.
     stride: usize,
 }
 
@@ -52,7 +56,7 @@ impl Slots {
     /// Reduces the first `sources` slots to the output, with the input in the place of slot `own`.
     pub(super) fn reduce(
         self,
-        stream: &Stream,
+        call: &Call<'_>,
         piece: &Buffers,
         reduction: Reduction,
         own: usize,
@@ -60,8 +64,15 @@ impl Slots {
     ) -> Result<()> {
         let &Buffers { input, output, dtype, count } = piece;
         let blocks = Blocks { first: self.start, stride: self.stride, sources, own, input, output, count };
-        // SAFETY: a piece lies within checked buffers or staging, and fits a slot.
-        unsafe { blocks::reduce(stream, &blocks, dtype, reduction) }
+        if blocks::has_kernel(call.stream.place()) {
+            // SAFETY: a piece lies within checked buffers or staging, and fits a slot.
+            return unsafe { blocks::reduce(call.stream, &blocks, dtype, reduction) };
+        }
+        // A copy to the host blocks without a deadline, so the receives must have ended first.
+        let received = call.stream.mark()?;
+        call.wait(|| received.is_done())?;
+        // SAFETY: as above.
+        unsafe { blocks::reduce_on_host(call.stream, &blocks, dtype, reduction) }
     }
 }
 
@@ -88,26 +99,26 @@ impl Buffers {
 /// An address and a number of elements.
 pub(super) type Span = (u64, usize);
 
-/// Some members of a ring, in one collective. Roots and peers are indices into the members.
-pub(super) struct Team<'a> {
-    stream: &'a Stream,
+/// One collective among some members of a ring. Roots and peers are indices into `members`.
+pub(super) struct Pairwise<'a> {
+    call: &'a Call<'a>,
     /// Their positions in the ring.
     members: &'a [usize],
     pub(super) own: usize,
     exchange: &'a mut dyn FnMut(&[Transfer]) -> Result<()>,
     transfers: Vec<Transfer>,
-    /// The first exchange keeps its empty transfers, so that every member hears from every other.
-    has_met: bool,
+    /// The first exchange keeps its empty transfers, so that every pair compares digests.
+    has_exchanged: bool,
 }
 
-impl<'a> Team<'a> {
+impl<'a> Pairwise<'a> {
     pub(super) fn new(
-        stream: &'a Stream,
+        call: &'a Call<'a>,
         members: &'a [usize],
         own: usize,
         exchange: &'a mut dyn FnMut(&[Transfer]) -> Result<()>,
     ) -> Self {
-        Self { stream, members, own, exchange, transfers: Vec::new(), has_met: false }
+        Self { call, members, own, exchange, transfers: Vec::new(), has_exchanged: false }
     }
 
     pub(super) fn size(&self) -> usize {
@@ -123,17 +134,18 @@ impl<'a> Team<'a> {
     pub(super) fn add(&mut self, dtype: DType, spans: impl Fn(usize) -> [Span; 2]) {
         for index in (self.own + 1..self.size()).chain(0..self.own) {
             for (sends, (address, count)) in [true, false].into_iter().zip(spans(index)) {
-                if count > 0 || !self.has_met {
+                if count > 0 || !self.has_exchanged {
                     self.transfers.push(Transfer { sends, peer: self.members[index], address, dtype, count });
                 }
             }
         }
     }
 
+    /// Runs the transfers that were added, as one exchange.
     pub(super) fn run(&mut self) -> Result<()> {
         (self.exchange)(&self.transfers)?;
         self.transfers.clear();
-        self.has_met = true;
+        self.has_exchanged = true;
         Ok(())
     }
 
@@ -146,7 +158,7 @@ impl<'a> Team<'a> {
         root: Option<usize>,
     ) -> Result<()> {
         let (own, size, dtype) = (self.own, self.size(), buffers.dtype);
-        let slots = staging.slots(self.stream, size, dtype)?;
+        let slots = staging.slots(self.call.stream, size, dtype)?;
         let wants = |member| root.is_none_or(|root| root == member);
         let count_for = |member, piece: Buffers| if wants(member) { piece.count } else { 0 };
         if self.sends_all(buffers) {
@@ -155,7 +167,7 @@ impl<'a> Team<'a> {
                     [(piece.input, count_for(peer, piece)), (slots.at(peer), count_for(own, piece))]
                 });
                 self.run()?;
-                slots.reduce(self.stream, &piece.piece(0, count_for(own, piece)), reduction, own, size)
+                slots.reduce(self.call, &piece.piece(0, count_for(own, piece)), reduction, own, size)
             });
         }
         // Each round has a share for each member. An exchange carries the inputs of one round and
@@ -171,7 +183,7 @@ impl<'a> Team<'a> {
                 [(share(round, peer).input, share(round, peer).count), (slots.at(peer), ours.count)]
             });
             self.run()?;
-            slots.reduce(self.stream, &ours, reduction, own, size)?;
+            slots.reduce(self.call, &ours, reduction, own, size)?;
             self.add(dtype, |peer| {
                 let theirs = share(round, peer);
                 [(ours.output, count_for(peer, ours)), (theirs.output, count_for(own, theirs))]
@@ -188,12 +200,12 @@ impl<'a> Team<'a> {
         reduction: Reduction,
     ) -> Result<()> {
         let (own, size) = (self.own, self.size());
-        let slots = staging.slots(self.stream, size, buffers.dtype)?;
+        let slots = staging.slots(self.call.stream, size, buffers.dtype)?;
         buffers.pieces(slots.capacity).try_for_each(|piece| {
             let input = |owner| piece.input + buffers.block(owner);
             self.add(piece.dtype, |peer| [(input(peer), piece.count), (slots.at(peer), piece.count)]);
             self.run()?;
-            slots.reduce(self.stream, &Buffers { input: input(own), ..piece }, reduction, own, size)
+            slots.reduce(self.call, &Buffers { input: input(own), ..piece }, reduction, own, size)
         })
     }
 }

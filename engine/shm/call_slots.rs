@@ -1,4 +1,4 @@
-//! One collective call's use of the slots: steps in which every rank posts one and reads the others'.
+//! The slots as one collective call uses them: in each step, a rank publishes one and reads its peers'.
 
 use super::layout::Layout;
 use super::slot::Slot;
@@ -7,18 +7,18 @@ use crate::error::Result;
 use crate::shmem::Steps;
 
 #[derive(Clone, Copy)]
-pub(super) struct Meeting<'a> {
+pub(super) struct CallSlots<'a> {
     pub(super) layout: &'a Layout,
     pub(super) call: &'a Call<'a>,
 }
 
-impl<'a> Meeting<'a> {
+impl<'a> CallSlots<'a> {
     #[inline]
     pub(super) fn slot(self, rank: usize, step: u64) -> Slot<'a> {
         self.layout.collective_slot(rank, Steps::slot(step))
     }
 
-    /// The other ranks, starting with our neighbour so that not all start with the same one.
+    /// The other ranks, from the next one on, so that not all ranks start with the same peer.
     #[inline]
     pub(super) fn peers(self) -> impl Iterator<Item = usize> + Clone {
         let Layout { rank, size, .. } = *self.layout;
@@ -37,31 +37,31 @@ impl<'a> Meeting<'a> {
 
     /// Waits for every peer's slot. Waking sleepers only now keeps a fence off the critical path.
     #[inline(always)]
-    pub(super) fn await_all(self, step: u64) -> Result<()> {
+    pub(super) fn wait_for_peers(self, step: u64) -> Result<()> {
         for peer in self.peers() {
-            self.await_slot(self.slot(peer, step), step)?;
+            self.wait_for_slot(self.slot(peer, step), step)?;
         }
         self.layout.wakeup().notify_all();
         Ok(())
     }
 
     #[inline(always)]
-    pub(super) fn await_slot(self, Slot { stamp, .. }: Slot<'_>, step: u64) -> Result<()> {
+    pub(super) fn wait_for_slot(self, Slot { stamp, .. }: Slot<'_>, step: u64) -> Result<()> {
         let digest = self.digest();
         self.call.wait_at(self.layout.wakeup(), move || stamp.shows(step, digest))
     }
 
-    /// At the end of a small call, prepares for another like it at `step`.
+    /// Prefetches this rank's slot for `step`, expecting another call of `bytes`.
     #[inline(always)]
-    pub(super) fn claim_slot(self, step: u64, bytes: usize) {
-        self.layout.hints.claim(|| self.slot(self.layout.rank, step), bytes);
+    pub(super) fn prefetch_slot(self, step: u64, bytes: usize) {
+        self.layout.hints.prefetch(|| self.slot(self.layout.rank, step), bytes);
     }
 
-    /// A step with nothing between its halves.
+    /// Publishes this rank's slot and waits for all peers' slots.
     #[inline]
     pub(super) fn synchronize(self, step: u64) -> Result<()> {
         self.publish(step);
-        self.await_all(step)
+        self.wait_for_peers(step)
     }
 }
 
