@@ -65,12 +65,24 @@ pub fn check_peers(runtime: &Runtime, what: &str) -> Result<()> {
 }
 
 /// Makes the calc stream's later work wait for what is queued on `stream`. The host does not wait.
+/// Returns the calc stream.
 ///
 /// # Safety
 /// `stream` is a live `CUstream` on the runtime's GPU, or 0 for its default stream.
-pub unsafe fn follow_cuda_stream(runtime: &Runtime, stream: usize) -> Result<()> {
+pub unsafe fn follow_cuda_stream(runtime: &Runtime, stream: usize) -> Result<Stream> {
+    let calc = runtime.calc_stream();
     // SAFETY: the caller vouches for the stream.
-    unsafe { runtime.calc_stream().follow_foreign(stream) }
+    unsafe { calc.follow_foreign(stream) }.map(|()| calc)
+}
+
+/// Ends the loan of another library's GPU memory, which `owner` keeps allocated. If a failed call may
+/// still use it, the lender's `stream` waits for `calc`, and `owner` is dropped only afterwards.
+///
+/// # Safety
+/// As for [`follow_cuda_stream`].
+pub unsafe fn return_cuda_memory(calc: &Stream, stream: usize, owner: impl Send + Sync + 'static) {
+    // SAFETY: the caller vouches for the stream.
+    unsafe { calc.return_foreign_memory(stream, owner) }
 }
 
 /// Blocks until every library's work on the stream's GPU is done, so that its memory can be freed.

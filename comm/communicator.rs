@@ -249,6 +249,10 @@ impl Drop for Communicator {
         if self.calc.device().is_some() {
             let healthy = self.control.check().is_ok()
                 && self.settle().inspect_err(|cause| self.monitor.report_later(cause)).is_ok();
+            if !healthy {
+                // Its calls are quarantined before the engine's own buffers are dropped.
+                self.monitor.check_in_flight();
+            }
             // Ending an engine can wait for its peers, which may drop their rings in another order.
             let shared = Arc::clone(&self.shared);
             self.monitor.spawn_cleanup(move || {

@@ -247,8 +247,9 @@ impl Ring<'_> {
     /// A copy on the ring's place of a tensor on the host.
     pub(super) fn stage(&self, tensor: &TensorView<'_>) -> Result<Tensor> {
         let mut staged = Tensor::allocate(&self.stream().allocator(AllocatorKind::Device), *tensor.spec())?;
+        // On the calc stream, which frees it too if the call is refused.
+        self.home.calc_stream().copy(*tensor, staged.view_mut())?;
         self.stream().after_allocation()?;
-        self.stream().copy(*tensor, staged.view_mut())?;
         Ok(staged)
     }
 

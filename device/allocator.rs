@@ -6,7 +6,7 @@ use std::sync::Arc;
 use memmap2::{Advice, MmapMut, MmapRaw};
 
 use super::cuda::{CudaDevice, Pinned};
-use super::{Device, Place};
+use super::{Device, Epoch, Place, release};
 use crate::error::{Result, ensure, error};
 
 /// Host buffers start on a cache line.
@@ -86,8 +86,13 @@ impl Allocator {
         let empty_only = matches!(self.kind, AllocatorKind::Zero | AllocatorKind::HostZero);
         ensure!(!empty_only, "a zero-size allocator cannot give {bytes} bytes");
         if let Some(device) = self.device() {
-            let start = device.allocate(bytes)? as *mut u8;
-            return Ok(Memory { start, bytes, owner: Owner::Device(Arc::clone(device)) });
+            let (place, epoch, address) = (self.place, Epoch::now(), device.allocate(bytes)?);
+            let allocation = DeviceAllocation { device: Arc::clone(device), place, epoch, address, bytes };
+            return Ok(Memory {
+                start: address as *mut u8,
+                bytes,
+                owner: Owner::Device(Box::new(allocation)),
+            });
         }
         if let Some(pages) = self.source.as_ref().map_or(Ok(None), |source| source.take(bytes))? {
             return Ok(Memory { start: pages.start(), bytes, owner: Owner::Source { _pages: pages } });
@@ -116,8 +121,23 @@ enum Owner {
     Mapping { _pages: MmapRaw },
     Pinned { _pages: Pinned },
     Source { _pages: Box<dyn HostPages> },
-    Device(Arc<dyn Device>),
+    Device(Box<DeviceAllocation>),
     Shared(Arc<Memory>),
+}
+
+struct DeviceAllocation {
+    device: Arc<dyn Device>,
+    place: Place,
+    epoch: Epoch,
+    address: u64,
+    bytes: usize,
+}
+
+impl Drop for DeviceAllocation {
+    fn drop(&mut self) {
+        // SAFETY: this address and size came from this device, and are freed only here.
+        unsafe { self.device.free(self.address, self.bytes) }
+    }
 }
 
 // SAFETY: the buffer is owned, like a `Vec<u8>`, and every owner can free it from any thread.
@@ -172,11 +192,10 @@ impl Memory {
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        match &self.owner {
+        match std::mem::replace(&mut self.owner, Owner::Nobody) {
             // SAFETY: allocated with this layout in `on_host`.
-            Owner::Heap(layout) => unsafe { alloc::dealloc(self.start, *layout) },
-            // SAFETY: this address and size came from this device, and are freed only here.
-            Owner::Device(device) => unsafe { device.free(self.start as u64, self.bytes) },
+            Owner::Heap(layout) => unsafe { alloc::dealloc(self.start, layout) },
+            Owner::Device(allocation) => release(allocation.place, allocation.epoch, allocation),
             Owner::Nobody
             | Owner::Shared(_)
             | Owner::Mapping { .. }

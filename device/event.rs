@@ -7,7 +7,7 @@ use crate::error::Result;
 
 pub(super) struct EventPool {
     device: Arc<dyn Device>,
-    idle: Mutex<Vec<Box<dyn DeviceEvent>>>,
+    idle: Mutex<Vec<Arc<dyn DeviceEvent>>>,
 }
 
 impl EventPool {
@@ -17,15 +17,15 @@ impl EventPool {
 
     pub(super) fn take(self: &Arc<Self>) -> Result<Event> {
         let reused = lock(&self.idle).pop();
-        let event = reused.map_or_else(|| self.device.create_event(), Ok)?;
+        let event = reused.map_or_else(|| self.device.create_event().map(Arc::from), Ok)?;
         Ok(Event(Some((event, Arc::clone(self)))))
     }
 }
 
 /// A pooled event; record it before use. On the CPU, whose calc stream is the calling thread,
-/// it is always done.
-#[derive(Default)]
-pub(crate) struct Event(Option<(Box<dyn DeviceEvent>, Arc<EventPool>)>);
+/// it is always done. Clones name the same event.
+#[derive(Clone, Default)]
+pub(crate) struct Event(Option<(Arc<dyn DeviceEvent>, Arc<EventPool>)>);
 
 impl Event {
     pub(super) fn native(&self) -> Option<&dyn DeviceEvent> {
@@ -39,7 +39,7 @@ impl Event {
 
 impl Drop for Event {
     fn drop(&mut self) {
-        if let Some((event, pool)) = self.0.take() {
+        if let Some((event, pool)) = self.0.take().filter(|(event, _)| Arc::strong_count(event) == 1) {
             lock(&pool.idle).push(event);
         }
     }

@@ -30,47 +30,47 @@ struct Shared {
 
 #[derive(Default)]
 struct Backlog {
-    jobs: VecDeque<Arc<dyn HostCallback>>,
+    callbacks: VecDeque<Arc<dyn HostCallback>>,
     closed: bool,
 }
 
 impl HostQueue {
-    /// Queues a job and returns its ticket: the number of jobs queued so far.
-    pub(crate) fn submit(&self, job: Arc<dyn HostCallback>) -> Result<u64> {
+    /// Queues a callback and returns its sequence number: the number of callbacks queued so far.
+    pub(crate) fn submit(&self, callback: Arc<dyn HostCallback>) -> Result<u64> {
         let mut worker = lock(&self.worker);
         if worker.is_none() {
             let shared = Arc::clone(&self.shared);
             let started = thread::Builder::new().name("ringops-comm".into()).spawn(move || shared.serve());
             *worker = Some(started.map_err(|cause| Error::io("start a comm stream", cause))?);
         }
-        let ticket = self.submitted.fetch_add(1, Ordering::AcqRel) + 1;
-        lock(&self.shared.backlog).jobs.push_back(job);
+        let sequence = self.submitted.fetch_add(1, Ordering::AcqRel) + 1;
+        lock(&self.shared.backlog).callbacks.push_back(callback);
         self.shared.changed.notify_all();
-        Ok(ticket)
+        Ok(sequence)
     }
 
-    /// Makes room for `jobs`, so that queueing them allocates nothing however far the thread lags.
-    pub(crate) fn reserve(&self, jobs: usize) {
-        let queued = &mut lock(&self.shared.backlog).jobs;
-        queued.reserve(jobs.saturating_sub(queued.len()));
+    /// Makes room for `callbacks`, so that queueing them allocates nothing however far the thread lags.
+    pub(crate) fn reserve(&self, callbacks: usize) {
+        let queued = &mut lock(&self.shared.backlog).callbacks;
+        queued.reserve(callbacks.saturating_sub(queued.len()));
     }
 
-    pub(crate) fn last_ticket(&self) -> u64 {
+    pub(crate) fn last_sequence(&self) -> u64 {
         self.submitted.load(Ordering::Acquire)
     }
 
-    pub(crate) fn has_finished(&self, ticket: u64) -> bool {
-        self.shared.finished.load(Ordering::Acquire) >= ticket
+    pub(crate) fn has_finished(&self, sequence: u64) -> bool {
+        self.shared.finished.load(Ordering::Acquire) >= sequence
     }
 
     pub(crate) fn is_idle(&self) -> bool {
-        self.has_finished(self.last_ticket())
+        self.has_finished(self.last_sequence())
     }
 
-    /// Sleeps until the job with `ticket` has finished, or for `limit`.
-    pub(crate) fn sleep_until(&self, ticket: u64, limit: Duration) {
+    /// Sleeps until the callback with this `sequence` number has finished, or for `limit`.
+    pub(crate) fn sleep_until(&self, sequence: u64, limit: Duration) {
         let backlog = lock(&self.shared.backlog);
-        drop(self.shared.changed.wait_timeout_while(backlog, limit, |_| !self.has_finished(ticket)));
+        drop(self.shared.changed.wait_timeout_while(backlog, limit, |_| !self.has_finished(sequence)));
     }
 }
 
@@ -78,10 +78,10 @@ impl Shared {
     fn serve(&self) {
         let mut backlog = lock(&self.backlog);
         loop {
-            if let Some(job) = backlog.jobs.pop_front() {
+            if let Some(callback) = backlog.callbacks.pop_front() {
                 drop(backlog);
-                job.run();
-                drop(job);
+                callback.run();
+                drop(callback);
                 backlog = lock(&self.backlog);
                 self.finished.fetch_add(1, Ordering::Release);
                 self.changed.notify_all();
@@ -99,7 +99,7 @@ impl Drop for HostQueue {
         let Some(worker) = lock(&self.worker).take() else { return };
         lock(&self.shared.backlog).closed = true;
         self.shared.changed.notify_all();
-        // A job can hold the last reference to its own queue.
+        // A callback can hold the last reference to its own queue.
         if worker.thread().id() != thread::current().id() {
             let _ = worker.join();
         }

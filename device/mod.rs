@@ -6,6 +6,7 @@ pub(crate) mod cuda;
 mod event;
 mod host_queue;
 mod place;
+mod quarantine;
 mod stream;
 mod vendor;
 
@@ -15,6 +16,7 @@ pub use context::DeviceContext;
 pub(crate) use event::Event;
 pub(crate) use host_queue::{HostCallback, HostQueue};
 pub use place::Place;
+pub(crate) use quarantine::{Epoch, Quarantine, release};
 pub use stream::Stream;
 pub use vendor::{CopyDirection, Device, DeviceEvent, DeviceStream};
 

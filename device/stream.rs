@@ -1,8 +1,8 @@
 use std::any::Any;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use super::event::EventPool;
-use super::{Allocator, AllocatorKind, Device, DeviceStream, Event, HostQueue, Place};
+use super::{Allocator, AllocatorKind, Device, DeviceStream, Event, HostQueue, Place, lock};
 use crate::error::{Result, error};
 
 /// An in-order queue of work on one place. Clones name the same queue.
@@ -13,35 +13,47 @@ pub struct Stream(Arc<Queue>);
 
 struct Queue {
     place: Place,
-    device: Option<(Arc<dyn Device>, Arc<EventPool>)>,
+    device: Option<DeviceAndEvents>,
     native: OnceLock<Arc<dyn DeviceStream>>,
     host: Option<HostQueue>,
+    /// The last result of [`Stream::mark`], with the [`DeviceStream::launch_count`] before it.
+    last_mark: Mutex<Option<(u64, Event)>>,
 }
 
+type DeviceAndEvents = (Arc<dyn Device>, Arc<EventPool>);
+
 impl Stream {
+    fn new(
+        place: Place,
+        device: Option<DeviceAndEvents>,
+        native: OnceLock<Arc<dyn DeviceStream>>,
+        host: Option<HostQueue>,
+    ) -> Self {
+        Self(Arc::new(Queue { place, device, native, host, last_mark: Mutex::default() }))
+    }
+
     /// The CPU's calc stream.
     pub(crate) fn cpu() -> Self {
-        Self(Arc::new(Queue { place: Place::Cpu, device: None, native: OnceLock::new(), host: None }))
+        Self::new(Place::Cpu, None, OnceLock::new(), None)
     }
 
     /// The calc stream of `device`.
     pub(crate) fn calc(place: Place, device: Arc<dyn Device>) -> Self {
         let native = OnceLock::from(device.calc_stream());
         let device = Some((Arc::clone(&device), EventPool::new(device)));
-        Self(Arc::new(Queue { place, device, native, host: None }))
+        Self::new(place, device, native, None)
     }
 
     /// A new stream on the same place.
     pub(crate) fn sibling(&self) -> Self {
         let device = self.0.device.clone();
         let host = device.is_none().then(HostQueue::default);
-        Self(Arc::new(Queue { place: self.0.place, device, native: OnceLock::new(), host }))
+        Self::new(self.0.place, device, OnceLock::new(), host)
     }
 
     /// A stream on the same device that queues its work on `native`.
     pub(crate) fn sibling_on(&self, native: Arc<dyn DeviceStream>) -> Self {
-        let (place, device) = (self.0.place, self.0.device.clone());
-        Self(Arc::new(Queue { place, device, native: OnceLock::from(native), host: None }))
+        Self::new(self.0.place, self.0.device.clone(), OnceLock::from(native), None)
     }
 
     /// Where its work runs.
@@ -101,14 +113,30 @@ impl Stream {
 
     /// An event that stands for the work queued so far.
     pub(crate) fn mark(&self) -> Result<Event> {
+        if self.device().is_none() {
+            return Ok(Event::default());
+        }
+        let launches = self.queue()?.launch_count();
+        if let Some((_, event)) = lock(&self.0.last_mark).as_ref().filter(|(seen, _)| Some(*seen) == launches)
+        {
+            return Ok(event.clone());
+        }
         let event = self.event()?;
         self.record(&event)?;
+        if let Some(launches) = launches {
+            *lock(&self.0.last_mark) = Some((launches, event.clone()));
+        }
         Ok(event)
     }
 
     /// Holds later work back until `event` is done, without blocking the host.
     pub(crate) fn wait(&self, event: &Event) -> Result<()> {
         event.native().map_or(Ok(()), |event| self.queue()?.wait(event))
+    }
+
+    /// Holds the later work of this device's calc stream back until `event` is done.
+    pub(crate) fn calc_waits_for(&self, event: &Event) -> Result<()> {
+        self.device().zip(event.native()).map_or(Ok(()), |(device, event)| device.calc_stream().wait(event))
     }
 
     /// Makes memory that was just allocated usable here: it is ordered on the calc stream.

@@ -23,8 +23,8 @@ pub unsafe trait Device: Any + Send + Sync {
     /// Returns the address of `bytes` (never 0) for work queued on the calc stream from now on.
     fn allocate(&self, bytes: usize) -> Result<u64>;
 
-    /// Gives memory back, without blocking. Work that is already queued may still use it, so it
-    /// must stay valid for that work.
+    /// Gives memory back, without blocking. Work that the calc stream has queued, or waits for, may
+    /// still use it, so it must stay valid for that work.
     ///
     /// # Safety
     /// `address` and `bytes` are those of one call to [`Device::allocate`], and are freed once.
@@ -60,6 +60,12 @@ pub trait DeviceStream: Any + Send + Sync {
 
     /// Holds later work back until what `event` now stands for is done. Does not block the host.
     fn wait(&self, event: &dyn DeviceEvent) -> Result<()>;
+
+    /// A number that grows after any work or wait is queued, if the stream can know that. While it
+    /// stays the same, the last event that was recorded is used again instead of a new one.
+    fn launch_count(&self) -> Option<u64> {
+        None
+    }
 }
 
 /// A point in a stream.

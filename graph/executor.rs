@@ -282,8 +282,14 @@ impl<'rt> Executor<'rt> {
                     }
                     *marker = Some(if self.calc.device().is_some() {
                         home.wait_compute()?;
-                        job.issue(&mut lock(&job.state), &home, trace)?;
-                        runtime.monitor.mark(home.comm_stream())?
+                        let issued = job.issue(&mut lock(&job.state), &home, trace);
+                        let end = runtime.monitor.mark(home.comm_stream())?;
+                        // A step that fails may have queued work, which `recover` must join.
+                        if issued.is_err() {
+                            *marker = Some(end);
+                            return issued;
+                        }
+                        end
                     } else {
                         lock(&job.state).order = Some((home.clone(), self.trace.clone()));
                         home.offload(job.clone())?

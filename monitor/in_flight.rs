@@ -2,9 +2,10 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::RingControl;
+use super::deadline::Stopwatch;
 use crate::device::cuda::CudaStream;
 use crate::device::{Event, Stream};
 use crate::error::Result;
@@ -13,14 +14,15 @@ use crate::error::Result;
 pub(crate) struct Marker {
     pub(super) stream: Stream,
     pub(super) event: Option<Event>,
-    /// On a device, the calls in flight' ticket at that point; on a CPU comm stream, the job's.
-    pub(super) ticket: u64,
+    /// The sequence number of the last entry before it: in [`InFlightCalls`] on a device, and in
+    /// the stream's own queue on the CPU.
+    pub(super) sequence: u64,
 }
 
 impl Marker {
     /// Sleeps until a CPU comm stream has passed it. Unlike a wait, this does not count as a stall.
     pub(crate) fn sleep(&self) {
-        self.stream.host_queue().inspect(|queue| queue.sleep_until(self.ticket, Duration::MAX));
+        self.stream.host_queue().inspect(|queue| queue.sleep_until(self.sequence, Duration::MAX));
     }
 
     /// Whether a device has done the work before it. On a GPU, no event means all queued work.
@@ -33,89 +35,105 @@ impl Marker {
 }
 
 struct Entry {
-    ticket: u64,
+    sequence: u64,
     stream: Stream,
-    what: What,
+    kind: EntryKind,
 }
 
-enum What {
-    /// `done` is absent while the call is being launched.
-    Call { ring: Arc<RingControl>, call: u64, done: Option<Event> },
-    /// The stream waits for another, up to a ticket.
-    Fence { on: Stream, up_to: u64 },
+enum EntryKind {
+    Call(DeviceCall),
+    /// The stream waits for another's entries up to a sequence number.
+    Dependency {
+        on: Stream,
+        up_to: u64,
+    },
+}
+
+struct DeviceCall {
+    ring: Arc<RingControl>,
+    /// Counts the ring's calls.
+    number: u64,
+    /// The event before it in its stream.
+    start: Event,
+    /// The event after it, once it has been launched.
+    end: Option<Event>,
+    /// Runs from when it was first seen at the head of its stream.
+    running: Option<Stopwatch>,
 }
 
 /// In the order of issue.
 #[derive(Default)]
 pub(super) struct InFlightCalls {
     entries: VecDeque<Entry>,
-    /// Each stream that an entry holds up, with the first such entry's ticket.
-    held: Vec<(Stream, u64)>,
-    pub(super) ticket: u64,
-    /// How many calls have ever been retired.
-    pub(super) retired: u64,
+    heads: StreamHeads,
+    /// That of the last entry that was added.
+    pub(super) sequence: u64,
 }
 
 impl InFlightCalls {
-    fn push(&mut self, stream: &Stream, what: What) {
-        self.ticket += 1;
-        self.entries.push_back(Entry { ticket: self.ticket, stream: stream.clone(), what });
-        hold(&mut self.held, stream, self.ticket);
+    fn push(&mut self, stream: &Stream, kind: EntryKind) {
+        self.sequence += 1;
+        self.entries.push_back(Entry { sequence: self.sequence, stream: stream.clone(), kind });
+        self.heads.add(stream, self.sequence);
     }
 
-    /// Returns the call's ticket.
-    pub(super) fn launch(&mut self, stream: &Stream, ring: &Arc<RingControl>, call: u64) -> u64 {
-        self.push(stream, What::Call { ring: Arc::clone(ring), call, done: None });
-        self.ticket
+    /// Adds the ring's call with this `number`, and returns its sequence number.
+    pub(super) fn add_call(
+        &mut self,
+        stream: &Stream,
+        ring: &Arc<RingControl>,
+        number: u64,
+        start: Event,
+    ) -> u64 {
+        let call = DeviceCall { ring: Arc::clone(ring), number, start, end: None, running: None };
+        self.push(stream, EntryKind::Call(call));
+        self.sequence
     }
 
-    /// Completes a `launch`.
-    pub(super) fn launched(&mut self, ticket: u64, event: Event) {
-        let entry = self.entries.iter_mut().rfind(|entry| entry.ticket == ticket);
-        if let Some(Entry { what: What::Call { done, .. }, .. }) = entry {
-            *done = Some(event);
+    /// Completes [`Self::add_call`]. Returns false if the call has been aborted meanwhile.
+    pub(super) fn set_end(&mut self, sequence: u64, event: Event) -> bool {
+        let entry = self.entries.iter_mut().rfind(|entry| entry.sequence == sequence);
+        let Some(Entry { kind: EntryKind::Call(call), .. }) = entry else { return false };
+        call.end = Some(event);
+        true
+    }
+
+    /// Notes that `stream` waits for the entries of `on` up to a sequence number.
+    pub(super) fn add_dependency(&mut self, stream: &Stream, on: &Stream, up_to: u64) {
+        if self.is_pending(on, up_to) {
+            self.push(stream, EntryKind::Dependency { on: on.clone(), up_to });
         }
     }
 
-    pub(super) fn fence(&mut self, stream: &Stream, on: &Stream, up_to: u64) {
-        if self.holds(on, up_to) {
-            self.push(stream, What::Fence { on: on.clone(), up_to });
-        }
-    }
-
-    /// Whether `stream`, up to `ticket`, depends on a call that has not been retired.
-    pub(super) fn holds(&self, stream: &Stream, ticket: u64) -> bool {
-        holds(&self.held, stream, ticket)
+    /// Whether `stream`, up to `sequence`, depends on a call that has not been retired.
+    pub(super) fn is_pending(&self, stream: &Stream, sequence: u64) -> bool {
+        self.heads.is_pending(stream, sequence)
     }
 
     pub(super) fn len(&self) -> usize {
         self.entries.len()
     }
 
-    pub(super) fn is_empty(&self) -> bool {
-        self.entries.is_empty()
-    }
-
     /// Drops the calls that are done and agreed, and marks the next on each stream as started.
     pub(super) fn retire(&mut self) -> Result<()> {
-        let Self { entries, held, retired, .. } = self;
+        let Self { entries, heads, .. } = self;
         let mut outcome = Ok(());
-        held.clear();
-        entries.retain(|Entry { ticket, stream, what }| {
-            let stays = match what {
-                What::Fence { on, up_to } => holds(held, on, *up_to),
-                What::Call { .. } if holds(held, stream, *ticket) => true,
-                What::Call { ring, call, done } => {
-                    let done = done.as_ref().map_or(Ok(false), Event::is_done);
+        heads.0.clear();
+        entries.retain(|Entry { sequence, stream, kind }| {
+            let stays = match kind {
+                EntryKind::Dependency { on, up_to } => heads.is_pending(on, *up_to),
+                EntryKind::Call(_) if heads.is_pending(stream, *sequence) => true,
+                EntryKind::Call(DeviceCall { ring, number, end, .. }) => {
+                    let done = end.as_ref().map_or(Ok(false), Event::is_done);
                     // An aborted call ends too, so the ring's health is asked last.
                     let agreed = done
-                        .and_then(|done| Ok(done && ring.agrees(*call)? && ring.check().map(|()| true)?));
+                        .and_then(|done| Ok(done && ring.agrees(*number)? && ring.check().map(|()| true)?));
                     if let Ok(true) = agreed {
-                        ring.finish(*call);
-                        *retired += 1;
+                        ring.finish(*number);
                         return false;
                     }
-                    ring.start(*call);
+                    // Compute before it ends without help, so for cycles the call counts as started.
+                    ring.start(*number);
                     if let (Err(cause), Ok(())) = (agreed, &outcome) {
                         outcome = Err(ring.fail(cause));
                     }
@@ -123,18 +141,39 @@ impl InFlightCalls {
                 }
             };
             if stays {
-                hold(held, stream, *ticket);
+                heads.add(stream, *sequence);
             }
             stays
         });
         outcome
     }
 
+    /// The ring of a call that has been at the head of its stream for longer than that ring's timeout.
+    pub(super) fn find_overdue(
+        &mut self,
+        timeout_of: impl Fn(&RingControl) -> Duration,
+    ) -> Option<Arc<RingControl>> {
+        for Entry { sequence, stream, kind } in &mut self.entries {
+            let EntryKind::Call(call) = kind else { continue };
+            if self.heads.is_pending(stream, *sequence - 1) {
+                continue;
+            }
+            // An event that fails must not put the deadline off.
+            if call.running.is_none() && call.start.is_done().unwrap_or(true) {
+                call.running = Some(Stopwatch::since(Instant::now()));
+            }
+            if call.running.as_mut().is_some_and(|running| running.lap() > timeout_of(&call.ring)) {
+                return Some(Arc::clone(&call.ring));
+            }
+        }
+        None
+    }
+
     /// Each ring that has a call in flight, once.
     pub(super) fn rings(&self) -> Vec<Arc<RingControl>> {
         let mut rings = Vec::new();
         for entry in &self.entries {
-            if let What::Call { ring, .. } = &entry.what
+            if let EntryKind::Call(DeviceCall { ring, .. }) = &entry.kind
                 && !rings.iter().any(|known| Arc::ptr_eq(known, ring))
             {
                 rings.push(Arc::clone(ring));
@@ -143,18 +182,33 @@ impl InFlightCalls {
         rings
     }
 
-    pub(super) fn clear(&mut self) {
-        self.entries.clear();
-        self.held.clear();
+    /// Forgets all calls, and returns the end of the last one that was launched on each stream.
+    pub(super) fn clear(&mut self) -> Vec<(Stream, Event)> {
+        self.heads.0.clear();
+        let mut ends: Vec<(Stream, Event)> = Vec::new();
+        for Entry { stream, kind, .. } in self.entries.drain(..).rev() {
+            if let EntryKind::Call(DeviceCall { end: Some(end), .. }) = kind
+                && !ends.iter().any(|(known, _)| known.is(&stream))
+            {
+                ends.push((stream, end));
+            }
+        }
+        ends
     }
 }
 
-fn holds(held: &[(Stream, u64)], stream: &Stream, ticket: u64) -> bool {
-    held.iter().any(|(known, first)| known.is(stream) && *first <= ticket)
-}
+/// Each stream that has entries, with the sequence number of its first.
+#[derive(Default)]
+struct StreamHeads(Vec<(Stream, u64)>);
 
-fn hold(held: &mut Vec<(Stream, u64)>, stream: &Stream, ticket: u64) {
-    if !holds(held, stream, ticket) {
-        held.push((stream.clone(), ticket));
+impl StreamHeads {
+    fn is_pending(&self, stream: &Stream, sequence: u64) -> bool {
+        self.0.iter().any(|(known, first)| known.is(stream) && *first <= sequence)
+    }
+
+    fn add(&mut self, stream: &Stream, sequence: u64) {
+        if !self.is_pending(stream, sequence) {
+            self.0.push((stream.clone(), sequence));
+        }
     }
 }

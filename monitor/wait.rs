@@ -9,7 +9,7 @@ use std::{hint, thread};
 use super::deadline::Stopwatch;
 use super::pending_wait::PendingWait;
 use super::stall::{CycleSearch, Stall};
-use super::watchdog::Supervision;
+use super::watchdog::Watchdog;
 use super::{RankSet, RankTable, Relay, RingControl, interrupt};
 use crate::device::lock;
 use crate::error::{Error, ErrorKind, Result, error};
@@ -53,7 +53,7 @@ pub(crate) struct Monitor {
     pub(crate) table: Arc<RankTable>,
     pub(crate) arena: Arc<Arena>,
     pub(crate) timeout: Duration,
-    pub(super) devices: Supervision,
+    pub(super) devices: Watchdog,
     /// In the first rank of each host, if there are several.
     pub(crate) relay: Mutex<Option<Relay>>,
     /// Threads that make calls beside the issuing one. While there are any, a wait is no stall.
@@ -211,7 +211,8 @@ impl Monitor {
             WaitKind::Call(ring) | WaitKind::Background(ring) | WaitKind::Launch(ring) => {
                 ring.inspect()?;
                 let timeout = self.timeout_of(ring);
-                if waited > timeout {
+                // A launched call's deadline starts at the head of its stream, and the watchdog keeps it.
+                if waited > timeout && !matches!(kind, WaitKind::Launch(_)) {
                     return Err(ring.fail(self.overdue(ring, timeout)));
                 }
             }
@@ -241,7 +242,7 @@ impl Monitor {
         if let WaitKind::Background(_) | WaitKind::PendingWait { background: true, .. } = kind {
             return Ok(());
         }
-        self.supervise();
+        self.check_in_flight();
         search.look(self.stall(kind, waited)).map_or(Ok(()), Err)
     }
 

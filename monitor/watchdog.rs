@@ -1,42 +1,44 @@
-//! The monitor's care of streams: ordering them, waiting for them, and aborting what is stuck.
+//! Work on streams: ordering it, waiting for it, and aborting the calls that cannot finish.
 //!
 //! A host thread can block inside a device's driver, behind a collective that will never end. So
-//! one thread per rank also looks after the calls in flight, from the first one on.
+//! from a rank's first call on a device, a watchdog thread checks the calls in flight too.
 
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use super::deadline::Stopwatch;
 use super::in_flight::{InFlightCalls, Marker};
 use super::{Monitor, RingControl, WaitKind};
-use crate::device::{Event, HostCallback, Place, Stream, lock};
+use crate::device::cuda::ignore_other_threads_captures;
+use crate::device::{Event, HostCallback, Place, Quarantine, Stream, lock};
 use crate::error::{Error, Result, error};
 
-const ROUND: Duration = Duration::from_millis(50);
-/// How long aborted calls get to leave their buffers before the error is returned.
-const DRAIN: Duration = Duration::from_millis(500);
+const WATCHDOG_INTERVAL: Duration = Duration::from_millis(50);
+const POLL_INTERVAL: Duration = Duration::from_millis(1);
+/// How long a failed wait gives the aborted work to end. What runs on after that is quarantined.
+const DRAIN_LIMIT: Duration = Duration::from_millis(500);
+/// How long an engine's error waits for the control channel to find a better cause.
+const ROOT_CAUSE_LIMIT: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
-pub(super) struct Supervision {
+pub(super) struct Watchdog {
     state: Mutex<State>,
-    watchdog: Mutex<Option<(Sender<()>, JoinHandle<()>)>>,
-    /// Threads that end engines. Each has its own, since ending one can wait for another.
-    reapers: Mutex<Vec<JoinHandle<()>>>,
+    /// It runs until the sender is dropped.
+    thread: Mutex<Option<(Sender<()>, JoinHandle<()>)>>,
+    /// Each engine is ended on a thread of its own, since ending one can wait for another.
+    cleanup_threads: Mutex<Vec<JoinHandle<()>>>,
 }
 
 #[derive(Default)]
 struct State {
     in_flight: InFlightCalls,
-    /// The count of retired calls, and how long it has stood still with calls in flight.
-    standstill: Option<(u64, Stopwatch)>,
-    /// Why calls in flight were abandoned, until a wait has returned it.
+    /// Why calls in flight were aborted, until a wait has returned it.
     unreported: Option<Error>,
 }
 
 impl Monitor {
-    /// Runs `launch`, which queues the ring's `call` on `stream`, and looks after it from then on.
+    /// Runs `launch`, which queues the ring's `call` on `stream`, and watches the call from then on.
     pub(crate) fn track_launch(
         self: &Arc<Self>,
         stream: &Stream,
@@ -44,30 +46,39 @@ impl Monitor {
         call: u64,
         launch: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        self.start_watchdog()?;
-        let mut state = lock(&self.devices.state);
-        let ticket = state.in_flight.launch(stream, ring, call);
-        // The call may read what an abandoned one should have written, and must not pass that on.
-        let unreported = state.unreported.clone();
-        drop(state);
-        let event = unreported.map_or_else(launch, Err).and_then(|()| stream.mark()).map_err(|cause| {
+        let tracked = || {
+            self.start_watchdog()?;
+            let start = stream.mark()?;
+            let mut state = lock(&self.devices.state);
+            let sequence = state.in_flight.add_call(stream, ring, call, start);
+            // The call may read what an aborted one should have written, and must not pass that on.
+            let unreported = state.unreported.clone();
+            drop(state);
+            unreported.map_or_else(launch, Err)?;
+            let end = stream.mark()?;
+            if !lock(&self.devices.state).in_flight.set_end(sequence, end.clone()) {
+                self.quarantine(stream.place(), Ok(end));
+            }
+            Ok(())
+        };
+        tracked().map_err(|cause| {
             let first = ring.fail(cause);
             self.abort_in_flight(&first);
             lock(&self.devices.state).unreported = None;
+            self.abandon(stream, stream.mark());
             first
-        })?;
-        lock(&self.devices.state).in_flight.launched(ticket, event);
-        Ok(())
+        })
     }
 
     fn start_watchdog(self: &Arc<Self>) -> Result<()> {
-        let mut watchdog = lock(&self.devices.watchdog);
+        let mut watchdog = lock(&self.devices.thread);
         if watchdog.is_none() {
             let (keep_running, stopped) = mpsc::channel();
             let monitor = Arc::clone(self);
             let started = thread::Builder::new().name("ringops-watchdog".into()).spawn(move || {
-                while stopped.recv_timeout(ROUND) == Err(RecvTimeoutError::Timeout) {
-                    monitor.supervise();
+                while stopped.recv_timeout(WATCHDOG_INTERVAL) == Err(RecvTimeoutError::Timeout) {
+                    ignore_other_threads_captures();
+                    monitor.check_in_flight();
                 }
             });
             *watchdog =
@@ -83,12 +94,12 @@ impl Monitor {
 
     /// Whether a call on `ring` has yet to end on its device.
     pub(crate) fn is_in_flight(&self, ring: &Arc<RingControl>) -> bool {
-        self.supervise();
+        self.check_in_flight();
         lock(&self.devices.state).in_flight.rings().iter().any(|known| Arc::ptr_eq(known, ring))
     }
 
-    /// Retires the calls that are done. If one cannot finish, abandons them all.
-    pub(super) fn supervise(&self) {
+    /// Retires the calls that are done. If one cannot finish, aborts them all.
+    pub(crate) fn check_in_flight(&self) {
         let rings = lock(&self.devices.state).in_flight.rings();
         let inspect = |ring: &Arc<RingControl>| {
             ring.inspect()?;
@@ -100,18 +111,9 @@ impl Monitor {
         let outcome = rings.iter().try_for_each(inspect).and_then(|()| {
             let mut state = lock(&self.devices.state);
             state.in_flight.retire()?;
-            let retired = state.in_flight.retired;
-            let mut watch = state
-                .standstill
-                .filter(|(before, _)| *before == retired)
-                .map_or_else(|| Stopwatch::since(Instant::now()), |(_, watch)| watch);
-            let waited = watch.lap();
-            state.standstill = (!state.in_flight.is_empty()).then_some((retired, watch));
-            let oldest = state.in_flight.rings().into_iter().next();
+            let overdue = state.in_flight.find_overdue(|ring| self.timeout_of(ring));
             drop(state);
-            oldest
-                .filter(|ring| waited > self.timeout_of(ring))
-                .map_or(Ok(()), |ring| Err(ring.fail(self.overdue(&ring, self.timeout_of(&ring)))))
+            overdue.map_or(Ok(()), |ring| Err(ring.fail(self.overdue(&ring, self.timeout_of(&ring)))))
         });
         if let Err(cause) = outcome {
             self.abort_in_flight(&cause);
@@ -122,8 +124,8 @@ impl Monitor {
     /// before the process ends, and cannot name it, so the control channel gets that moment.
     pub(crate) fn fail_with_root_cause(&self, ring: &RingControl, cause: Error) -> Error {
         let start = Instant::now();
-        while ring.size > 1 && ring.inspect().is_ok() && start.elapsed() < DRAIN {
-            thread::sleep(ROUND / 10);
+        while ring.size > 1 && ring.inspect().is_ok() && start.elapsed() < ROOT_CAUSE_LIMIT {
+            thread::sleep(5 * POLL_INTERVAL);
         }
         ring.fail(cause)
     }
@@ -136,46 +138,75 @@ impl Monitor {
         if rings.iter().all(|ring| ring.check().is_ok()) {
             return;
         }
+        for (stream, end) in state.in_flight.clear() {
+            self.quarantine(stream.place(), Ok(end));
+        }
+        state.unreported.get_or_insert_with(|| cause.clone());
         for ring in rings {
             ring.fail(cause.clone());
-            state.unreported.get_or_insert_with(|| cause.clone());
             if let Some(engine) = ring.engine.get().and_then(Weak::upgrade) {
                 self.spawn_cleanup(move || engine.abort());
             }
         }
-        state.in_flight.clear();
-        state.standstill = None;
     }
 
-    /// Keeps the error of a wait on a device that had no caller to tell, for the next wait.
+    /// Frees none of the memory that is now allocated on `place` until the work before `end` is over.
+    /// If the device cannot tell when that is, the memory is leaked.
+    pub(crate) fn quarantine(&self, place: Place, end: Result<Event>) {
+        let quarantine = Quarantine::begin(place);
+        let Ok(end) = end else { return };
+        if let Ok(true) = end.is_done() {
+            return quarantine.end();
+        }
+        self.spawn_cleanup(move || {
+            while let Ok(done) = end.is_done() {
+                if done {
+                    return quarantine.end();
+                }
+                thread::sleep(5 * POLL_INTERVAL);
+            }
+        });
+    }
+
+    /// For a caller who gets its buffers back with an error, while `stream` may use them until `end`.
+    /// They are not freed before then, and work on the calc stream, which may reuse them, waits.
+    fn abandon(&self, stream: &Stream, end: Result<Event>) {
+        self.quarantine(stream.place(), end.clone());
+        let _ = end.and_then(|end| stream.calc_waits_for(&end));
+    }
+
+    /// Keeps the error of a wait on a device that had no caller to return it to, for the next wait.
     pub(crate) fn report_later(&self, cause: &Error) {
         lock(&self.devices.state).unreported.get_or_insert_with(|| cause.clone());
     }
 
-    /// Returns why calls in flight were abandoned, unless a wait has already.
+    /// Returns why calls in flight were aborted, unless a wait has already.
     pub(crate) fn take_unreported(&self) -> Result<()> {
         lock(&self.devices.state).unreported.take().map_or(Ok(()), Err)
     }
 
     /// Runs something that may block on a thread of its own.
     pub(crate) fn spawn_cleanup(&self, work: impl FnOnce() + Send + 'static) {
-        let mut reapers = lock(&self.devices.reapers);
-        reapers.extract_if(.., |reaper| reaper.is_finished()).for_each(|reaper| drop(reaper.join()));
-        reapers.extend(thread::Builder::new().name("ringops-reaper".into()).spawn(work));
+        let mut threads = lock(&self.devices.cleanup_threads);
+        threads.extract_if(.., |thread| thread.is_finished()).for_each(|thread| drop(thread.join()));
+        threads.extend(thread::Builder::new().name("ringops-cleanup".into()).spawn(|| {
+            ignore_other_threads_captures();
+            work();
+        }));
     }
 
-    /// Stops the watchdog, gives the reapers until `limit`, and ends the relay.
+    /// Stops the watchdog, gives the cleanup threads until `limit`, and ends the relay.
     pub(crate) fn shut_down(&self, limit: Duration) {
-        let watchdog = lock(&self.devices.watchdog).take();
+        let watchdog = lock(&self.devices.thread).take();
         if let Some((keep_running, thread)) = watchdog {
             drop(keep_running);
             let _ = thread.join();
         }
         let start = Instant::now();
-        while lock(&self.devices.reapers).iter().any(|reaper| !reaper.is_finished())
+        while lock(&self.devices.cleanup_threads).iter().any(|thread| !thread.is_finished())
             && start.elapsed() < limit
         {
-            thread::sleep(ROUND / 50);
+            thread::sleep(POLL_INTERVAL);
         }
         drop(lock(&self.relay).take());
     }
@@ -186,17 +217,17 @@ impl Monitor {
     }
 
     fn marker(&self, stream: &Stream, event: Option<Event>) -> Marker {
-        let ticket = match stream.host_queue() {
-            Some(queue) => queue.last_ticket(),
-            None => lock(&self.devices.state).in_flight.ticket,
+        let sequence = match stream.host_queue() {
+            Some(queue) => queue.last_sequence(),
+            None => lock(&self.devices.state).in_flight.sequence,
         };
-        Marker { stream: stream.clone(), event, ticket }
+        Marker { stream: stream.clone(), event, sequence }
     }
 
-    /// Queues a job on a CPU comm stream.
-    pub(crate) fn submit(&self, stream: &Stream, job: Arc<dyn HostCallback>) -> Result<Marker> {
+    /// Queues a callback on a CPU comm stream.
+    pub(crate) fn submit(&self, stream: &Stream, callback: Arc<dyn HostCallback>) -> Result<Marker> {
         let queue = stream.host_queue().ok_or_else(|| error!(Invalid, "not a CPU comm stream"))?;
-        Ok(Marker { stream: stream.clone(), event: None, ticket: queue.submit(job)? })
+        Ok(Marker { stream: stream.clone(), event: None, sequence: queue.submit(callback)? })
     }
 
     /// Orders `stream`'s later work after `marker`. On the CPU that blocks the calling thread.
@@ -204,15 +235,15 @@ impl Monitor {
         if stream.device().is_none() {
             return self.wait_for(marker);
         }
-        lock(&self.devices.state).in_flight.fence(stream, &marker.stream, marker.ticket);
+        lock(&self.devices.state).in_flight.add_dependency(stream, &marker.stream, marker.sequence);
         marker.event.iter().try_for_each(|event| stream.wait(event))
     }
 
     /// Orders a device stream's later work after all that `other` has queued, by way of `event`.
     pub(crate) fn follow(&self, stream: &Stream, other: &Stream, event: &Event) -> Result<()> {
         let mut state = lock(&self.devices.state);
-        let ticket = state.in_flight.ticket;
-        state.in_flight.fence(stream, other, ticket);
+        let sequence = state.in_flight.sequence;
+        state.in_flight.add_dependency(stream, other, sequence);
         drop(state);
         other.record(event)?;
         stream.wait(event)
@@ -221,10 +252,12 @@ impl Monitor {
     /// Whether the work before `marker` is done, and every call in it agreed.
     pub(crate) fn has_reached(&self, marker: &Marker) -> Result<bool> {
         let Some(device) = marker.stream.device() else {
-            return Ok(marker.stream.host_queue().is_none_or(|queue| queue.has_finished(marker.ticket)));
+            return Ok(marker.stream.host_queue().is_none_or(|queue| queue.has_finished(marker.sequence)));
         };
         let done = marker.is_passed()?;
-        if self.poll_in_flight(done, |in_flight| in_flight.holds(&marker.stream, marker.ticket))? || !done {
+        if self.poll_in_flight(done, |in_flight| in_flight.is_pending(&marker.stream, marker.sequence))?
+            || !done
+        {
             return Ok(false);
         }
         device.take_error().map(|()| true)
@@ -252,22 +285,36 @@ impl Monitor {
             return self
                 .wait(WaitKind::Job, &mut |nap| {
                     if !nap.is_zero() {
-                        queue.sleep_until(marker.ticket, nap);
+                        queue.sleep_until(marker.sequence, nap);
                     }
-                    Ok(queue.has_finished(marker.ticket) || gives_up())
+                    Ok(queue.has_finished(marker.sequence) || gives_up())
                 })
-                // The job uses the caller's tensors, and ends soon now that its ring has failed.
-                .inspect_err(|_| queue.sleep_until(marker.ticket, self.timeout));
+                // The callback uses the caller's tensors, and ends soon now that its ring has failed.
+                .inspect_err(|_| queue.sleep_until(marker.sequence, self.timeout));
         }
-        let held = || lock(&self.devices.state).in_flight.holds(&marker.stream, marker.ticket);
-        let is_over = || Ok(self.has_reached(marker)? || gives_up());
-        self.wait_polling(WaitKind::Device(&held), is_over).inspect_err(|_| {
-            lock(&self.devices.state).unreported = None;
-            let start = Instant::now();
-            while matches!(marker.is_passed(), Ok(false)) && start.elapsed() < DRAIN {
-                thread::sleep(ROUND / 50);
-            }
-        })
+        let is_pending = || lock(&self.devices.state).in_flight.is_pending(&marker.stream, marker.sequence);
+        // Calls have their own deadlines. That of the work behind them starts when they have ended.
+        let mut is_over = false;
+        let calls = self.wait_polling(WaitKind::Device(&|| true), || {
+            is_over = self.has_reached(marker)? || gives_up();
+            Ok(is_over || !is_pending())
+        });
+        let rest =
+            || self.wait_polling(WaitKind::Device(&|| false), || Ok(self.has_reached(marker)? || gives_up()));
+        calls.and_then(|()| if is_over { Ok(()) } else { rest() }).inspect_err(|_| self.drain(marker))
+    }
+
+    /// After a failed wait, lets the aborted work before `marker` end.
+    #[cold]
+    fn drain(&self, marker: &Marker) {
+        lock(&self.devices.state).unreported = None;
+        let start = Instant::now();
+        while matches!(marker.is_passed(), Ok(false)) && start.elapsed() < DRAIN_LIMIT {
+            thread::sleep(POLL_INTERVAL);
+        }
+        if !matches!(marker.is_passed(), Ok(true)) {
+            self.abandon(&marker.stream, marker.event.clone().map_or_else(|| marker.stream.mark(), Ok));
+        }
     }
 
     /// Blocks until all that `stream` has queued is done.

@@ -223,10 +223,10 @@ impl RuntimeOptions {
             ("gloo", Place::Cpu) => {
                 Arc::new(SpanningBackend::new(None, Ok(gloo_network(hosts.address)?), store, table.rank))
             }
-            ("nccl", Place::Cuda(_)) => Arc::new(NcclBackend::open()?),
+            ("nccl", Place::Cuda(_)) => Arc::new(NcclBackend::open(hosts.address)?),
             ("peer" | GPU_DEFAULT, Place::Cuda(_)) => match PeerBackend::open(monitor, &*store, calc)? {
                 Ok(peer) => Arc::new(peer),
-                Err(_) if engine == GPU_DEFAULT => Arc::new(NcclBackend::open()?),
+                Err(_) if engine == GPU_DEFAULT => Arc::new(NcclBackend::open(hosts.address)?),
                 Err(obstacle) => {
                     return Err(error!(
                         Invalid,

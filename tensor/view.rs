@@ -44,7 +44,8 @@ impl<'a> TensorView<'a> {
     ///
     /// # Safety
     /// `start` points to that many elements on `place`, which are ready (no other stream is still
-    /// writing them) and stay valid and unchanged for `'a`.
+    /// writing them) and stay valid and unchanged for `'a`. After a failed call on a device, they
+    /// also stay valid until [`Runtime::synchronize`](crate::Runtime::synchronize) has succeeded.
     pub unsafe fn from_raw(start: *const u8, dtype: DType, dims: &[usize], place: Place) -> Result<Self> {
         let spec = TensorSpec::sized(dtype, dims)?;
         let start = if spec.bytes() == 0 { std::ptr::dangling::<u64>().cast() } else { start };

@@ -15,7 +15,7 @@ use super::nvrtc::{self, Compiled};
 use crate::error::Result;
 
 /// How long to wait for another process's compilation, which may have been stopped.
-const PATIENCE: Duration = Duration::from_secs(20);
+const LOCK_LIMIT: Duration = Duration::from_secs(20);
 
 /// Compiles for a compute capability such as 90, unless the user's cache has the result.
 pub(super) fn compile_cached(source: &Source, capability: u32) -> Result<Compiled> {
@@ -31,7 +31,7 @@ fn compile_through(folder: &Path, source: &Source, capability: u32) -> Result<Co
     if let Some(compiled) = load(folder, &key) {
         return Ok(compiled);
     }
-    let _turn = take_turn(folder, &key);
+    let _lock = lock_entry(folder, &key);
     if let Some(compiled) = load(folder, &key) {
         return Ok(compiled);
     }
@@ -42,12 +42,12 @@ fn compile_through(folder: &Path, source: &Source, capability: u32) -> Result<Co
     Ok(compiled)
 }
 
-/// Lets one rank compile an entry while the others wait for it. Closing the file ends the turn.
-fn take_turn(folder: &Path, key: &str) -> io::Result<File> {
+/// Lets one rank compile an entry while the others wait for it. Closing the file unlocks it.
+fn lock_entry(folder: &Path, key: &str) -> io::Result<File> {
     let locks = folder.join("locks");
     fs::create_dir_all(&locks)?;
     let (file, start) = (File::create(locks.join(key))?, Instant::now());
-    while matches!(file.try_lock(), Err(TryLockError::WouldBlock)) && start.elapsed() < PATIENCE {
+    while matches!(file.try_lock(), Err(TryLockError::WouldBlock)) && start.elapsed() < LOCK_LIMIT {
         thread::sleep(Duration::from_millis(20));
     }
     Ok(file)
@@ -162,11 +162,11 @@ mod tests {
     #[ignore = "needs NVRTC"]
     fn nvrtc_waits_for_the_rank_that_is_compiling() {
         let (home, key) = (tempdir().unwrap(), format!("tiny-{:016x}-{}-sm90", 1, nvrtc::version().unwrap()));
-        let turn = take_turn(home.path(), &key).unwrap();
+        let held = lock_entry(home.path(), &key).unwrap();
         thread::scope(|scope| {
             let waiter = scope.spawn(|| compile_through(home.path(), &CACHED_ONLY, 90));
             store(home.path(), &key, &nvrtc::compile(&ONE, 90).unwrap()).unwrap();
-            drop(turn);
+            drop(held);
             assert_eq!(waiter.join().unwrap().unwrap().kernels, ["one"]);
         });
     }

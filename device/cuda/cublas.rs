@@ -26,7 +26,7 @@ constants! {
     cudarc::cublas::sys::libraryPropertyType_t { MAJOR_VERSION = 0, MINOR_VERSION = 1 }
 }
 
-function_table!(Cublas {
+function_table!(Cublas as in cudarc::cublas::sys {
     cublasGetProperty(c_int, *mut c_int) -> c_int;
     cublasGetStatusString(c_int) -> *const c_char;
     cublasCreate_v2(*mut Handle) -> c_int;
@@ -89,7 +89,7 @@ pub(super) struct Blas {
 impl Blas {
     fn new(context: &Arc<Context>) -> Result<Self> {
         let cublas = cublas()?;
-        context.bind()?;
+        let _current = context.make_current()?;
         let mut handle = ptr::null_mut();
         // SAFETY: it writes the handle, which belongs to the current context.
         cublas.checked("start", unsafe { (cublas.cublasCreate_v2)(&mut handle) })?;
@@ -104,7 +104,7 @@ impl Blas {
 
 impl Drop for Blas {
     fn drop(&mut self) {
-        let _ = self.context.bind();
+        let _current = self.context.make_current();
         // SAFETY: made in `new`. The call waits for queued products.
         unsafe { (self.cublas.cublasDestroy_v2)(self.handle as Handle) };
     }
@@ -139,9 +139,9 @@ impl CudaDevice {
             empty => empty.insert(Blas::new(&self.context)?),
         };
         let (cublas, handle) = (blas.cublas, blas.handle as Handle);
-        let stream = stream.native::<CudaStream>()?.bind()?;
+        let launch = stream.native::<CudaStream>()?.begin_launch()?;
         // SAFETY: both handles live, and the lock keeps other threads from cuBLAS's.
-        cublas.checked("select a stream", unsafe { (cublas.cublasSetStream_v2)(handle, stream) })?;
+        cublas.checked("select a stream", unsafe { (cublas.cublasSetStream_v2)(handle, launch.stream) })?;
 
         let single = (CUBLAS_COMPUTE_32F, ptr::from_ref(&1f32).cast());
         let (data, (compute, one)) = match precision {

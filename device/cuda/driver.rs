@@ -1,48 +1,54 @@
-//! The CUDA driver: finding it, its errors, and a GPU's primary context.
+//! The CUDA driver: its errors, its GPUs, and a GPU's primary context.
 
 use std::ffi::{CStr, c_int};
+use std::mem::MaybeUninit;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use super::api::{self, CUcontext, Status, cuda};
+use super::api::{self, CUcontext, CUdevice, CUdevice_attribute, CUresult, CUstreamCaptureMode, Handle};
 use crate::error::{Error, ErrorKind, Result, error};
 
 /// Turns a driver status into an error; `action` completes "CUDA cannot ...".
 #[inline]
-pub(crate) fn checked(action: &str, status: Status) -> Result<()> {
-    if status == api::CUDA_SUCCESS { Ok(()) } else { Err(failure(action, status)) }
+pub(crate) fn checked(action: &str, status: CUresult) -> Result<()> {
+    if status == CUresult::CUDA_SUCCESS { Ok(()) } else { Err(failure(action, status)) }
 }
 
 /// As [`checked`], for a call that writes its result through a pointer.
-pub(super) fn obtain<T: Default>(action: &str, call: impl FnOnce(*mut T) -> Status) -> Result<T> {
-    let mut value = T::default();
-    checked(action, call(&mut value)).map(|()| value)
+///
+/// # Safety
+/// `call` has written a valid value if it succeeds.
+pub(super) unsafe fn obtain<T>(action: &str, call: impl FnOnce(*mut T) -> CUresult) -> Result<T> {
+    let mut value = MaybeUninit::uninit();
+    checked(action, call(value.as_mut_ptr()))?;
+    // SAFETY: the caller's.
+    Ok(unsafe { value.assume_init() })
 }
 
 #[cold]
-fn failure(action: &str, status: Status) -> Error {
+fn failure(action: &str, status: CUresult) -> Error {
     let (mut reason, mut name) = (std::ptr::null(), std::ptr::null());
     // SAFETY: each call writes the address of a static string, or null for an unknown status.
     let [reason, name] = unsafe {
-        cuda!(cuGetErrorString, status, &mut reason);
-        cuda!(cuGetErrorName, status, &mut name);
+        api::cuGetErrorString(status, &mut reason);
+        api::cuGetErrorName(status, &mut name);
         [reason, name].map(|text| match text.is_null() {
-            true => format!("status {status}").into(),
+            true => format!("status {}", status as u32).into(),
             false => CStr::from_ptr(text).to_string_lossy(),
         })
     };
-    let kind =
-        if status == api::CUDA_ERROR_OUT_OF_MEMORY { ErrorKind::OutOfMemory } else { ErrorKind::Device };
+    let is_memory = status == CUresult::CUDA_ERROR_OUT_OF_MEMORY;
+    let kind = if is_memory { ErrorKind::OutOfMemory } else { ErrorKind::Device };
     Error::new(kind, format!("CUDA cannot {action}: {reason} ({name})"))
 }
 
 /// The number of GPUs, which is at least 1; without any, the error says what is missing.
 pub(crate) fn gpu_count() -> Result<u32> {
-    api::DRIVER.as_ref().map_err(Clone::clone)?;
+    api::driver()?;
     // SAFETY: the driver may be started any number of times, and then writes the count.
     let found = unsafe {
-        checked("list the GPUs", cuda!(cuInit, 0))
-            .and_then(|()| obtain("list the GPUs", |count| cuda!(cuDeviceGetCount, count)))
+        checked("list the GPUs", api::cuInit(0))
+            .and_then(|()| obtain("list the GPUs", |count| api::cuDeviceGetCount(count)))
     };
     match found {
         Ok(count @ 1..) => Ok(count as u32),
@@ -51,59 +57,91 @@ pub(crate) fn gpu_count() -> Result<u32> {
     }
 }
 
-fn find_gpu(index: u32) -> Result<c_int> {
-    // SAFETY: the driver checks the index, and writes the device.
-    obtain("find the GPU", |device| unsafe { cuda!(cuDeviceGet, device, index as c_int) })
+fn find_gpu(index: u32) -> Result<CUdevice> {
+    let count = gpu_count()?;
+    if index >= count {
+        return Err(error!(Unavailable, "no GPU {index}: the CUDA driver lists {count}"));
+    }
+    // SAFETY: it writes the device.
+    unsafe { obtain("find the GPU", |device| api::cuDeviceGet(device, index as c_int)) }
 }
 
-/// The model name of a GPU that [`gpu_count`] has counted.
+/// A GPU's model name.
 pub(crate) fn gpu_name(index: u32) -> Result<String> {
-    let (device, mut name) = (find_gpu(index)?, [0; 128]);
+    let (device, mut name) = (find_gpu(index)?, [0_u8; 128]);
     // SAFETY: it writes no more than the length given.
-    checked("name a GPU", unsafe { cuda!(cuDeviceGetName, name.as_mut_ptr(), name.len() as c_int, device) })?;
+    let status = unsafe { api::cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as c_int, device) };
+    checked("name a GPU", status)?;
     Ok(CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned())
+}
+
+/// For background threads. By default, their queries would ruin a graph that another thread captures.
+pub(crate) fn ignore_other_threads_captures() {
+    if api::is_open() {
+        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: it swaps the value with this thread's mode.
+        unsafe { api::cuThreadExchangeStreamCaptureMode(&mut mode) };
+    }
 }
 
 /// A reference to a GPU's primary context, the one that other CUDA libraries use too.
 pub(super) struct Context {
-    pub(super) device: c_int,
-    handle: CUcontext,
+    pub(super) device: CUdevice,
+    handle: Handle<CUcontext>,
     /// See [`CudaDevice::host_steps`](super::CudaDevice::host_steps).
     pub(super) host_steps: AtomicU64,
 }
 
+/// Keeps a context current on this thread, and restores the caller's when it is dropped. Other
+/// libraries take the current context for the current GPU.
+#[must_use]
+pub(crate) struct ContextGuard {
+    /// Absent if the context was already current. Null stands for no context.
+    previous: Option<CUcontext>,
+}
+
 impl Context {
     pub(super) fn retain(index: u32) -> Result<Arc<Self>> {
-        let count = gpu_count()?;
-        if index >= count {
-            return Err(error!(Unavailable, "no GPU {index}: the CUDA driver lists {count}"));
-        }
         let device = find_gpu(index)?;
-        // SAFETY: `device` came from the driver.
+        // SAFETY: `device` came from the driver, which writes the handle.
         let handle =
-            obtain("open the GPU", |handle| unsafe { cuda!(cuDevicePrimaryCtxRetain, handle, device) })?;
-        Ok(Arc::new(Self { device, handle, host_steps: AtomicU64::new(0) }))
+            unsafe { obtain("open the GPU", |handle| api::cuDevicePrimaryCtxRetain(handle, device)) }?;
+        Ok(Arc::new(Self { device, handle: Handle(handle), host_steps: AtomicU64::new(0) }))
     }
 
-    /// Makes the context current on this thread.
-    pub(super) fn bind(&self) -> Result<()> {
+    pub(super) fn make_current(&self) -> Result<ContextGuard> {
+        // SAFETY: it writes the handle.
+        let previous = unsafe { obtain("select the GPU", |current| api::cuCtxGetCurrent(current)) }?;
+        if previous == self.handle.0 {
+            return Ok(ContextGuard { previous: None });
+        }
         // SAFETY: the context is retained while `self` lives.
-        checked("select the GPU", unsafe { cuda!(cuCtxSetCurrent, self.handle) })
+        checked("select the GPU", unsafe { api::cuCtxSetCurrent(self.handle.0) })?;
+        Ok(ContextGuard { previous: Some(previous) })
     }
 
-    pub(super) fn attribute(&self, attribute: c_int) -> Result<u32> {
-        // SAFETY: `device` came from the driver.
-        let value = obtain("describe the GPU", |value| unsafe {
-            cuda!(cuDeviceGetAttribute, value, attribute, self.device)
-        });
-        Ok(value? as u32)
+    pub(super) fn attribute(&self, attribute: CUdevice_attribute) -> Result<u32> {
+        // SAFETY: `device` came from the driver, which writes the value.
+        unsafe {
+            obtain("describe the GPU", |value| api::cuDeviceGetAttribute(value, attribute, self.device))
+        }
+        .map(|value| value as u32)
+    }
+}
+
+impl Drop for ContextGuard {
+    fn drop(&mut self) {
+        if let Some(previous) = self.previous {
+            // SAFETY: it was current on this thread.
+            unsafe { api::cuCtxSetCurrent(previous) };
+        }
     }
 }
 
 impl Drop for Context {
     fn drop(&mut self) {
         // SAFETY: pairs with the one `retain`.
-        unsafe { cuda!(cuDevicePrimaryCtxRelease_v2, self.device) };
+        unsafe { api::cuDevicePrimaryCtxRelease_v2(self.device) };
     }
 }
 
@@ -115,12 +153,11 @@ pub(crate) struct Pinned {
 
 impl Pinned {
     pub(super) fn new(context: &Arc<Context>, bytes: usize) -> Result<Self> {
-        context.bind()?;
+        let _current = context.make_current()?;
         // SAFETY: the new memory is `bytes` long, and is zeroed before anything reads it.
         let start = unsafe {
-            let start = obtain("pin memory", |start| {
-                cuda!(cuMemHostAlloc, start, bytes, api::CU_MEMHOSTALLOC_DEVICEMAP)
-            })?;
+            let flags = api::CU_MEMHOSTALLOC_DEVICEMAP;
+            let start = obtain("pin memory", |start| api::cuMemHostAlloc(start, bytes, flags))?.cast::<u8>();
             start.write_bytes(0, bytes);
             start
         };
@@ -134,8 +171,8 @@ impl Pinned {
 
 impl Drop for Pinned {
     fn drop(&mut self) {
-        let _ = self.context.bind();
+        let _current = self.context.make_current();
         // SAFETY: allocated in `new`. The call waits for kernels that may use the memory.
-        unsafe { cuda!(cuMemFreeHost, self.start()) };
+        unsafe { api::cuMemFreeHost(self.start().cast()) };
     }
 }

@@ -4,24 +4,27 @@ use std::any::Any;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
-use super::api::{self, CUmemPoolProps, CUmemoryPool, cuda};
+use super::api::{
+    self, CUevent_flags, CUmemAllocationType, CUmemLocationType, CUmemPool_attribute, CUmemPoolProps,
+    CUmemoryPool, Handle,
+};
 use super::cublas::Blas;
-use super::driver::{Context, Pinned, checked, obtain};
+use super::driver::{Context, ContextGuard, Pinned, checked, obtain};
+use super::faults::KernelFaults;
 use super::modules::Modules;
-use super::status::Status;
 use super::{CudaEvent, CudaStream};
 use crate::device::{Device, DeviceEvent, DeviceStream, Stream};
 use crate::error::{Result, error};
 
 pub(crate) struct CudaDevice {
     pub(super) modules: Modules,
-    pub(crate) status: Status,
+    pub(crate) status: KernelFaults,
     /// Made at the first matrix product.
     pub(super) blas: Mutex<Option<Blas>>,
     /// The stream that graphs are recorded on, made for the first.
     pub(super) recorder: Mutex<Option<CudaStream>>,
     calc: Arc<CudaStream>,
-    pool: CUmemoryPool,
+    pool: Handle<CUmemoryPool>,
     pub(super) context: Arc<Context>,
 }
 
@@ -30,11 +33,11 @@ impl CudaDevice {
         let context = Context::retain(index)?;
         Ok(Self {
             modules: Modules::new(&context)?,
-            status: Status::new(&context)?,
+            status: KernelFaults::new(&context)?,
             blas: Mutex::default(),
             recorder: Mutex::default(),
             calc: Arc::new(CudaStream::new(&context)?),
-            pool: create_pool(&context)?,
+            pool: Handle(create_pool(&context)?),
             context,
         })
     }
@@ -48,16 +51,16 @@ impl CudaDevice {
         stream.device().and_then(Self::of).ok_or_else(|| error!(Invalid, "{} is not a GPU", stream.place()))
     }
 
-    /// Selects this GPU on this thread.
-    pub(crate) fn bind(&self) -> Result<()> {
-        self.context.bind()
+    /// Makes this the thread's current GPU while the result lives.
+    pub(crate) fn make_current(&self) -> Result<ContextGuard> {
+        self.context.make_current()
     }
 
     /// Blocks until all of this process's streams on the GPU are idle, other libraries' too.
     pub(crate) fn wait_for_all_streams(&self) -> Result<()> {
-        self.bind()?;
-        // SAFETY: the GPU is selected.
-        checked("finish queued work", unsafe { cuda!(cuCtxSynchronize,) })
+        let _current = self.make_current()?;
+        // SAFETY: the context is current.
+        checked("finish queued work", unsafe { api::cuCtxSynchronize() })
     }
 
     /// The allocations and the copies to or from the host so far. A graph can repeat neither.
@@ -70,26 +73,24 @@ impl CudaDevice {
     }
 
     pub(crate) fn timed_event(&self) -> Result<CudaEvent> {
-        CudaEvent::new(&self.context, api::CU_EVENT_DEFAULT)
+        CudaEvent::new(&self.context, CUevent_flags::CU_EVENT_DEFAULT)
     }
 }
 
 /// A pool of our own, so that keeping freed memory does not change other libraries' settings.
 fn create_pool(context: &Context) -> Result<CUmemoryPool> {
-    context.bind()?;
-    let mut keep_everything = u64::MAX;
-    let properties = CUmemPoolProps {
-        allocation_type: api::CU_MEM_ALLOCATION_TYPE_PINNED,
-        location_type: api::CU_MEM_LOCATION_TYPE_DEVICE,
-        location: context.device,
-        ..CUmemPoolProps::default()
-    };
-    // SAFETY: the other properties may be zero, and the threshold attribute takes one u64.
+    let (_current, mut keep_everything) = (context.make_current()?, u64::MAX);
+    // SAFETY: the other properties may be zero, and the threshold attribute takes one u64. A location
+    // is a type and an index in all versions of the bindings, which name its fields differently.
     unsafe {
-        let pool = obtain("make a memory pool", |pool| cuda!(cuMemPoolCreate, pool, &properties))?;
-        let threshold = api::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
-        let outcome = cuda!(cuMemPoolSetAttribute, pool, threshold, (&raw mut keep_everything).cast());
-        checked("set up a memory pool", outcome).map(|()| pool)
+        let mut properties: CUmemPoolProps = std::mem::zeroed();
+        properties.allocType = CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
+        let location = [CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32, context.device];
+        properties.location = std::mem::transmute::<[i32; 2], api::CUmemLocation>(location);
+        let pool = obtain("make a memory pool", |pool| api::cuMemPoolCreate(pool, &properties))?;
+        let threshold = CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
+        let status = api::cuMemPoolSetAttribute(pool, threshold, (&raw mut keep_everything).cast());
+        checked("set up a memory pool", status).map(|()| pool)
     }
 }
 
@@ -104,22 +105,24 @@ unsafe impl Device for CudaDevice {
     }
 
     fn create_event(&self) -> Result<Box<dyn DeviceEvent>> {
-        Ok(Box::new(CudaEvent::new(&self.context, api::CU_EVENT_DISABLE_TIMING)?))
+        Ok(Box::new(CudaEvent::new(&self.context, CUevent_flags::CU_EVENT_DISABLE_TIMING)?))
     }
 
     fn allocate(&self, bytes: usize) -> Result<u64> {
         self.context.host_steps.fetch_add(1, Relaxed);
-        let stream = self.calc.bind()?;
-        // SAFETY: the pool and the stream live.
-        obtain("allocate", |address| unsafe {
-            cuda!(cuMemAllocFromPoolAsync, address, bytes, self.pool, stream)
-        })
+        let launch = self.calc.begin_launch()?;
+        // SAFETY: the pool and the stream live, and the call writes the address.
+        unsafe {
+            obtain("allocate", |address| {
+                api::cuMemAllocFromPoolAsync(address, bytes, self.pool.0, launch.stream)
+            })
+        }
         .map_err(|cause| cause.within(format_args!("{bytes} bytes")))
     }
 
     unsafe fn free(&self, address: u64, _bytes: usize) {
         // SAFETY: the caller vouches for the address; the free is ordered after the calc stream.
-        let _ = self.calc.bind().map(|stream| unsafe { cuda!(cuMemFreeAsync, address, stream) });
+        let _ = self.calc.begin_launch().map(|launch| unsafe { api::cuMemFreeAsync(address, launch.stream) });
     }
 
     fn take_error(&self) -> Result<()> {
@@ -129,8 +132,8 @@ unsafe impl Device for CudaDevice {
 
 impl Drop for CudaDevice {
     fn drop(&mut self) {
-        let _ = self.context.bind();
+        let _current = self.make_current();
         // SAFETY: made in `open`. The driver keeps the pool until its pending frees are done.
-        unsafe { cuda!(cuMemPoolDestroy, self.pool) };
+        unsafe { api::cuMemPoolDestroy(self.pool.0) };
     }
 }

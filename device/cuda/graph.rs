@@ -7,7 +7,7 @@
 use std::cell::Cell;
 use std::sync::Arc;
 
-use super::api::{self, CUgraph, CUgraphExec, CUstream, cuda};
+use super::api::{self, CUgraph, CUgraphExec, CUstream, CUstreamCaptureMode, Handle};
 use super::driver::{Context, checked, obtain};
 use super::{CudaDevice, CudaStream};
 use crate::device::{AllocatorKind, Memory, Stream, lock};
@@ -37,16 +37,16 @@ struct Capture(CUstream);
 
 impl Capture {
     fn begin(recording: Recording) -> Result<Self> {
-        let mode = api::CU_STREAM_CAPTURE_MODE_RELAXED;
+        let mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: the stream lives, and only this thread uses it.
-        checked("start a graph", unsafe { cuda!(cuStreamBeginCapture_v2, recording.stream, mode) })?;
+        checked("start a graph", unsafe { api::cuStreamBeginCapture_v2(recording.stream, mode) })?;
         RECORDING.set(Some(recording));
         Ok(Self(recording.stream))
     }
 
     fn end(&self) -> Result<CUgraph> {
         // SAFETY: the stream is capturing.
-        obtain("record a graph", |graph| unsafe { cuda!(cuStreamEndCapture, self.0, graph) })
+        unsafe { obtain("record a graph", |graph| api::cuStreamEndCapture(self.0, graph)) }
     }
 
     fn instantiate(&self) -> Result<CUgraphExec> {
@@ -55,8 +55,8 @@ impl Capture {
         // SAFETY: the graph is new, and the executable one does not need it.
         unsafe {
             let executable =
-                obtain("prepare a graph", |made| cuda!(cuGraphInstantiateWithFlags, made, graph, 0));
-            cuda!(cuGraphDestroy, graph);
+                obtain("prepare a graph", |made| api::cuGraphInstantiateWithFlags(made, graph, 0));
+            api::cuGraphDestroy(graph);
             executable
         }
     }
@@ -66,13 +66,13 @@ impl Drop for Capture {
     fn drop(&mut self) {
         if RECORDING.take().is_some() {
             // SAFETY: the graph is new.
-            let _ = self.end().map(|graph| unsafe { cuda!(cuGraphDestroy, graph) });
+            let _ = self.end().map(|graph| unsafe { api::cuGraphDestroy(graph) });
         }
     }
 }
 
 pub(crate) struct Graph {
-    executable: CUgraphExec,
+    executable: Handle<CUgraphExec>,
     _counter: Memory,
     context: Arc<Context>,
 }
@@ -83,32 +83,34 @@ impl Graph {
     pub(crate) fn record(calc: &Stream, work: impl FnOnce() -> Result<()>) -> Result<Self> {
         let gpu = CudaDevice::behind(calc)?;
         let memory = calc.allocator(AllocatorKind::Device).allocate(size_of::<u64>())?;
-        let (counter, stream) = (memory.start() as u64, calc.native::<CudaStream>()?.bind()?);
+        let (_current, counter) = (gpu.make_current()?, memory.start() as u64);
+        let launch = calc.native::<CudaStream>()?.begin_launch()?;
         // SAFETY: the memory is new and of this size.
-        checked("clear memory", unsafe { cuda!(cuMemsetD8Async, counter, 0, memory.bytes(), stream) })?;
+        checked("clear memory", unsafe { api::cuMemsetD8Async(counter, 0, memory.bytes(), launch.stream) })?;
+        drop(launch);
         let mut slot = lock(&gpu.recorder);
         let recorder = match &mut *slot {
             Some(recorder) => recorder,
             empty => empty.insert(CudaStream::new(&gpu.context)?),
         };
-        let capture = Capture::begin(Recording { stream: recorder.bind()?, counter })?;
+        let capture = Capture::begin(Recording { stream: recorder.begin_launch()?.stream, counter })?;
         work()?;
-        let executable = capture.instantiate()?;
+        let executable = Handle(capture.instantiate()?);
         Ok(Self { executable, _counter: memory, context: Arc::clone(&gpu.context) })
     }
 
     /// Queues the recorded work. Every buffer that it uses must still be where it was.
     pub(crate) fn launch(&self, calc: &Stream) -> Result<()> {
-        let stream = calc.native::<CudaStream>()?.bind()?;
+        let launch = calc.native::<CudaStream>()?.begin_launch()?;
         // SAFETY: both handles live.
-        checked("launch a graph", unsafe { cuda!(cuGraphLaunch, self.executable, stream) })
+        checked("launch a graph", unsafe { api::cuGraphLaunch(self.executable.0, launch.stream) })
     }
 }
 
 impl Drop for Graph {
     fn drop(&mut self) {
-        let _ = self.context.bind();
+        let _current = self.context.make_current();
         // SAFETY: made in `record`. A launch in flight still finishes.
-        unsafe { cuda!(cuGraphExecDestroy, self.executable) };
+        unsafe { api::cuGraphExecDestroy(self.executable.0) };
     }
 }

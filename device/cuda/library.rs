@@ -71,7 +71,22 @@ impl Found {
 }
 
 /// Declares a table of C functions, and `load`, which fills it from a [`Found`].
+///
+/// With `as in`, the tests do not compile unless each function's name, and the sizes of its
+/// parameters and result, are those in `$generated`: bindings that were generated from the header.
 macro_rules! function_table {
+    ($visibility:vis $table:ident as in $generated:path { $($name:ident($($argument:ty),*) -> $output:ty;)+ }) => {
+        function_table!($visibility $table { $($name($($argument),*) -> $output;)+ });
+
+        #[cfg(test)]
+        #[allow(unnecessary_transmutes, clippy::missing_transmute_annotations, clippy::useless_transmute)]
+        // SAFETY: it is never called.
+        const _: fn() = || unsafe {
+            use std::mem::{transmute, zeroed};
+            use $generated as theirs;
+            $(let _: $output = transmute(theirs::$name($(transmute(zeroed::<$argument>())),*));)+
+        };
+    };
     ($visibility:vis $table:ident { $($name:ident($($argument:ty),*) -> $output:ty;)+ }) => {
         #[allow(non_snake_case)]
         $visibility struct $table {

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 
 use arrayvec::{ArrayString, ArrayVec};
 
-use super::api::{self, CUfunction, CUmodule, cuda};
+use super::api::{self, CUdevice_attribute, CUfunction, CUmodule, Handle};
 use super::cache::compile_cached;
 use super::driver::{Context, checked, obtain};
 use super::nvrtc::Compiled;
@@ -42,8 +42,8 @@ pub(super) struct Modules {
 
 #[derive(Default)]
 struct Loaded {
-    modules: Vec<(&'static str, CUmodule)>,
-    kernels: HashMap<String, CUfunction>,
+    modules: Vec<(&'static str, Handle<CUmodule>)>,
+    kernels: HashMap<String, Handle<CUfunction>>,
 }
 
 impl Loaded {
@@ -55,17 +55,17 @@ impl Loaded {
     /// running collective.
     fn add(&mut self, source: &'static Source, compiled: Compiled) -> Result<()> {
         // SAFETY: the image is NVRTC's output.
-        let module = obtain("load kernels", |module| unsafe {
-            cuda!(cuModuleLoadData, module, compiled.cubin.as_ptr())
-        })?;
-        self.modules.push((source.name, module));
+        let module = unsafe {
+            obtain("load kernels", |module| api::cuModuleLoadData(module, compiled.cubin.as_ptr().cast()))
+        }?;
+        self.modules.push((source.name, Handle(module)));
         for name in compiled.kernels {
             let symbol = CString::new(&*name).unwrap_or_default();
             // SAFETY: the module is loaded.
-            let kernel = obtain("find a kernel", |kernel| unsafe {
-                cuda!(cuModuleGetFunction, kernel, module, symbol.as_ptr())
-            })?;
-            self.kernels.insert(name, kernel);
+            let kernel = unsafe {
+                obtain("find a kernel", |kernel| api::cuModuleGetFunction(kernel, module, symbol.as_ptr()))
+            }?;
+            self.kernels.insert(name, Handle(kernel));
         }
         Ok(())
     }
@@ -73,8 +73,9 @@ impl Loaded {
 
 impl Modules {
     pub(super) fn new(context: &Arc<Context>) -> Result<Self> {
-        let capability = 10 * context.attribute(api::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
-            + context.attribute(api::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        let capability = 10
+            * context.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
+            + context.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
         Ok(Self { capability, loaded: Mutex::default(), context: Arc::clone(context) })
     }
 
@@ -90,7 +91,9 @@ impl Modules {
             loaded.add(kernel.source, compile_cached(kernel.source, self.capability)?)?;
         }
         let found = loaded.kernels.get(name.as_str());
-        found.copied().ok_or_else(|| error!(Unavailable, "{}.cu has no kernel {name}", kernel.source.name))
+        found
+            .map(|kernel| kernel.0)
+            .ok_or_else(|| error!(Unavailable, "{}.cu has no kernel {name}", kernel.source.name))
     }
 }
 
@@ -100,7 +103,7 @@ impl CudaDevice {
         let capability = self.modules.capability;
         let mut loaded = lock(&self.modules.loaded);
         let missing: Vec<_> = sources.iter().copied().filter(|source| !loaded.has(source)).collect();
-        self.bind()?;
+        let _current = self.make_current()?;
         std::thread::scope(|scope| {
             let spawn = |&source| scope.spawn(move || compile_cached(source, capability));
             let compilers: Vec<_> = missing.iter().map(spawn).collect();
@@ -123,15 +126,14 @@ impl CudaDevice {
         grid: Grid,
         arguments: &[&dyn Argument],
     ) -> Result<()> {
-        let stream = stream.native::<CudaStream>()?.bind()?;
+        let launch = stream.native::<CudaStream>()?.begin_launch()?;
         let function = self.modules.find(kernel)?;
         let mut pointers: ArrayVec<*mut c_void, 24> =
             arguments.iter().map(|&argument| std::ptr::from_ref(argument).cast_mut().cast()).collect();
         let (Grid { blocks: (x, y), threads, shared_bytes }, pointers) = (grid, pointers.as_mut_ptr());
         // SAFETY: the caller vouches for the arguments, which the driver copies before returning.
-        let outcome = unsafe {
-            cuda!(
-                cuLaunchKernel,
+        let status = unsafe {
+            api::cuLaunchKernel(
                 function,
                 x,
                 y,
@@ -140,21 +142,21 @@ impl CudaDevice {
                 1,
                 1,
                 shared_bytes,
-                stream,
+                launch.stream,
                 pointers,
-                null_mut()
+                null_mut(),
             )
         };
-        checked("launch a kernel", outcome)
+        checked("launch a kernel", status)
     }
 }
 
 impl Drop for Modules {
     fn drop(&mut self) {
-        let _ = self.context.bind();
+        let _current = self.context.make_current();
         for &(_, module) in &lock(&self.loaded).modules {
             // SAFETY: loaded in `add`; the driver waits for its running kernels.
-            unsafe { cuda!(cuModuleUnload, module) };
+            unsafe { api::cuModuleUnload(module.0) };
         }
     }
 }

@@ -31,7 +31,7 @@ pub(crate) struct Compiled {
 type Program = *mut c_void;
 type Strings = *const *const c_char;
 
-function_table!(Nvrtc {
+function_table!(Nvrtc as in cudarc::nvrtc::sys {
     nvrtcVersion(*mut c_int, *mut c_int) -> c_int;
     nvrtcCreateProgram(*mut Program, *const c_char, *const c_char, c_int, Strings, Strings) -> c_int;
     nvrtcCompileProgram(Program, c_int, Strings) -> c_int;

@@ -10,8 +10,6 @@ use crate::error::{Result, error};
 
 /// A plain integer, since a newer NCCL may return one that no enum of ours lists.
 pub(super) type Status = c_int;
-pub(super) const SUCCESS: Status = 0;
-pub(super) const IN_PROGRESS: Status = 7;
 
 pub(super) type Comm = *mut c_void;
 pub(super) type DataType = c_int;
@@ -24,6 +22,7 @@ pub(super) struct UniqueId(pub(super) [u8; 128]);
 const _: () = assert!(size_of::<UniqueId>() == size_of::<cudarc::nccl::sys::ncclUniqueId>());
 
 constants! {
+    cudarc::nccl::sys::ncclResult_t { ncclSuccess = 0, ncclInProgress = 7 }
     cudarc::nccl::sys::ncclDataType_t {
         ncclInt8 = 0, ncclUint8 = 1, ncclInt32 = 2, ncclUint32 = 3, ncclInt64 = 4, ncclUint64 = 5,
         ncclFloat16 = 6, ncclFloat32 = 7, ncclFloat64 = 8, ncclBfloat16 = 9
@@ -31,8 +30,9 @@ constants! {
     cudarc::nccl::sys::ncclRedOp_t { ncclSum = 0, ncclProd = 1, ncclMax = 2, ncclMin = 3, ncclAvg = 4 }
 }
 
-/// The oldest version with non-blocking communicators and this [`Config`].
-const OLDEST: c_int = 21700;
+/// Older versions keep a non-blocking call's state in the thread that made it. A communicator then
+/// cannot pass between threads, nor can a watchdog abort it.
+const OLDEST: c_int = 22700;
 
 /// `ncclConfig_t` as of version 2.17. Newer versions give their added fields defaults.
 #[repr(C)]
@@ -47,13 +47,25 @@ pub(super) struct Config {
     network: *const c_char,
 }
 
+#[cfg(test)]
+const _: () = {
+    use std::mem::offset_of;
+
+    use cudarc::nccl::sys::ncclConfig_t as Theirs;
+    assert!(offset_of!(Config, magic) == offset_of!(Theirs, magic));
+    assert!(offset_of!(Config, version) == offset_of!(Theirs, version));
+    assert!(offset_of!(Config, blocking) == offset_of!(Theirs, blocking));
+    assert!(offset_of!(Config, network) == offset_of!(Theirs, netName));
+    assert!(size_of::<Config>() == offset_of!(Theirs, splitShare));
+};
+
 impl Config {
     pub(super) fn new(blocking: bool) -> Self {
         const UNSET: c_int = c_int::MIN;
         Self {
             size: size_of::<Self>(),
             magic: 0xcafe_beef,
-            version: OLDEST as c_uint,
+            version: 21700,
             blocking: blocking.into(),
             cluster_size: UNSET,
             min_blocks: UNSET,
@@ -66,7 +78,7 @@ impl Config {
 type Input = *const c_void;
 type Output = *mut c_void;
 
-function_table!(pub(super) Nccl {
+function_table!(pub(super) Nccl as in cudarc::nccl::sys {
     ncclGetVersion(*mut c_int) -> Status;
     ncclGetErrorString(Status) -> *const c_char;
     ncclGetLastError(Comm) -> *const c_char;
@@ -98,7 +110,13 @@ lazy_static! {
     static ref NCCL: Result<Nccl> =
         WANTED.open().and_then(Nccl::load).and_then(|nccl| match nccl.version() {
             OLDEST.. => Ok(nccl),
-            _ => Err(error!(Unavailable, "NCCL {} is older than 2.17", nccl.describe())),
+            _ => Err(error!(
+                Unavailable,
+                "NCCL {} is older than 2.27. Run `pip install --upgrade {}`, or set {} to a newer file",
+                nccl.describe(),
+                WANTED.wheel,
+                WANTED.variable
+            )),
         });
 }
 
@@ -128,8 +146,8 @@ impl Nccl {
 
     /// Whether a call is done, as opposed to still in progress.
     pub(super) fn check(&self, status: Status) -> Result<bool> {
-        if let SUCCESS | IN_PROGRESS = status {
-            return Ok(status == SUCCESS);
+        if status == ncclSuccess || status == ncclInProgress {
+            return Ok(status == ncclSuccess);
         }
         // SAFETY: both return static strings, and the second ignores its argument.
         let [summary, detail] = unsafe {

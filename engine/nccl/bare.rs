@@ -1,11 +1,11 @@
 //! NCCL with nothing of ours around it, for benchmarks to compare with.
 
-use std::ptr;
+use std::net::Ipv4Addr;
 
-use super::api::{Config, Nccl, UniqueId};
-use super::{NcclEngine, reductions};
+use super::api::{UniqueId, ncclSuccess};
+use super::{NcclBackend, NcclComm, reductions};
 use crate::device::Stream;
-use crate::device::cuda::api::cuda;
+use crate::device::cuda::api::cuStreamSynchronize;
 use crate::device::cuda::{CudaStream, checked};
 use crate::error::{Result, ensure};
 use crate::kernels::Reduction;
@@ -13,24 +13,17 @@ use crate::tensor::InOut;
 
 /// A communicator of one rank.
 pub(crate) struct BareNccl {
-    engine: NcclEngine,
+    comm: NcclComm,
     stream: Stream,
 }
 
 impl BareNccl {
     pub(crate) fn new(stream: Stream) -> Result<Self> {
-        let nccl = Nccl::get()?;
-        stream.native::<CudaStream>()?.bind()?;
-        let (mut id, mut comm) = (UniqueId([0; 128]), ptr::null_mut());
-        // SAFETY: the GPU is selected; the calls write the id and the communicator.
-        unsafe {
-            nccl.check((nccl.ncclGetUniqueId)(&mut id))?;
-            nccl.check((nccl.ncclCommInitRankConfig)(&mut comm, 1, id, 0, &mut Config::new(true)))?;
-        }
-        Ok(Self {
-            engine: NcclEngine { nccl, comm: comm as usize, size: 1, gpu: stream.device().cloned() },
-            stream,
-        })
+        let (NcclBackend(nccl), mut id) =
+            (NcclBackend::open(Ipv4Addr::LOCALHOST.into())?, UniqueId([0; 128]));
+        // SAFETY: it writes the id.
+        nccl.check(unsafe { (nccl.ncclGetUniqueId)(&mut id) })?;
+        Ok(Self { comm: NcclComm::init(nccl, &stream, id, 0, 1)?, stream })
     }
 
     /// Calls `ncclAllReduce` `calls` times and then waits for the stream, all of that `rounds` times.
@@ -40,16 +33,23 @@ impl BareNccl {
         ensure!(alike, "expected two tensors of {} on {place}", input.spec());
         let (from, to) = (input.address() as _, output.address() as _);
         let (count, dtype, sum) = reductions::arguments(input.numel(), input.dtype(), Reduction::Sum)?;
-        let (nccl, comm) = (self.engine.nccl, self.engine.comm as _);
-        let stream = self.stream.native::<CudaStream>()?.bind()?;
+        let launch = self.stream.native::<CudaStream>()?.begin_launch()?;
         for _ in 0..rounds {
-            for _ in 0..calls {
+            self.comm.call(|nccl, comm| {
                 // SAFETY: the buffers were checked above, and stay borrowed until the wait.
-                nccl.check(unsafe { (nccl.ncclAllReduce)(from, to, count, dtype, sum, comm, stream) })?;
-            }
+                let call =
+                    |_| unsafe { (nccl.ncclAllReduce)(from, to, count, dtype, sum, comm, launch.stream) };
+                (0..calls).map(call).find(|&status| status != ncclSuccess).unwrap_or(ncclSuccess)
+            })?;
             // SAFETY: the stream lives.
-            checked("finish queued work", unsafe { cuda!(cuStreamSynchronize, stream) })?;
+            checked("finish queued work", unsafe { cuStreamSynchronize(launch.stream) })?;
         }
         Ok(())
+    }
+}
+
+impl Drop for BareNccl {
+    fn drop(&mut self) {
+        self.comm.destroy();
     }
 }

@@ -1,32 +1,34 @@
 //! The NCCL engine, for ranks on NVIDIA GPUs.
 //!
-//! Communicators with peers are non-blocking, since NCCL allows an abort only on those, and only
-//! while no thread is inside it.
+//! Communicators with peers are non-blocking, since NCCL allows an abort only on those.
 
 mod api;
 #[cfg(feature = "cli")]
 pub(crate) mod bare;
+mod comm;
+mod network;
 mod reductions;
 
 use std::ffi::c_int;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
-use std::{mem, ptr, thread};
+use std::net::IpAddr;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
 
-use api::{Comm, Config, DataType, IN_PROGRESS, Nccl, SUCCESS, Status, UniqueId};
+use api::{Comm, DataType, Nccl, Status, UniqueId};
+use comm::NcclComm;
 
-use super::{Backend, Buffers, Call, Engine, Transfer};
-use crate::device::Device;
+use super::{Backend, Buffers, Call, Engine, Interrupter, Transfer};
+use crate::device::Quarantine;
+use crate::device::cuda::CudaStream;
 use crate::device::cuda::api::CUstream;
-use crate::device::cuda::{CudaDevice, CudaStream};
 use crate::error::{Result, error};
 use crate::kernels::Reduction;
 use crate::tensor::DType;
 
 /// What only moves data is sent as bytes, since NCCL lacks some of our dtypes.
 const BYTES: DataType = api::ncclUint8;
-/// How long a communicator gets to flush its last sends before it is aborted.
-const FLUSH: Duration = Duration::from_secs(10);
+/// How long a launch that is given up waits for NCCL to stop working on it.
+const CANCEL_LIMIT: Duration = Duration::from_millis(500);
 
 /// The version and the file in use.
 pub(crate) fn describe() -> Result<String> {
@@ -47,8 +49,9 @@ pub fn shared_gpu_environment(job: &str, rank: usize) -> [(&'static str, String)
 pub(crate) struct NcclBackend(&'static Nccl);
 
 impl NcclBackend {
-    pub(crate) fn open() -> Result<Self> {
-        Nccl::get().map(Self)
+    /// `address` is where the job's other ranks reach this host.
+    pub(crate) fn open(address: IpAddr) -> Result<Self> {
+        Nccl::get().inspect(|_| network::prefer(address)).map(Self)
     }
 }
 
@@ -63,53 +66,24 @@ unsafe impl Backend for NcclBackend {
 
     fn connect(&self, call: &Call<'_>, id: &[u8], rank: usize, size: usize) -> Result<Box<dyn Engine>> {
         let id = id.try_into().map_err(|_| error!(Invalid, "the ring's id is not NCCL's"))?;
-        CudaDevice::behind(call.stream())?.bind()?;
-        let (mut comm, mut config) = (ptr::null_mut(), Config::new(size == 1));
-        // SAFETY: the GPU is selected, and NCCL copies the configuration.
-        let status = unsafe {
-            (self.0.ncclCommInitRankConfig)(
-                &mut comm,
-                size as c_int,
-                UniqueId(id),
-                rank as c_int,
-                &mut config,
-            )
-        };
-        let mut engine =
-            NcclEngine { nccl: self.0, comm: comm as usize, size, gpu: call.stream().device().cloned() };
-        if let Err(cause) = engine.settle(call, status) {
+        let comm = Arc::new(NcclComm::init(self.0, call.stream(), UniqueId(id), rank, size)?);
+        if let Err(cause) = call.wait(|| comm.is_ready()) {
             // Aborting a communicator that is still connecting can block.
-            call.monitor.spawn_cleanup(move || engine.abort());
+            call.monitor.spawn_cleanup(move || comm.abort());
             return Err(cause);
         }
-        Ok(Box::new(engine))
+        Ok(Box::new(NcclEngine { comm, is_connected: vec![false; size] }))
     }
 }
 
 struct NcclEngine {
-    nccl: &'static Nccl,
-    /// 0 once aborted.
-    comm: usize,
-    size: usize,
-    /// Keeps the GPU's context alive.
-    gpu: Option<Arc<dyn Device>>,
+    comm: Arc<NcclComm>,
+    /// For each member, whether sends and receives with it have been set up.
+    is_connected: Vec<bool>,
 }
 
 impl NcclEngine {
-    fn is_settled(&self) -> Result<bool> {
-        let mut status = SUCCESS;
-        // SAFETY: the communicator lives.
-        let asked = unsafe { (self.nccl.ncclCommGetAsyncError)(self.comm as Comm, &mut status) };
-        self.nccl.check(asked)?;
-        self.nccl.check(status)
-    }
-
-    /// Waits until a call that returned `status` has reached its stream.
-    fn settle(&self, call: &Call<'_>, status: Status) -> Result<()> {
-        if self.nccl.check(status)? { Ok(()) } else { call.wait(|| self.is_settled()) }
-    }
-
-    /// NCCL drops an empty collective by itself, but not an empty send, so none is passed on.
+    /// Returns once the work is on the call's stream, unless there are no elements to move.
     fn launch(
         &self,
         call: &Call<'_>,
@@ -119,12 +93,59 @@ impl NcclEngine {
         if count == 0 {
             return Ok(());
         }
-        let stream = call.stream().native::<CudaStream>()?.bind()?;
-        self.settle(call, launch(self.nccl, self.comm as Comm, stream))
+        let guard = call.stream().native::<CudaStream>()?.begin_launch()?;
+        if self.comm.call(|nccl, comm| launch(nccl, comm, guard.stream))? {
+            return Ok(());
+        }
+        call.wait(|| self.comm.is_ready()).inspect_err(|_| self.cancel_launch(call))
     }
 
-    fn select_gpu(&self) {
-        let _ = self.gpu.as_ref().and_then(CudaDevice::of).map(CudaDevice::bind);
+    /// Until the communicator is aborted, NCCL's own thread may still queue the launch's kernel.
+    #[cold]
+    fn cancel_launch(&self, call: &Call<'_>) {
+        // If the ring has not failed yet, the error is NCCL's, and that thread has ended.
+        if call.ring().is_some_and(|ring| ring.check().is_ok()) {
+            return;
+        }
+        let (comm, quarantine) = (Arc::clone(&self.comm), Quarantine::begin(call.stream().place()));
+        let (sender, aborted) = mpsc::channel();
+        call.monitor.spawn_cleanup(move || {
+            comm.abort();
+            quarantine.end();
+            let _ = sender.send(());
+        });
+        let _ = aborted.recv_timeout(CANCEL_LIMIT);
+    }
+
+    /// Connects both directions with each peer that is new, by an empty send and receive.
+    ///
+    /// NCCL connects a direction at its first use, which blocks until the peer uses the same
+    /// directions. So a peer could not meet a send and a receive with two calls, and the first
+    /// reply to a send would block its host.
+    fn connect_peers(&mut self, call: &Call<'_>, transfers: impl Iterator<Item = Transfer>) -> Result<()> {
+        let new =
+            transfers.filter(|transfer| !std::mem::replace(&mut self.is_connected[transfer.peer], true));
+        let empty = new.flat_map(|first| [true, false].map(|sends| Transfer { sends, count: 0, ..first }));
+        let empty: Vec<_> = empty.collect();
+        self.launch_group(call, empty.iter().copied())
+    }
+
+    fn launch_group(&self, call: &Call<'_>, transfers: impl Iterator<Item = Transfer> + Clone) -> Result<()> {
+        // SAFETY: the ring layer has checked the buffers. The group is closed even after an error.
+        self.launch(call, transfers.clone().count(), |nccl, comm, stream| unsafe {
+            (nccl.ncclGroupStart)();
+            let mut statuses = transfers.map(|transfer| {
+                let (address, bytes, peer) = (transfer.address, transfer.bytes(), transfer.peer as c_int);
+                if transfer.sends {
+                    (nccl.ncclSend)(address as _, bytes, BYTES, peer, comm, stream)
+                } else {
+                    (nccl.ncclRecv)(address as _, bytes, BYTES, peer, comm, stream)
+                }
+            });
+            let failure = statuses.find(|status| ![api::ncclSuccess, api::ncclInProgress].contains(status));
+            let status = (nccl.ncclGroupEnd)();
+            failure.unwrap_or(status)
+        })
     }
 }
 
@@ -196,60 +217,31 @@ unsafe impl Engine for NcclEngine {
     }
 
     fn exchange(&mut self, call: &Call<'_>, transfers: &[Transfer]) -> Result<()> {
-        let transfers = transfers.iter().filter(|transfer| transfer.count > 0);
-        // SAFETY: the ring layer has checked the buffers. The group is closed even after an error.
-        self.launch(call, transfers.clone().count(), |nccl, comm, stream| unsafe {
-            (nccl.ncclGroupStart)();
-            let mut statuses = transfers.map(|transfer| {
-                let (address, bytes, peer) = (transfer.address, transfer.bytes(), transfer.peer as c_int);
-                if transfer.sends {
-                    (nccl.ncclSend)(address as _, bytes, BYTES, peer, comm, stream)
-                } else {
-                    (nccl.ncclRecv)(address as _, bytes, BYTES, peer, comm, stream)
-                }
-            });
-            let failure = statuses.find(|status| !matches!(*status, SUCCESS | IN_PROGRESS));
-            let status = (nccl.ncclGroupEnd)();
-            failure.unwrap_or(status)
-        })
+        let transfers = transfers.iter().copied().filter(|transfer| transfer.count > 0);
+        self.connect_peers(call, transfers.clone())?;
+        self.launch_group(call, transfers)
     }
 
     fn supports(&self, dtype: DType, reduction: Reduction) -> bool {
-        reductions::is_right(dtype, reduction, self.size)
+        reductions::is_right(dtype, reduction, self.is_connected.len())
     }
 
     fn poll(&mut self) -> Result<()> {
-        if self.comm == 0 { Ok(()) } else { self.is_settled().map(drop) }
+        self.comm.is_ready().map(drop)
     }
 
     fn abort(&mut self) {
-        let comm = mem::take(&mut self.comm);
-        if comm != 0 {
-            self.select_gpu();
-            // SAFETY: the communicator lives until this call, and `&mut self` keeps others out.
-            unsafe { (self.nccl.ncclCommAbort)(comm as Comm) };
-        }
+        self.comm.abort();
+    }
+
+    fn interrupter(&self) -> Option<Interrupter> {
+        let comm = Arc::clone(&self.comm);
+        Some(Box::new(move || comm.abort()))
     }
 }
 
 impl Drop for NcclEngine {
     fn drop(&mut self) {
-        if self.comm == 0 {
-            return;
-        }
-        self.select_gpu();
-        let start = Instant::now();
-        // SAFETY: the communicator lives.
-        let mut flushed = self.nccl.check(unsafe { (self.nccl.ncclCommFinalize)(self.comm as Comm) });
-        while matches!(flushed, Ok(false)) && start.elapsed() < FLUSH {
-            thread::sleep(Duration::from_millis(1));
-            flushed = self.is_settled();
-        }
-        if let Ok(true) = flushed {
-            // SAFETY: it is finalized, and not used again.
-            unsafe { (self.nccl.ncclCommDestroy)(self.comm as Comm) };
-        } else {
-            self.abort();
-        }
+        self.comm.destroy();
     }
 }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::holdings::Leftovers;
-use super::{Channels, Counters, Holdings, PeerEngine};
+use super::ipc_buffers::PendingFrees;
+use super::{Channels, Counters, IpcBuffers, PeerEngine};
 use crate::bootstrap::Store;
 use crate::device::Stream;
 use crate::device::cuda::CudaDevice;
@@ -19,14 +19,14 @@ type Uuid = [u8; 16];
 pub(crate) struct PeerBackend {
     file: Arc<SharedFile>,
     gpu: Uuid,
-    leftovers: Arc<Leftovers>,
+    pending_frees: Arc<PendingFrees>,
 }
 
 impl PeerBackend {
     /// It serves only rings that [`PeerBackend::suits`].
     pub(crate) fn new(monitor: &Monitor, calc: &Stream) -> Result<Self> {
         let gpu = CudaDevice::behind(calc)?.uuid()?;
-        Ok(Self { file: Arc::clone(&monitor.table.file), gpu, leftovers: Arc::default() })
+        Ok(Self { file: Arc::clone(&monitor.table.file), gpu, pending_frees: Arc::default() })
     }
 
     /// This rank's GPU, followed by its process.
@@ -84,11 +84,11 @@ unsafe impl Backend for PeerBackend {
             blocks::prepare(call.stream)?;
         }
         if call.monitor.calls_in_flight() == 0 {
-            self.leftovers.sweep();
+            self.pending_frees.free_closed();
         }
         let counters = Arc::new(Counters::open(gpu, &self.file, u64::from_le_bytes(offset), rank, size)?);
-        let holdings = Holdings::new(&counters, &self.leftovers);
-        Ok(Box::new(PeerEngine { counters, holdings, rounds: 0, channels: Channels::default() }))
+        let ipc_buffers = IpcBuffers::new(&counters, &self.pending_frees);
+        Ok(Box::new(PeerEngine { counters, ipc_buffers, rounds: 0, channels: Channels::default() }))
     }
 }
 

@@ -1,7 +1,7 @@
-//! Collectives, as rounds: each member fills its slot, all meet, and each reads what it needs.
+//! Collectives, as rounds: each member fills its slot, all pass a barrier, and each reads what it needs.
 //!
-//! Rounds take two sets of slots in turn. A member that fills a slot has met the others in the
-//! round before, which they entered after reading that slot. So one meeting a round is enough.
+//! Rounds take two sets of slots in turn. A member that fills a slot has passed the last round's
+//! barrier, which the others entered after reading that slot. So one barrier a round is enough.
 
 use super::counters::{Count, Counters};
 use super::{SLOT_BYTES, SLOTS, copy};
@@ -37,7 +37,7 @@ impl Round<'_> {
 }
 
 impl Rounds<'_> {
-    /// Cuts the buffers into pieces of up to `bytes`, and has a round for each.
+    /// Cuts the buffers into pieces of up to `bytes`, and runs a round for each.
     fn run(
         self,
         buffers: &Buffers,
@@ -51,16 +51,16 @@ impl Rounds<'_> {
             let first = slots + (*done % SLOTS * counters.size * SLOT_BYTES) as u64;
             let round = Round { stream, piece, first };
             fill(&round)?;
-            let tell = counters.peers().map(|peer| counters.tell(peer, Count::Rounds, *done));
-            let hear = counters.peers().map(|peer| counters.hear(peer, Count::Rounds, *done));
-            Counters::queue(stream, &mut Vec::from_iter(tell.chain(hear)))?;
+            let signals = counters.peers().map(|peer| counters.signal(peer, Count::Rounds, *done));
+            let waits = counters.peers().map(|peer| counters.wait(peer, Count::Rounds, *done));
+            Counters::queue(stream, &mut Vec::from_iter(signals.chain(waits)))?;
             read(&round)
         })
     }
 
-    /// Has rounds in which a slot holds a part for each member, from its block of the input.
+    /// Runs rounds in which a slot holds a part for each member, from its block of the input.
     /// `read` also gets the offset of this member's part.
-    fn deal(self, buffers: &Buffers, read: &dyn Fn(&Round<'_>, u64) -> Result<()>) -> Result<()> {
+    fn run_per_member(self, buffers: &Buffers, read: &dyn Fn(&Round<'_>, u64) -> Result<()>) -> Result<()> {
         let counters = self.counters;
         let part_bytes = SLOT_BYTES / counters.size.next_power_of_two();
         let part = |member| (member * part_bytes) as u64;
@@ -87,7 +87,7 @@ impl Rounds<'_> {
 
     pub(super) fn reduce_scatter(self, buffers: &Buffers, reduction: Reduction) -> Result<()> {
         let counters = self.counters;
-        self.deal(buffers, &|round, part| {
+        self.run_per_member(buffers, &|round, part| {
             reduce_slots(
                 round,
                 counters,
@@ -109,7 +109,7 @@ impl Rounds<'_> {
 
     pub(super) fn all_to_all(self, buffers: &Buffers) -> Result<()> {
         let (own, size) = (self.counters.position, self.counters.size);
-        self.deal(buffers, &|round, part| {
+        self.run_per_member(buffers, &|round, part| {
             (0..size).try_for_each(|member| {
                 let block = buffers.block(member);
                 let from = if member == own { round.piece.input + block } else { round.slot(member) + part };

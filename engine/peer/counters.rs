@@ -7,18 +7,19 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use super::SLOTS;
 use crate::device::Stream;
-use crate::device::cuda::{CudaDevice, CudaStream, Registered, WordOperation};
+use crate::device::cuda::{CudaDevice, CudaStream, MemOp, RegisteredMemory};
 use crate::error::Result;
 use crate::shmem::{Region, Shareable, SharedFile};
 
 /// One member's stream writes it, and another's waits for it, as one word of 64 bits.
 ///
-/// A count is one bit of `count`, which goes round: the writer is never [`SLOTS`] ahead of a wait.
-/// That leaves `ended` to the waiter's host, where no write that is still queued can undo it.
+/// The number `n` is stored as bit `n % 32` of `count`. That is enough, since the writer is never
+/// [`SLOTS`] ahead of a wait. A wait for any of several bits can then include `aborted`, which only
+/// the waiter's host sets, so that no write that is still queued can undo it.
 #[repr(C, align(8))]
 struct Counter {
     count: AtomicU32,
-    ended: AtomicU32,
+    aborted: AtomicU32,
 }
 
 /// What a counter counts, from 1.
@@ -32,31 +33,31 @@ pub(super) enum Count {
     Received,
 }
 
-/// Where some members find their slots.
+/// The IPC handle of some slots. The member that sets `claimed` allocates them, and then sets `ready`.
 #[repr(C)]
-pub(super) struct Posting {
+pub(super) struct IpcExport {
     pub(super) claimed: AtomicU32,
     pub(super) ready: AtomicU32,
     pub(super) handle: [AtomicU64; 8],
 }
 
 #[repr(C)]
-pub(super) struct Head {
-    collectives: Posting,
+pub(super) struct Header {
+    collectives: IpcExport,
     /// How many members have closed the others' memory for good.
     pub(super) closed: AtomicU32,
 }
 // SAFETY: only atomics.
-unsafe impl Shareable for Head {}
+unsafe impl Shareable for Header {}
 
-/// What goes from one member to another.
+/// The counters that one member writes for another, and the slots of its sends to that member.
 #[repr(C)]
-struct Link {
+struct DirectionState {
     counters: [Counter; 3],
-    channel: Posting,
+    channel: IpcExport,
 }
 // SAFETY: only atomics.
-unsafe impl Shareable for Link {}
+unsafe impl Shareable for DirectionState {}
 
 /// The positions of a sender and its receiver.
 pub(super) type Direction = (usize, usize);
@@ -65,15 +66,16 @@ pub(super) struct Counters {
     pub(super) position: usize,
     pub(super) size: usize,
     /// Before `region`, which must outlive it.
-    pages: Registered,
+    pages: RegisteredMemory,
     region: Region,
 }
 
 impl Counters {
-    const LINKS: usize = Region::HEAD + size_of::<Head>();
+    const DIRECTIONS: usize = Region::HEAD + size_of::<Header>();
 
     pub(super) fn bytes(size: usize) -> usize {
-        (Self::LINKS + size * size * size_of::<Link>()).next_multiple_of(rustix::param::page_size())
+        (Self::DIRECTIONS + size * size * size_of::<DirectionState>())
+            .next_multiple_of(rustix::param::page_size())
     }
 
     pub(super) fn open(
@@ -94,50 +96,50 @@ impl Counters {
         (0..self.position).chain(self.position + 1..self.size)
     }
 
-    pub(super) fn head(&self) -> &Head {
+    pub(super) fn header(&self) -> &Header {
         self.region.at(Region::HEAD)
     }
 
-    fn link_offset(&self, (from, to): Direction) -> usize {
+    fn state_offset(&self, (from, to): Direction) -> usize {
         assert!(from < self.size && to < self.size);
-        Self::LINKS + (to * self.size + from) * size_of::<Link>()
+        Self::DIRECTIONS + (to * self.size + from) * size_of::<DirectionState>()
     }
 
-    fn link(&self, direction: Direction) -> &Link {
-        self.region.at(self.link_offset(direction))
+    fn state(&self, direction: Direction) -> &DirectionState {
+        self.region.at(self.state_offset(direction))
     }
 
-    /// That of a channel, or else of the collectives.
-    pub(super) fn posting(&self, channel: Option<Direction>) -> &Posting {
-        channel.map_or(&self.head().collectives, |direction| &self.link(direction).channel)
+    /// The handle of a channel's slots. Without a channel, that of the collectives' slots.
+    pub(super) fn export(&self, channel: Option<Direction>) -> &IpcExport {
+        channel.map_or(&self.header().collectives, |direction| &self.state(direction).channel)
     }
 
     fn address(&self, direction: Direction, count: Count) -> u64 {
-        let counter = offset_of!(Link, counters) + count as usize * size_of::<Counter>();
-        self.pages.address + (self.link_offset(direction) + counter) as u64
+        let counter = offset_of!(DirectionState, counters) + count as usize * size_of::<Counter>();
+        self.pages.device_address + (self.state_offset(direction) + counter) as u64
     }
 
-    /// Tells `peer` that our `count` has reached `number`.
-    pub(super) fn tell(&self, peer: usize, count: Count, number: usize) -> WordOperation {
-        WordOperation::write(self.address((self.position, peer), count), bit(number))
+    /// Signals to `peer` that our `count` has reached `number`.
+    pub(super) fn signal(&self, peer: usize, count: Count, number: usize) -> MemOp {
+        MemOp::write(self.address((self.position, peer), count), bit(number))
     }
 
-    /// Waits until the `count` of `peer` has reached `number`, or waits have been ended.
-    pub(super) fn hear(&self, peer: usize, count: Count, number: usize) -> WordOperation {
+    /// Waits until the `count` of `peer` has reached `number`, or the ring is aborted.
+    pub(super) fn wait(&self, peer: usize, count: Count, number: usize) -> MemOp {
         let reached = (number..number + SLOTS).fold(0, |bits, number| bits | bit(number));
-        WordOperation::wait_for_any(self.address((peer, self.position), count), 1 << 32 | u64::from(reached))
+        MemOp::wait_for_any(self.address((peer, self.position), count), 1 << 32 | u64::from(reached))
     }
 
-    /// Queues what [`Self::tell`] and [`Self::hear`] have made.
-    pub(super) fn queue(stream: &Stream, operations: &mut [WordOperation]) -> Result<()> {
+    /// Queues what [`Self::signal`] and [`Self::wait`] have made.
+    pub(super) fn queue(stream: &Stream, operations: &mut [MemOp]) -> Result<()> {
         // SAFETY: their addresses are those of counters.
-        unsafe { stream.native::<CudaStream>()?.operate(operations) }
+        unsafe { stream.native::<CudaStream>()?.queue_mem_ops(operations) }
     }
 
     /// Lets this member's streams pass all their waits, now and later. It makes no CUDA call.
-    pub(super) fn end_waits(&self) {
-        for counter in self.peers().flat_map(|peer| &self.link((peer, self.position)).counters) {
-            counter.ended.store(1, Release);
+    pub(super) fn abort_waits(&self) {
+        for counter in self.peers().flat_map(|peer| &self.state((peer, self.position)).counters) {
+            counter.aborted.store(1, Release);
         }
     }
 }

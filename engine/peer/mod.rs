@@ -2,13 +2,13 @@
 //!
 //! Data goes through slots in GPU memory that the ranks share over CUDA IPC, and streams order each
 //! other through words in the job's shared memory. The GPU runs one process at a time, and a switch
-//! costs more than moving 100 MB. So no kernel waits, and a piece needs one hand-over.
+//! costs more than moving 100 MB. So no kernel waits, and each piece of data needs one switch.
 
 mod channels;
 mod choice;
 mod collectives;
 mod counters;
-mod holdings;
+mod ipc_buffers;
 
 use std::sync::Arc;
 
@@ -16,7 +16,7 @@ use channels::Channels;
 pub(crate) use choice::PeerBackend;
 use collectives::Rounds;
 use counters::{Count, Counters};
-use holdings::Holdings;
+use ipc_buffers::IpcBuffers;
 
 use super::{Buffers, Call, Engine, Interrupter, Transfer};
 use crate::device::{CopyDirection, Stream};
@@ -30,7 +30,7 @@ const SLOT_BYTES: usize = 4 << 20;
 
 struct PeerEngine {
     counters: Arc<Counters>,
-    holdings: Holdings,
+    ipc_buffers: IpcBuffers,
     /// The rounds that the ring's collectives have had.
     rounds: usize,
     channels: Channels,
@@ -50,11 +50,11 @@ impl PeerEngine {
         } else if counters.size == 1 {
             return copy(call.stream, buffers.output, buffers.input, buffers.bytes());
         }
-        let slots = self.holdings.obtain(call, None, counters.size * SLOTS * SLOT_BYTES)?;
+        let slots = self.ipc_buffers.obtain(call, None, counters.size * SLOTS * SLOT_BYTES)?;
         // When the hosts wait for each call, the rank that read last still has the GPU. If that
         // is always the first, and it fills first, a pair needs two switches a call instead of three.
         if (counters.position, counters.size) == (1, 2) && call.monitor.calls_in_flight() == 1 {
-            Counters::queue(call.stream, &mut [counters.hear(0, Count::Rounds, self.rounds + 1)])?;
+            Counters::queue(call.stream, &mut [counters.wait(0, Count::Rounds, self.rounds + 1)])?;
         }
         body(Rounds { stream: call.stream, counters, slots, done: &mut self.rounds })
     }
@@ -89,16 +89,16 @@ unsafe impl Engine for PeerEngine {
     }
 
     fn exchange(&mut self, call: &Call<'_>, transfers: &[Transfer]) -> Result<()> {
-        self.channels.exchange(call, &self.counters, &mut self.holdings, transfers)
+        self.channels.exchange(call, &self.counters, &mut self.ipc_buffers, transfers)
     }
 
     fn abort(&mut self) {
-        self.counters.end_waits();
+        self.counters.abort_waits();
     }
 
     fn interrupter(&self) -> Option<Interrupter> {
         let counters = Arc::clone(&self.counters);
-        Some(Box::new(move || counters.end_waits()))
+        Some(Box::new(move || counters.abort_waits()))
     }
 
     fn supports(&self, _: DType, _: Reduction) -> bool {

@@ -1,7 +1,10 @@
 //! Keeping a runtime's work on a GPU in the order of the caller's stream.
 
-use ringops::internal::follow_cuda_stream;
-use ringops::{Result, Runtime};
+use std::sync::OnceLock;
+
+use pyo3::{Py, PyAny};
+use ringops::internal::{follow_cuda_stream, return_cuda_memory};
+use ringops::{Result, Runtime, Stream};
 
 /// Another library's CUDA stream.
 #[derive(Clone, Copy, PartialEq)]
@@ -15,8 +18,33 @@ impl CallerStream {
     }
 
     /// Makes the calc stream's later work wait for this stream. The host does not wait.
-    pub fn precede(self, runtime: &Runtime) -> Result<()> {
+    /// `owner` belongs to a tensor that the runtime is about to use.
+    pub fn precede(self, runtime: &Runtime, owner: &TensorOwner) -> Result<()> {
         // SAFETY: as promised to `new`.
-        unsafe { follow_cuda_stream(runtime, self.0) }
+        let calc = unsafe { follow_cuda_stream(runtime, self.0) }?;
+        owner.streams.get_or_init(|| (calc, self));
+        Ok(())
+    }
+}
+
+/// Keeps another library's tensor allocated: past its own drop, if a failed call may still use it.
+pub struct TensorOwner {
+    object: Option<Py<PyAny>>,
+    /// The calc stream that has used the tensor, and the library's stream.
+    streams: OnceLock<(Stream, CallerStream)>,
+}
+
+impl TensorOwner {
+    pub fn new(object: Py<PyAny>) -> Self {
+        Self { object: Some(object), streams: OnceLock::new() }
+    }
+}
+
+impl Drop for TensorOwner {
+    fn drop(&mut self) {
+        if let Some((calc, theirs)) = self.streams.get() {
+            // SAFETY: as promised to `CallerStream::new`.
+            unsafe { return_cuda_memory(calc, theirs.0, self.object.take()) }
+        }
     }
 }

@@ -166,3 +166,24 @@ def test_torch_on_a_gpu(launch, unified, engine):
 @pytest.mark.parametrize("engine", ["peer", "nccl"])
 def test_calls_follow_the_callers_gpu_stream(launch, engine):
     launch(on_one_gpu, 2, in_stream_order, engine)
+
+
+def reused_after_a_failure(engine):
+    import torch
+
+    ringops.init("cuda", engine=engine, timeout=60)
+    ring, tensor = ringops.world(), torch.tensor(values(0, 1 << 20), device="cuda")
+    ring.all_reduce(tensor.fill_(3))
+    # The mismatch is found seconds before the call reaches the head of its stream.
+    torch.cuda._sleep(4_000_000_000)
+    with raises(ringops.MismatchError, "the reduction"):
+        ring.all_reduce(tensor, ["sum", "prod"][ring.rank])
+    tensor.fill_(7 + ring.rank)
+    torch.cuda.synchronize()
+    assert tensor.eq(7 + ring.rank).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("engine", ["peer", "nccl"])
+def test_a_failed_call_does_not_overwrite_the_callers_later_work(launch, engine):
+    launch(on_one_gpu, 2, reused_after_a_failure, engine)

@@ -142,7 +142,7 @@ impl Hub {
         if !self.nccl_only && self.are_local(members) && PeerBackend::suits(seats) {
             return Ok((peer, calc));
         }
-        Ok((Arc::new(NcclBackend::open()?), calc))
+        Ok((Arc::new(NcclBackend::open(self.monitor.table.hosts.address)?), calc))
     }
 
     fn stored(&self, key: &str) -> Result<Option<Vec<u8>>> {

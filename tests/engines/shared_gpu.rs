@@ -26,9 +26,9 @@ fn compare(name: &str, sizes: &[usize], choose: fn(RuntimeOptions) -> RuntimeOpt
     }
 }
 
-fn on_peers(size: usize, body: fn(&Runtime)) {
+fn on_engine(engine: &str, size: usize, body: fn(&Runtime)) {
     processes::run(size, true, |options| {
-        let runtime = on_gpu(options, "peer").start().unwrap();
+        let runtime = on_gpu(options, engine).start().unwrap();
         body(&runtime);
         runtime.finish().unwrap();
     });
@@ -85,7 +85,7 @@ fn gpu_peer_moves_blocks_of_any_size_and_alignment() {
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_peer_runs_an_exchange_whose_peers_take_its_parts_in_any_order() {
-    on_peers(3, |runtime| {
+    on_engine("peer", 3, |runtime| {
         let (ring, rank) = (runtime.world().unwrap(), runtime.rank());
         let own = message(rank);
         for (first, second, sends_first) in [(1, 2, true), (2, 1, true), (1, 2, false), (2, 1, false)] {
@@ -117,7 +117,7 @@ fn gpu_peer_runs_an_exchange_whose_peers_take_its_parts_in_any_order() {
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_peer_sends_wait_in_the_background_while_other_rings_come_and_go() {
-    on_peers(2, |runtime| {
+    on_engine("peer", 2, |runtime| {
         let (rank, peer) = (runtime.rank(), 1 - runtime.rank());
         let from = [(); 2].map(|()| runtime.new_group(&[0, 1]).unwrap());
         let batches = [0, 2, 4].map(|step| runtime.upload(&message(rank + step)).unwrap());
@@ -154,6 +154,100 @@ fn gpu_peer_keeps_the_deadline_while_a_full_stream_blocks_the_host() {
         let is_over = |_| runtime.store().get("over", TIMEOUT / 1000).unwrap().is_some();
         assert!((0..1000).any(is_over));
     });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_nccl_meets_a_first_exchange_with_separate_calls() {
+    on_engine("nccl", 2, |runtime| {
+        let (rank, own) = (runtime.rank(), message(runtime.rank()));
+        for sends_first in [true, false] {
+            let group = runtime.new_group(&[0, 1]).unwrap();
+            let (ring, mut got) = (group.ring(), Tensor::zeros(DType::F32, &[MANY]).unwrap());
+            if rank == 0 {
+                ring.exchange().send(&own, 1).unwrap().recv(&mut got, 1).unwrap().run().unwrap();
+            } else {
+                for sends in [sends_first, !sends_first] {
+                    if sends { ring.send(&own, 0) } else { ring.recv(&mut got, 0) }.unwrap();
+                }
+            }
+            assert_same(&got, &message(1 - rank));
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_nccl_starts_a_first_reply_before_its_receive_is_made() {
+    on_engine("nccl", 2, |runtime| {
+        let group = runtime.new_group(&[0, 1]).unwrap();
+        if runtime.rank() == 0 {
+            group.ring().send(&message(0), 1).unwrap();
+            assert!(runtime.store().get("replied", TIMEOUT / 2).unwrap().is_some());
+            let reply = group.recv(DType::F32, &[MANY], 1).and_then(Task::wait).unwrap();
+            assert_same(&runtime.download(&reply).unwrap(), &message(0));
+        } else {
+            let reply =
+                group.recv(DType::F32, &[MANY], 0).and_then(|task| group.send(task.wait()?, 0)).unwrap();
+            runtime.store().set("replied", &[]).unwrap();
+            reply.wait().unwrap();
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_nccl_is_aborted_while_a_thread_is_stuck_in_it() {
+    processes::run(2, true, |options| {
+        // SAFETY: no other thread of this rank runs yet.
+        unsafe { std::env::set_var("NCCL_COMM_BLOCKING", "1") };
+        let runtime = on_gpu(options, "nccl").timeout(TIMEOUT / 4).start().unwrap();
+        let ring = runtime.world().unwrap();
+        if runtime.rank() == 0 {
+            let cause = ring.send(&[7_u8][..], 1).unwrap_err();
+            assert_eq!(cause.kind(), ErrorKind::Timeout, "{cause}");
+            runtime.store().set("over", &[]).unwrap();
+        }
+        let is_over = |_| runtime.store().get("over", TIMEOUT / 1000).unwrap().is_some();
+        assert!((0..1000).any(is_over));
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_calls_leave_the_callers_context_current() {
+    use cudarc::driver::sys;
+
+    fn current() -> sys::CUcontext {
+        let mut context = std::ptr::null_mut();
+        // SAFETY: it writes the handle.
+        unsafe { sys::cuCtxGetCurrent(&mut context) }.result().unwrap();
+        context
+    }
+
+    for (engine, has_context) in [("peer", false), ("peer", true), ("nccl", false), ("nccl", true)] {
+        processes::run(2, true, |options| {
+            cudarc::driver::result::init().unwrap();
+            if has_context {
+                // SAFETY: the parameters may be null. The new context is not the primary one, and is current.
+                unsafe { sys::cuCtxCreate_v4(&mut current(), std::ptr::null_mut(), 0, 0) }.result().unwrap();
+            }
+            let ours = current();
+            assert_eq!(ours.is_null(), !has_context);
+            let runtime = on_gpu(options, engine).start().unwrap();
+            let group = runtime.new_group(&[0, 1]).unwrap();
+            assert_eq!(current(), ours);
+            let data = runtime.upload(&[1 + runtime.rank() as i32][..]).unwrap();
+            let sum = group.all_reduce(data, Reduction::Sum).and_then(Task::wait).unwrap();
+            assert_eq!(runtime.download(&sum).unwrap().as_slice::<i32>().unwrap(), [3]);
+            assert_eq!(current(), ours);
+            let cause = group.ring().broadcast(&mut [0_u8][..], runtime.rank()).unwrap_err();
+            assert_eq!((cause.kind(), current()), (ErrorKind::Mismatch, ours));
+            drop((sum, group));
+            drop(runtime);
+            assert_eq!(current(), ours);
+        });
+    }
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod support;
 mod cycles;
 mod deadlines;
 mod deaths;
+mod devices;
 #[cfg(feature = "cli")]
 mod launcher;
 mod load;

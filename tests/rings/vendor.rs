@@ -9,6 +9,9 @@ use crate::support::vendor::device::Usage;
 use crate::support::vendor::{Fabric, NAME, PLACE, Queue, register};
 use crate::support::*;
 
+/// No test here has a call fail on it, which would defer the frees of those that run beside it.
+const SECOND: Place = Place::Custom(NAME, 1);
+
 fn usage(runtime: &Runtime) -> Usage {
     runtime.device_context().stream().native::<Queue>().unwrap().usage()
 }
@@ -28,14 +31,14 @@ fn the_five_families_give_what_the_cpu_gives() {
 
 #[test]
 fn its_memory_is_closed_to_the_host_and_all_given_back() {
-    on_ranks(PLACE, 1, |runtime| {
+    on_ranks(SECOND, 1, |runtime| {
         let x = runtime.upload(&[1.5_f32; 3][..]).unwrap();
-        assert_eq!((x.place(), usage(runtime).bytes_held), (PLACE, 12));
-        assert_mentions(x.as_slice::<f32>().unwrap_err(), &["sim:0"]);
+        assert_eq!((x.place(), usage(runtime).bytes_held), (SECOND, 12));
+        assert_mentions(x.as_slice::<f32>().unwrap_err(), &["sim:1"]);
         let op = Registry::builtin().create(&OpDesc::new("c_allreduce_sum")).unwrap();
-        assert_mentions(op.call(runtime).in_place(&mut [1_i32][..]).run().unwrap_err(), &["cpu", "sim:0"]);
+        assert_mentions(op.call(runtime).in_place(&mut [1_i32][..]).run().unwrap_err(), &["cpu", "sim:1"]);
         let (group, on_host) = (runtime.new_group(&[0]).unwrap(), runtime.download(&x).unwrap());
-        assert_mentions(group.all_reduce(on_host, Reduction::Sum).err().unwrap(), &["cpu", "sim:0"]);
+        assert_mentions(group.all_reduce(on_host, Reduction::Sum).err().unwrap(), &["cpu", "sim:1"]);
         drop(x);
         assert_eq!(usage(runtime).bytes_held, 0);
     });
@@ -66,6 +69,19 @@ fn a_used_ring_takes_one_stream_and_no_more_events_as_it_goes_on() {
         }
         let Usage { streams, events, .. } = usage(runtime);
         assert!(streams == 2 && events < 8, "{streams} streams, {events} events");
+    });
+}
+
+#[test]
+fn an_event_serves_again_until_its_stream_gets_more_work() {
+    on_bare_ranks(SECOND, 2, |runtime| {
+        let (group, rank) = (runtime.new_group(&[0, 1]).unwrap(), runtime.rank() as i32);
+        let mut data = runtime.upload(&[rank, 5 - rank][..]).unwrap();
+        group.ring().all_reduce(&mut data, Reduction::Max).unwrap();
+        let before = usage(runtime).records;
+        (0..10).for_each(|_| group.ring().all_reduce(&mut data, Reduction::Sum).unwrap());
+        assert_eq!(usage(runtime).records - before, 10);
+        assert_eq!(runtime.download(&data).unwrap().as_slice::<i32>().unwrap(), [1024, 5120]);
     });
 }
 

@@ -17,7 +17,7 @@ use ringops::{InOut, Place, Result, Runtime, TensorView, TensorViewMut};
 use self::abi::{Exchange, LEGACY_CAPSULE, MAJOR_VERSION, VERSIONED_CAPSULE};
 pub use self::export::Tensor;
 use crate::error::{Outcome, invalid};
-use crate::stream::CallerStream;
+use crate::stream::{CallerStream, TensorOwner};
 
 /// A contiguous tensor, for reading.
 pub struct Array {
@@ -26,8 +26,8 @@ pub struct Array {
     /// On a GPU, the stream after whose work the data is ready: the library's current one if its
     /// exchange table says, and else the default stream.
     stream: Option<CallerStream>,
-    /// Never renamed, so it still deletes the tensor.
-    _capsule: Py<PyAny>,
+    /// Holds the capsule, which is never renamed, and so still deletes the tensor.
+    owner: TensorOwner,
 }
 
 /// An [`Array`] that may be written.
@@ -44,7 +44,7 @@ impl Array {
         let view = view_of(tensor).map_err(|why| invalid(format!("{name}: {why}")))?;
         let on_gpu = view.place() != Place::Cpu;
         let stream = on_gpu.then(|| current_stream(object.py(), exchange, tensor.device)).transpose()?;
-        Ok(Self { view, flags, stream, _capsule: capsule.unbind() })
+        Ok(Self { view, flags, stream, owner: TensorOwner::new(capsule.unbind()) })
     }
 
     #[inline]
@@ -62,7 +62,7 @@ impl Array {
                 "a tensor lies on {theirs}, but this rank is on {ours}; ringops.init chooses its device"
             )));
         }
-        stream.precede(runtime)
+        stream.precede(runtime, &self.owner)
     }
 
     /// As [`Array::hand_to`] for all of a call's arrays, and refuses outputs that overlap another.

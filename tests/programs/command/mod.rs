@@ -151,6 +151,18 @@ fn doctor_reports_what_it_finds() {
 }
 
 #[test]
+fn a_cuda_driver_that_lacks_a_function_is_an_error() {
+    let (folder, maps) = (Folder::new(), fs::read_to_string("/proc/self/maps").unwrap());
+    let libc = maps.split_whitespace().find(|word| word.contains("/libc.so")).unwrap();
+    std::os::unix::fs::symlink(libc, folder.path("libcuda.so")).unwrap();
+    folder.write_program("sum.toml", "x = fill_constant shape=[1]; y = c_allreduce_sum x");
+    let mut command = folder.command("run sum.toml --device cuda");
+    let output = command.env("LD_LIBRARY_PATH", folder.path("")).output().unwrap();
+    assert_mentions(String::from_utf8_lossy(&output.stderr), &["libcuda.so lacks cuInit"]);
+    assert_eq!(output.status.code(), Some(1));
+}
+
+#[test]
 fn check_reports_like_a_compiler() {
     let folder = Folder::new();
     let program = |dtype| {

@@ -7,7 +7,7 @@ use super::driver::{Context, Pinned};
 use crate::device::lock;
 use crate::error::{Error, Result};
 
-/// Words the three numbers that a kernel reported.
+/// Makes an error of the three numbers that a kernel reported.
 pub(crate) type Describe = fn([i64; 3]) -> Error;
 
 /// A kernel's way to report one kind of fault; `Fault` in `kernels/cuda/common.cuh`.
@@ -27,18 +27,18 @@ struct Record {
     values: [AtomicI64; 3],
 }
 
-pub(crate) struct Status {
+pub(crate) struct KernelFaults {
     record: Pinned,
     /// Code `n` is entry `n - 1`.
     kinds: Mutex<Vec<Describe>>,
 }
 
-impl Status {
+impl KernelFaults {
     pub(super) fn new(context: &Arc<Context>) -> Result<Self> {
         Ok(Self { record: Pinned::new(context, size_of::<Record>())?, kinds: Mutex::default() })
     }
 
-    /// The kernel argument for faults that `describe` words.
+    /// The kernel argument for the kind of fault that `describe` explains.
     pub(crate) fn fault(&self, describe: Describe) -> Fault {
         let mut kinds = lock(&self.kinds);
         let known = kinds.iter().position(|&kind| std::ptr::fn_addr_eq(kind, describe));
