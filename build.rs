@@ -26,7 +26,9 @@ fn files(extension: &str) -> std::io::Result<Vec<(String, String)>> {
 fn build_gloo_bridge() -> Result<(), String> {
     const BRIDGE: &str = "engine/gloo/bridge.cc";
     println!("cargo::rerun-if-changed={BRIDGE}");
-    let built = cc::Build::new().cpp(true).std("c++17").file(BRIDGE).try_compile("gloo_bridge");
+    let mut build = cc::Build::new();
+    build.cpp(true).std("c++17").flag("-idirafterengine/gloo/include").file(BRIDGE);
+    let built = build.try_compile("gloo_bridge");
     println!("cargo::rustc-link-lib=gloo");
     built.map_err(|cause| format!("the feature `gloo` needs a C++ compiler and libgloo-dev: {cause}"))
 }

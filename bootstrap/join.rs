@@ -2,7 +2,7 @@
 //! and hands it the host's memory.
 //!
 //! The socket is abstract, so it leaves no file, and it is closed as soon as all have come. If the
-//! job spans hosts, each rank's connection stays, as its way to the relay.
+//! job spans hosts, the leader then passes each rank the connections to the other hosts.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{IoSlice, IoSliceMut};
@@ -26,7 +26,7 @@ use super::{JobStore, RankConfig};
 use crate::device::lock;
 use crate::error::{Error, Result, error};
 use crate::monitor::{
-    JobBarrier, Monitor, ProcessId, RankSet, RankTable, Relay, Uplink, WaitKind, interrupt, read_packet,
+    JobBarrier, Monitor, ProcessId, RankSet, RankTable, Relay, RelaySockets, WaitKind, interrupt, read_packet,
 };
 use crate::shmem::SharedFile;
 
@@ -74,21 +74,15 @@ pub(crate) fn join(
         let file = SharedFile::create()?;
         file.reserve(RankTable::bytes(seat.size))?;
         let store_offset = file.reserve(JobStore::BYTES)?;
-        let mut socket = None;
         if spans_hosts {
             file.partition(hosts.of(leader), hosts.count())?;
-            let (near, far) = net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SOCKET_FLAGS, None)
-                .map_err(|cause| Error::io("make the job's socket", cause))?;
-            connections.push((leader, far));
-            socket = Some(near);
         }
-        (file, store_offset, socket)
+        (file, store_offset, None)
     } else {
         let (file, store_offset, socket) = ask_to_join(&job, leader, &hello, timeout)?;
-        (file, store_offset, spans_hosts.then_some(socket))
+        (file, store_offset, Some(socket))
     };
-    let uplink = socket.map(|socket| Uplink { socket, timeout });
-    let monitor = Monitor::new(RankTable::open(file, seat.rank, hosts, uplink)?, timeout);
+    let monitor = Monitor::new(RankTable::open(file, seat.rank, hosts)?, timeout);
     let table = &monitor.table;
     table.admit(seat.rank, hello.identity);
     let met = JobStore::open(table, store_offset, timeout).and_then(|store| {
@@ -98,9 +92,12 @@ pub(crate) fn join(
                 .and_then(Door::admit_all);
         }
         // The other hosts hear of a refusal too.
-        if !links.is_empty() {
+        if spans_hosts {
             let replica = Box::new(JobStore::open(table, store_offset, timeout)?);
-            *lock(&monitor.relay) = Some(Relay::start(table, replica, connections, links, timeout)?);
+            let hosts = links.into_iter().map(|(_, stream)| stream).collect();
+            let connected = RelaySockets::Connected { hosts, ranks: connections };
+            let sockets = socket.map_or(connected, RelaySockets::FromFirstRank);
+            *lock(&monitor.relay) = Some(Relay::start(table, replica, sockets, timeout)?);
         }
         admitted
             .and_then(|()| monitor.job_barrier(JobBarrier::Start, vote))
@@ -225,7 +222,7 @@ struct Door<'a> {
     listener: OwnedFd,
     callers: Vec<OwnedFd>,
     /// Takes the admitted ranks' connections, if the job spans hosts.
-    connections: &'a mut Vec<(usize, OwnedFd)>,
+    connections: &'a mut Vec<OwnedFd>,
     settings: Settings,
     store_offset: u64,
     /// How many ranks have been answered, and the most that any of them expects.
@@ -240,7 +237,7 @@ impl<'a> Door<'a> {
         monitor: &'a Monitor,
         settings: Settings,
         store_offset: u64,
-        connections: &'a mut Vec<(usize, OwnedFd)>,
+        connections: &'a mut Vec<OwnedFd>,
     ) -> Result<Self> {
         let (listener, table) = (socket()?, &monitor.table);
         net::bind(&listener, &address(job)?).and_then(|()| net::listen(&listener, 1024)).map_err(
@@ -318,7 +315,7 @@ impl<'a> Door<'a> {
             None => {
                 table.admit(hello.rank, hello.identity);
                 send(&caller, &Answer::Ok(self.store_offset), Some(table.file.descriptor()));
-                self.connections.extend(table.spans_hosts().then_some((hello.rank, caller)));
+                self.connections.extend(table.spans_hosts().then_some(caller));
             }
         }
     }

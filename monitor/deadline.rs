@@ -1,10 +1,11 @@
 //! How long a wait has lasted, and whom it names at its deadline.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use super::stall::RANKS_SHOWN;
-use super::{Monitor, RankSet, RingControl};
+use super::{Monitor, RankSet, RingControl, WaitKind};
 use crate::device::lock;
 use crate::error::{Error, error};
 
@@ -19,11 +20,19 @@ const PAUSE: Duration = Duration::from_millis(10);
 pub(super) struct Stopwatch {
     last_lap: Instant,
     total: Duration,
+    progress: Option<u64>,
 }
 
 impl Stopwatch {
     pub(super) fn since(start: Instant) -> Self {
-        Self { last_lap: start, total: Duration::ZERO }
+        Self { last_lap: start, total: Duration::ZERO, progress: None }
+    }
+
+    /// Starts again from zero if `progress` differs from the last one.
+    pub(super) fn restart_on_change(&mut self, progress: u64) {
+        if self.progress.replace(progress).is_some_and(|before| before != progress) {
+            (self.last_lap, self.total) = (Instant::now(), Duration::ZERO);
+        }
     }
 
     /// The time so far.
@@ -35,6 +44,17 @@ impl Stopwatch {
 }
 
 impl Monitor {
+    /// Changes while bytes move on the ring of a call, or else at a rank that is waited for.
+    pub(super) fn data_progress(&self, kind: WaitKind<'_>) -> u64 {
+        let ranks = match kind {
+            WaitKind::Call(ring) | WaitKind::Background(ring) => return ring.data_progress(),
+            WaitKind::Ranks { waiting_for, .. } => waiting_for(),
+            WaitKind::PendingWait { pending, .. } => (pending.waiting_for)(),
+            _ => return 0,
+        };
+        ranks.iter().map(|rank| self.table.record(rank).data_progress.load(Relaxed)).sum()
+    }
+
     /// How long a call on `ring` may wait.
     pub(super) fn timeout_of(&self, ring: &RingControl) -> Duration {
         lock(&ring.timeout).unwrap_or(self.timeout)
@@ -90,12 +110,10 @@ impl Monitor {
             };
             format!("\n  rank {rank} {state}")
         });
-        let relays = table.stopped_relays(involved).iter().take(RANKS_SHOWN);
-        let relays = relays.map(|rank| {
-            format!("\n  rank {rank}, which links its host to the others, is stopped or cut off")
-        });
+        let hosts = table.silent_hosts(involved).take(RANKS_SHOWN);
+        let hosts = hosts.map(|ranks| format!("\n  the host of {ranks} is stopped or cut off"));
         let whom = if late.is_empty() { String::new() } else { format!(" for {late}") };
-        let (rank, lines) = (table.rank, relays.chain(lines).collect::<String>());
+        let (rank, lines) = (table.rank, hosts.chain(lines).collect::<String>());
         error!(Timeout, "timed out after {timeout:?}: rank {rank} waits{whom} {what}{lines}")
     }
 

@@ -38,7 +38,7 @@ impl Hosts {
         (0..self.of_rank.len()).filter(move |&rank| self.of(rank) == host)
     }
 
-    /// The first rank on `rank`'s host, which holds the links to the other hosts.
+    /// The first rank on `rank`'s host, which sets its shared memory and its connections up.
     pub(crate) fn leader_of(&self, rank: usize) -> usize {
         self.ranks_on(self.of(rank)).next().unwrap_or(rank)
     }

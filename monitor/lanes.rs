@@ -4,7 +4,7 @@
 //! peer. The n-th entries of lanes that face each other must agree.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU64, fence};
+use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
 use serde::{Deserialize, Serialize};
 
@@ -112,6 +112,8 @@ pub(super) struct Log {
     pub(super) started: AtomicU64,
     /// Done, and found to agree with every peer.
     pub(super) finished: AtomicU64,
+    /// The index of the lane that its owner opened before this one, plus one.
+    pub(super) previous_lane: AtomicU32,
     entries: [Entry; LANE_DEPTH],
 }
 // SAFETY: only atomics.
@@ -182,17 +184,21 @@ impl Log {
     }
 
     /// Writes to the log of a member on another host, in the order that its owner would.
+    ///
+    /// The copy may be stale, or become so while this thread is stopped. Nothing newer is overwritten.
     pub(super) fn replay(&self, LogCopy { counters, entries }: &LogCopy, depth: usize) {
-        self.finished.store(counters.finished, Release);
+        self.finished.fetch_max(counters.finished, Release);
         fence(Release);
         for (number, words) in (0..counters.posted).rev().zip(entries).take(depth) {
-            self.entry(number, depth)
-                .words()
-                .iter()
-                .zip(words)
-                .for_each(|(to, &from)| to.store(from, Relaxed));
+            let cells = self.entry(number, depth).words();
+            let before = cells.map(|cell| cell.load(Acquire));
+            if self.posted.load(Acquire) <= number {
+                for ((cell, before), &word) in cells.into_iter().zip(before).zip(words) {
+                    let _ = cell.compare_exchange(before, word, Relaxed, Relaxed);
+                }
+            }
         }
-        self.posted.store(counters.posted, Release);
-        self.started.store(counters.started, Release);
+        self.posted.fetch_max(counters.posted, Release);
+        self.started.fetch_max(counters.started, Release);
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::lanes::{Log, Posting};
 use super::ring_memory::RingMemory;
-use super::{Label, Lane, Notice, RankSet, RankTable, RingShape, Signature};
+use super::{Label, Lane, RankSet, RankTable, RingShape, Signature};
 use crate::error::{Error, Result, error};
 
 /// What the monitor needs of a ring's engine.
@@ -55,7 +55,6 @@ impl RingControl {
         position: usize,
     ) -> Result<Self> {
         let (memory, size) = (RingMemory::open(table, shape)?, shape.size);
-        table.notify(&Notice::claim(shape, &name, position))?;
         let used = (0..Lane::count(size)).map(|_| AtomicBool::new(false)).collect();
         let (engine, jobs, timeout, failure) = Default::default();
         let ring = Self {
@@ -71,6 +70,7 @@ impl RingControl {
             table: Arc::clone(table),
         };
         ring.memory.claim(&ring.name, position, table.rank).map_err(|cause| ring.fail(cause))?;
+        ring.memory.replicate(table, &ring.name).map_err(|cause| ring.fail(cause))?;
         table.wakeup().notify_all();
         Ok(ring)
     }
@@ -125,8 +125,9 @@ impl RingControl {
         for (position, lane) in lane.facing(self.position, self.size).chain([(self.position, lane)]) {
             self.memory.commit(position, lane)?;
         }
-        self.table.notify(&Notice::Lane { ring: self.memory.shape.offset, position: self.position, lane })?;
-        self.used[lane.index()].store(true, Release);
+        if !self.used[lane.index()].swap(true, Release) {
+            self.memory.list_lane(self.position, lane);
+        }
         Ok(())
     }
 
@@ -229,7 +230,9 @@ impl RingControl {
     }
 
     fn find_lost_peer(&self) -> Result<()> {
-        self.table.check_relay();
+        if self.engine.get().is_none() {
+            return self.find_lost_member();
+        }
         let mut present = RankSet::default();
         for pairing in self.pairings(u64::MAX) {
             if present.contains(pairing.peer) {
@@ -249,6 +252,26 @@ impl RingControl {
             }
         }
         Ok(())
+    }
+
+    /// While the ring connects, it needs every member. One that has left has done its part.
+    fn find_lost_member(&self) -> Result<()> {
+        let waiter = || format!("rank {} waits to connect {}", self.table.rank, self.name);
+        let members = (0..self.size).filter_map(|position| self.rank_at(position));
+        let lost = |rank| self.table.absence(rank, waiter).filter(|_| !self.table.has_left(rank));
+        members.filter(|&rank| rank != self.table.rank).find_map(lost).map_or(Ok(()), Err)
+    }
+
+    /// Notes that a long transfer has moved more bytes, which restarts the deadlines of the ring's waits.
+    #[cfg(feature = "gloo")]
+    pub(crate) fn report_data_progress(&self) {
+        self.memory.member(self.position).data_progress.fetch_add(1, Relaxed);
+        self.table.record(self.table.rank).data_progress.fetch_add(1, Relaxed);
+    }
+
+    /// Changes while any member's long transfer moves bytes.
+    pub(super) fn data_progress(&self) -> u64 {
+        (0..self.size).map(|position| self.memory.member(position).data_progress.load(Relaxed)).sum()
     }
 
     /// The call that is running on this ring, and the ranks that have not started their side.
@@ -330,5 +353,14 @@ impl RingControl {
     pub(crate) fn close(&self) {
         self.memory.member(self.position).closed.store(1, Release);
         self.table.wake_relay();
+    }
+}
+
+impl Drop for RingControl {
+    fn drop(&mut self) {
+        // A ring that failed to connect has no communicator to close it.
+        if self.rank_at(self.position) == Some(self.table.rank) {
+            self.close();
+        }
     }
 }

@@ -1,9 +1,9 @@
 //! Where a ring's first failure, its members and their lanes lie in the job's file.
 
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use super::cells::ErrorCell;
+use super::cells::{ErrorCell, SharedText};
 use super::lanes::Log;
 use super::{LANE_DEPTH, Lane, RankTable};
 use crate::error::{Result, error};
@@ -12,6 +12,9 @@ use crate::shmem::{Region, Shareable};
 #[repr(C, align(128))]
 struct Head {
     failure: ErrorCell,
+    /// In a job on several hosts: whether the relay has the ring on its list, and its name for messages.
+    is_listed: AtomicU32,
+    name: SharedText<180>,
 }
 // SAFETY: only atomics.
 unsafe impl Shareable for Head {}
@@ -23,12 +26,16 @@ pub(super) struct Member {
     pub(super) closed: AtomicU32,
     /// The index of the lane that it last posted to, plus one.
     pub(super) last_lane: AtomicU32,
+    /// The index of the lane that it last opened, plus one. Each lane names the one opened before.
+    newest_lane: AtomicU32,
+    /// Grows while a long transfer of its moves bytes.
+    pub(super) data_progress: AtomicU64,
 }
 // SAFETY: only atomics.
 unsafe impl Shareable for Member {}
 
 /// What is needed to map a ring's memory.
-#[derive(Clone, Copy, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Copy)]
 pub(crate) struct RingShape {
     /// In the job's file. It is the same on every host, so it also identifies the ring.
     pub(crate) offset: u64,
@@ -50,6 +57,15 @@ impl RingShape {
         (Self::MEMBERS + size * size_of::<Member>()).next_multiple_of(align_of::<Log>())
     }
 
+    /// As one word. An offset's low 16 bits are 0.
+    pub(super) fn pack(self) -> u64 {
+        self.offset | (self.size as u64) << 1 | u64::from(self.queued)
+    }
+
+    pub(super) fn unpack(packed: u64) -> Self {
+        Self { offset: packed & !0xffff, size: usize::from(packed as u16 >> 1), queued: packed & 1 == 1 }
+    }
+
     /// What to reserve for a ring. Only the lanes in use take memory.
     pub(crate) fn bytes(size: usize) -> usize {
         Self::logs_offset(size) + size * Lane::count(size) * size_of::<Log>()
@@ -59,10 +75,35 @@ impl RingShape {
 impl RingMemory {
     pub(super) fn open(table: &RankTable, shape: RingShape) -> Result<Self> {
         let RingShape { offset, size, .. } = shape;
+        // The relay's list holds it too.
         let holders = size + usize::from(table.spans_hosts());
         let region =
             Region::open(&table.file, offset, RingShape::bytes(size), RingShape::logs_offset(size), holders)?;
         Ok(Self { shape, region })
+    }
+
+    /// For the relay, which is no member.
+    pub(super) fn observe(table: &RankTable, shape: RingShape) -> Result<Self> {
+        let mut memory = Self::open(table, shape)?;
+        memory.region.set_observer();
+        Ok(memory)
+    }
+
+    /// Has the relay send the claim that this rank has made, and from then on its lanes.
+    pub(super) fn replicate(&self, table: &RankTable, name: &str) -> Result<()> {
+        if table.spans_hosts() {
+            let head = self.region.at::<Head>(Region::HEAD);
+            if head.is_listed.swap(1, Relaxed) == 0 {
+                head.name.write(name);
+                table.list_ring(self.shape)?;
+            }
+            table.announce_member();
+        }
+        Ok(())
+    }
+
+    pub(super) fn name(&self) -> String {
+        self.region.at::<Head>(Region::HEAD).name.read()
     }
 
     #[inline]
@@ -101,6 +142,21 @@ impl RingMemory {
     /// Backs a lane with memory, before its first use.
     pub(super) fn commit(&self, position: usize, lane: Lane) -> Result<()> {
         self.region.commit(self.log_offset(position, lane), Log::bytes(self.depth(lane)))
+    }
+
+    /// Adds a committed lane to the member's [open ones](Self::open_lanes). Call it once for each.
+    pub(super) fn list_lane(&self, position: usize, lane: Lane) {
+        let _always = self.member(position).newest_lane.fetch_update(Release, Relaxed, |previous| {
+            self.log(position, lane).previous_lane.store(previous, Relaxed);
+            Some(lane.index() as u32 + 1)
+        });
+    }
+
+    /// The lanes that a member on this host has used, newest first.
+    pub(super) fn open_lanes(&self, position: usize) -> impl Iterator<Item = Lane> {
+        let lane = |word: &AtomicU32| (word.load(Acquire) as usize).checked_sub(1).map(Lane::from_index);
+        let previous = move |&newer: &Lane| lane(&self.log(position, newer).previous_lane);
+        std::iter::successors(lane(&self.member(position).newest_lane), previous)
     }
 
     /// A blocking collective finishes before the next is posted, so it can stay in one cache line.

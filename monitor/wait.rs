@@ -54,7 +54,7 @@ pub(crate) struct Monitor {
     pub(crate) arena: Arc<Arena>,
     pub(crate) timeout: Duration,
     pub(super) devices: Watchdog,
-    /// In the first rank of each host, if there are several.
+    /// Present if the job spans hosts.
     pub(crate) relay: Mutex<Option<Relay>>,
     /// Threads that make calls beside the issuing one. While there are any, a wait is no stall.
     pub(crate) extra_issuers: AtomicUsize,
@@ -175,6 +175,7 @@ impl Monitor {
         let mut search = CycleSearch::new(&self.table, &self.stall_turn);
         let (mut nap, mut watch) = (YIELD_FOR, Stopwatch::since(start));
         loop {
+            watch.restart_on_change(self.data_progress(kind));
             if let Err(cause) = self.find_fault(kind, watch.lap(), &mut search) {
                 let between_calls = matches!(kind, WaitKind::Ranks { .. } | WaitKind::PendingWait { .. });
                 // A rank may have done its part and ended since the last look.
@@ -217,9 +218,8 @@ impl Monitor {
                 }
             }
             WaitKind::Connecting(ring) => {
-                ring.check()?;
+                ring.inspect()?;
                 let what = || format!("to connect {}", ring.name);
-                self.find_lost_rank(&what, &RankSet::default, true)?;
                 if waited > self.timeout {
                     let members = (0..ring.size).filter_map(|position| ring.rank_at(position));
                     let members: Vec<_> = members.map(|rank| (rank, String::new())).collect();
@@ -265,7 +265,6 @@ impl Monitor {
         waiting_for: &dyn Fn() -> RankSet,
         all_needed: bool,
     ) -> Result<()> {
-        self.table.check_relay();
         let lacked = waiting_for();
         let may_leave = !all_needed && lacked.iter().any(|rank| !self.table.has_left(rank));
         // A rank that has already done its part may still fail or die, which dooms the job too.

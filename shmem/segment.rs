@@ -160,6 +160,7 @@ impl Mapping {
 pub(crate) struct Region {
     mapping: Mapping,
     members: u32,
+    is_member: bool,
 }
 
 #[repr(C, align(128))]
@@ -183,12 +184,20 @@ impl Region {
     ) -> Result<Self> {
         let mapping = file.map(offset, bytes)?;
         mapping.commit(0, committed)?;
-        Ok(Self { mapping, members: members as u32 })
+        Ok(Self { mapping, members: members as u32, is_member: true })
+    }
+
+    /// Makes this a mapping that does not count as one of the members'.
+    pub(crate) fn set_observer(&mut self) {
+        self.is_member = false;
     }
 
     /// Counts members that never map it, since they are on other hosts, as having dropped it.
     pub(crate) fn depart_for(&self, members: usize) {
-        self.at::<RegionHead>(0).departed.fetch_add(members as u32, Ordering::AcqRel);
+        let members = members as u32;
+        if self.at::<RegionHead>(0).departed.fetch_add(members, Ordering::AcqRel) + members == self.members {
+            self.release(0, self.pages.len().next_multiple_of(GRANULE as usize));
+        }
     }
 }
 
@@ -203,8 +212,8 @@ impl std::ops::Deref for Region {
 
 impl Drop for Region {
     fn drop(&mut self) {
-        if self.at::<RegionHead>(0).departed.fetch_add(1, Ordering::AcqRel) + 1 == self.members {
-            self.release(0, self.pages.len().next_multiple_of(GRANULE as usize));
+        if self.is_member {
+            self.depart_for(1);
         }
     }
 }

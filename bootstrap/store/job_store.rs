@@ -13,7 +13,7 @@ use sha2::{Digest, Sha256};
 use super::Store;
 use super::heap::{Heap, ROOTS, WORD};
 use crate::error::{Result, error};
-use crate::monitor::{MAX_RANKS, Notice, RankSet, RankTable, Replica, StoreEntry};
+use crate::monitor::{MAX_RANKS, RankSet, RankTable, Replica, StoreEntry};
 
 // The heap's roots.
 /// The rank that holds the lock, plus 1.
@@ -23,17 +23,15 @@ const FREED: usize = 1;
 /// From here on, each bucket's first entry.
 const BUCKETS: usize = 2;
 
-// An entry's first words. Its key, value and readers follow.
+// An entry's first words. Its key and value follow.
 /// The bucket's next entry.
 const NEXT: usize = 0;
 const VERSION: usize = 1;
-/// One while it is in the table, and one until the relay has read it.
-const REFERENCES: usize = 2;
 /// How many ranks of this host have yet to take it.
-const UNREAD: usize = 3;
-/// The lengths of the key, the value and the readers.
-const LENGTHS: [usize; 3] = [4, 5, 6];
-const HEADER: usize = 7 * WORD;
+const UNREAD: usize = 2;
+/// The lengths of the key and the value.
+const LENGTHS: [usize; 2] = [3, 4];
+const HEADER: usize = 5 * WORD;
 
 const LOCK_RETRY: Duration = Duration::from_micros(100);
 
@@ -79,9 +77,14 @@ impl JobStore {
     fn publish(&self, key: &str, value: &[u8], readers: Option<Vec<u16>>, relayed: bool) -> Result<()> {
         // The rank breaks ties, so that all hosts keep the same of two values that were set at once.
         let next = |current: u64| (current + 1).next_multiple_of(MAX_RANKS as u64) + self.table.rank as u64;
-        let entry = self.lock()?.insert(key, value, &readers, relayed, |current| Some(next(current)))?;
+        let writer = self.lock()?;
+        let version = writer.insert(key, value, &readers, |current| Some(next(current)))?;
+        if relayed {
+            self.table.replicate(&StoreEntry { version, key: key.into(), value: value.into(), readers })?;
+        }
+        drop(writer);
         self.table.wakeup().notify_all();
-        if relayed { self.table.notify(&Notice::Stored(entry as usize)) } else { Ok(()) }
+        Ok(())
     }
 
     fn lock(&self) -> Result<Writer<'_>> {
@@ -111,7 +114,7 @@ impl JobStore {
         self.heap.root(BUCKETS + usize::from(u16::from_le_bytes([digest[0], digest[1]])) % (ROOTS - BUCKETS))
     }
 
-    fn lengths(&self, entry: u64) -> [usize; 3] {
+    fn lengths(&self, entry: u64) -> [usize; 2] {
         LENGTHS.map(|index| self.heap.word(entry, index).load(Relaxed) as usize)
     }
 
@@ -133,7 +136,7 @@ impl JobStore {
     fn read(&self, key: &str) -> Result<Option<Vec<u8>>> {
         let attempt = |is_intact: &dyn Fn() -> bool| {
             let (_, entry) = self.search(key, is_intact)?;
-            let (start, [_, len, _]) = (HEADER + key.len(), self.lengths(entry));
+            let (start, [_, len]) = (HEADER + key.len(), self.lengths(entry));
             is_intact().then(|| self.heap.read(entry, start + len).split_off(start))
         };
         let freed = self.heap.root(FREED).load(Acquire);
@@ -147,57 +150,44 @@ impl JobStore {
 }
 
 impl Writer<'_> {
-    /// Replaces the key's entry, and returns the new one if it is `relayed`. `version` gets the current
-    /// version, or 0, and may decline.
+    /// Replaces the key's entry, and returns its version. `version` gets the current one, or 0, and may
+    /// decline.
     fn insert(
         &self,
         key: &str,
         value: &[u8],
         readers: &Option<Vec<u16>>,
-        relayed: bool,
         version: impl FnOnce(u64) -> Option<u64>,
     ) -> Result<u64> {
         let (JobStore { heap, table, .. }, old) = (self.0, self.0.search(key, || true));
         let current = old.map_or(0, |(_, entry)| heap.word(entry, VERSION).load(Relaxed));
-        let Some(version) = version(current) else { return Ok(0) };
+        let Some(version) = version(current) else { return Ok(current) };
         let unread = readers.iter().flatten().filter(|&&rank| table.is_local(rank.into())).count();
-        let is_kept = readers.is_none() || unread > 0;
-        if !is_kept {
+        if readers.is_some() && unread == 0 {
             old.inspect(|&(link, entry)| self.unlink(link, entry));
-            if !relayed {
-                return Ok(0);
-            }
+            return Ok(version);
         }
-        let readers = postcard::to_stdvec(readers).unwrap_or_default();
-        let references = usize::from(is_kept) + usize::from(relayed);
-        let header = [0, version as usize, references, unread, key.len(), value.len(), readers.len()];
-        let header = header.map(|word| word as u64);
-        let entry =
-            heap.allocate(&[bytemuck::bytes_of(&header), key.as_bytes(), value, &readers].concat())?;
-        if is_kept {
-            let link = old.map_or_else(|| self.0.bucket(key), |(link, _)| link);
-            let next = old.map_or(link, |(_, old)| heap.word(old, NEXT));
-            heap.word(entry, NEXT).store(next.load(Relaxed), Relaxed);
-            link.store(entry, Release);
-            old.inspect(|&(_, old)| self.release(old));
-        }
-        Ok(entry)
+        let header = [0, version, unread as u64, key.len() as u64, value.len() as u64];
+        let entry = heap.allocate(&[bytemuck::bytes_of(&header), key.as_bytes(), value].concat())?;
+        let link = old.map_or_else(|| self.0.bucket(key), |(link, _)| link);
+        let next = old.map_or(link, |(_, old)| heap.word(old, NEXT));
+        heap.word(entry, NEXT).store(next.load(Relaxed), Relaxed);
+        link.store(entry, Release);
+        old.inspect(|&(_, old)| self.free(old));
+        Ok(version)
     }
 
     fn unlink(&self, link: &AtomicU64, entry: u64) {
         link.store(self.0.heap.word(entry, NEXT).load(Relaxed), Release);
-        self.release(entry);
+        self.free(entry);
     }
 
-    /// Drops one reference to an entry.
-    fn release(&self, entry: u64) {
+    fn free(&self, entry: u64) {
         let heap = &self.0.heap;
-        if heap.word(entry, REFERENCES).fetch_sub(1, Relaxed) == 1 {
-            heap.root(FREED).fetch_add(1, AcqRel);
-            // With the fence in `read`: a reader that sees the blocks reused also sees the count.
-            fence(Release);
-            heap.free(entry, HEADER + self.0.lengths(entry).iter().sum::<usize>());
-        }
+        heap.root(FREED).fetch_add(1, AcqRel);
+        // With the fence in `read`: a reader that sees the blocks reused also sees the count.
+        fence(Release);
+        heap.free(entry, HEADER + self.0.lengths(entry).iter().sum::<usize>());
     }
 }
 
@@ -208,22 +198,10 @@ impl Drop for Writer<'_> {
 }
 
 impl Replica for JobStore {
-    fn entry(&self, index: usize) -> StoreEntry {
-        let entry = index as u64;
-        let [key_len, value_len, readers_len] = self.lengths(entry);
-        let mut bytes = self.heap.read(entry, HEADER + key_len + value_len + readers_len);
-        let readers = postcard::from_bytes(&bytes.split_off(HEADER + key_len + value_len)).unwrap_or(None);
-        let value = bytes.split_off(HEADER + key_len);
-        let key = String::from_utf8_lossy(&bytes[HEADER..]).into_owned();
-        let version = self.heap.word(entry, VERSION).load(Relaxed);
-        let _leaked_on_timeout = self.lock().map(|writer| writer.release(entry));
-        StoreEntry { version, key, value, readers }
-    }
-
     fn merge(&self, StoreEntry { version, key, value, readers }: &StoreEntry) -> Result<()> {
         let is_valid = readers.iter().flatten().all(|&rank| usize::from(rank) < self.table.size);
         let if_newer = |current| (is_valid && *version > current).then_some(*version);
-        self.lock()?.insert(key, value, readers, false, if_newer)?;
+        self.lock()?.insert(key, value, readers, if_newer)?;
         self.table.wakeup().notify_all();
         Ok(())
     }

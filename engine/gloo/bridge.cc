@@ -1,15 +1,12 @@
 // Gloo's TCP transport behind a C interface, which `bridge.rs` declares. No exception leaves it.
 //
-// Two chores run on Gloo's own I/O thread. It starts the transfers, because it would spin for as
-// long as another thread held a connection to do so, and on a busy host that is a time slice. And
-// it cuts waits short at intervals, because Gloo cannot be asked whether a transfer is done, while
-// the caller has to look for reasons to give up.
+// Transfers are started on Gloo's own I/O thread, because that thread spins for as long as another
+// one holds a connection, and on a busy host that is a time slice.
 
 #include <algorithm>
 #include <chrono>
+#include <csignal>
 #include <cstdint>
-#include <functional>
-#include <map>
 #include <mutex>
 #include <stdexcept>
 #include <string>
@@ -17,12 +14,17 @@
 #include <utility>
 #include <vector>
 
+#include <fcntl.h>
+#include <linux/tcp.h>
+#include <netinet/in.h>
 #include <sys/eventfd.h>
-#include <sys/timerfd.h>
 #include <unistd.h>
 
 #include <gloo/common/error.h>
+#include <gloo/transport/tcp/context.h>
 #include <gloo/transport/tcp/device.h>
+#include <gloo/transport/tcp/pair.h>
+#include <gloo/transport/tcp/unbound_buffer.h>
 
 namespace tcp = gloo::transport::tcp;
 
@@ -39,9 +41,8 @@ struct Request {
 
 namespace {
 
-constexpr timespec NUDGE_EVERY = {0, 10'000'000};
-// Deadlines are the caller's. Gloo's own would close every connection and name no rank.
-constexpr auto FOREVER = std::chrono::hours(24 * 365);
+// The caller looks for reasons to give up between waits of this length.
+constexpr auto WAIT_SLICE = std::chrono::milliseconds(10);
 
 thread_local std::string last_error;
 
@@ -54,99 +55,160 @@ template <typename Work> Status guarded(Work work) noexcept {
     }
 }
 
-struct Transfer {
-    Request request;
-    std::unique_ptr<gloo::transport::UnboundBuffer> buffer;
-    // Why it could not start. The device's mutex guards it.
-    std::exception_ptr failure;
+// The connection to one peer.
+class Pair final : public tcp::Pair {
+  public:
+    // Deadlines are the caller's. Gloo's own would close every connection and name no rank.
+    Pair(tcp::Context &context, tcp::Device &device, int peer) : tcp::Pair(&context, &device, peer, gloo::kNoTimeout) {
+        fcntl(fd_, F_SETFD, FD_CLOEXEC);
+    }
+
+    // Gloo throws here if the peer resets the connection while it is accepted or written to, or if
+    // an event is left over from a socket that has just been closed. Its I/O thread catches nothing.
+    void handleEvents(int events) override try {
+        tcp::Pair::handleEvents(events);
+    } catch (...) {
+        // The holder of the lock may be waiting for this thread. An open socket has another event.
+        std::unique_lock lock(m_, std::try_to_lock);
+        if (lock && state_ != CLOSED) signalException(std::current_exception());
+    }
+
+    // Closes the socket, and lets the kernel deliver what has been written.
+    void shut_down() {
+        std::lock_guard lock(m_);
+        if (state_ != CLOSED) changeState(CLOSED);
+    }
+
+    // Why the connection has ended, if it has.
+    std::exception_ptr failure() {
+        std::lock_guard lock(m_);
+        return ex_;
+    }
+
+    // The bytes that the peer has acknowledged or sent.
+    uint64_t bytes_moved() {
+        std::lock_guard lock(m_);
+        tcp_info info{};
+        socklen_t length = sizeof info;
+        getsockopt(fd_, IPPROTO_TCP, TCP_INFO, &info, &length);
+        return info.tcpi_bytes_acked + info.tcpi_bytes_received;
+    }
+
+  private:
+    void changeState(state next) noexcept override {
+        if (next == CONNECTED) fcntl(fd_, F_SETFD, FD_CLOEXEC);
+        // Gloo ends the process if it closes a socket that is not in its event loop, such as one that
+        // was reset while it was accepted.
+        if (next == CLOSED && state_ != CONNECTED && fd_ >= 0) try {
+            device_->registerDescriptor(fd_, EPOLLIN, this);
+        } catch (...) {
+            ::close(std::exchange(fd_, -1));
+        }
+        tcp::Pair::changeState(next);
+    }
+};
+
+// One send or receive. Gloo's own waits close every connection when they time out.
+class Transfer final : public tcp::UnboundBuffer {
+  public:
+    Transfer(const std::shared_ptr<tcp::Context> &context, const Request &request)
+        : tcp::UnboundBuffer(context, request.data, request.bytes), request(request) {}
 
     void start() noexcept try {
-        request.sends ? buffer->send(request.peer, request.slot) : buffer->recv(request.peer, request.slot);
+        if (request.sends) return send(request.peer, request.slot, 0, request.bytes);
+        recv(request.peer, request.slot, 0, request.bytes);
     } catch (...) {
-        failure = std::current_exception();
+        signalException(std::current_exception());
     }
 
-    bool wait() { return request.sends ? buffer->waitSend(nullptr, FOREVER) : buffer->waitRecv(nullptr, FOREVER); }
+    // Whether it is done, after waiting up to `limit`.
+    bool wait(std::chrono::milliseconds limit) {
+        std::unique_lock lock(m_);
+        return (request.sends ? sendCv_ : recvCv_).wait_for(lock, limit, [&] {
+            if (sendCompletions_ + recvCompletions_ > 0) return true;
+            throwIfException();
+            return false;
+        });
+    }
 
-    void nudge() { request.sends ? buffer->abortWaitSend() : buffer->abortWaitRecv(); }
+    const Request request;
 };
 
-using Exchange = std::vector<Transfer>;
+using Exchange = std::vector<std::unique_ptr<Transfer>>;
 
-// Work for the I/O thread, whenever a counter of the kernel's has grown.
-struct Chore final : tcp::Handler {
-    const int counter;
-    const std::function<void()> work;
-
-    Chore(int counter, std::function<void()> work) : counter(counter), work(std::move(work)) {
-        if (counter < 0) throw std::system_error(errno, std::generic_category());
-    }
-
-    ~Chore() { close(counter); }
-
-    void handleEvents(int) override {
-        uint64_t count;
-        if (read(counter, &count, sizeof count) > 0) work();
-    }
-};
-
-} // namespace
-
-class Device {
+// Starts exchanges on the I/O thread.
+class Starter final : public tcp::Handler {
   public:
-    explicit Device(const char *address) : transport(std::static_pointer_cast<tcp::Device>(tcp::CreateDevice(address))) {
-        itimerspec period = {NUDGE_EVERY, NUDGE_EVERY};
-        timerfd_settime(nudger.counter, 0, &period, nullptr);
-        for (Chore *chore : {&starter, &nudger}) transport->registerDescriptor(chore->counter, EPOLLIN, chore);
+    const int wakeup = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+
+    Starter() {
+        if (wakeup < 0) throw std::system_error(errno, std::generic_category());
     }
 
-    auto create_context(int rank, int size) { return transport->createContext(rank, size); }
+    ~Starter() { close(wakeup); }
 
     void add(Exchange &exchange) {
         std::unique_lock lock(mutex);
-        has_started[&exchange] = false;
+        queue.push_back(&exchange);
         lock.unlock();
-        eventfd_write(starter.counter, 1);
+        eventfd_write(wakeup, 1);
     }
 
     void remove(Exchange &exchange) {
         std::lock_guard lock(mutex);
-        has_started.erase(&exchange);
+        queue.erase(std::remove(queue.begin(), queue.end(), &exchange), queue.end());
     }
 
-    void check(Transfer &transfer) {
+    void handleEvents(int) override {
+        eventfd_t count;
+        eventfd_read(wakeup, &count);
         std::lock_guard lock(mutex);
-        if (transfer.failure) std::rethrow_exception(transfer.failure);
+        if (!std::exchange(has_run, true)) block_sigpipe();
+        for (Exchange *exchange : queue) {
+            for (auto &transfer : *exchange) transfer->start();
+        }
+        queue.clear();
     }
 
   private:
-    void start() {
-        std::lock_guard lock(mutex);
-        for (auto &[exchange, started] : has_started) {
-            if (std::exchange(started, true)) continue;
-            for (Transfer &transfer : *exchange) transfer.start();
-        }
-    }
-
-    void nudge() {
-        std::lock_guard lock(mutex);
-        for (auto &entry : has_started) {
-            for (Transfer &transfer : *entry.first) transfer.nudge();
-        }
+    // Gloo writes without MSG_NOSIGNAL, and only on this thread.
+    static void block_sigpipe() {
+        sigset_t signals;
+        sigemptyset(&signals);
+        sigaddset(&signals, SIGPIPE);
+        pthread_sigmask(SIG_BLOCK, &signals, nullptr);
     }
 
     std::mutex mutex;
-    // The exchanges that are under way.
-    std::map<Exchange *, bool> has_started;
-    Chore starter{eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), [this] { start(); }};
-    Chore nudger{timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK), [this] { nudge(); }};
-    // Last, so that its thread ends before anything that the chores use.
+    std::vector<Exchange *> queue;
+    bool has_run = false;
+};
+
+} // namespace
+
+struct Device {
+    explicit Device(const char *address) : transport(std::static_pointer_cast<tcp::Device>(tcp::CreateDevice(address))) {
+        transport->registerDescriptor(starter.wakeup, EPOLLIN, &starter);
+    }
+
+    // Returns once the I/O thread has handled the events that it has already taken from the kernel.
+    void drain_events() {
+        Starter idle;
+        transport->registerDescriptor(idle.wakeup, EPOLLIN, &idle);
+        transport->unregisterDescriptor(idle.wakeup, &idle);
+    }
+
+    Starter starter;
+    // Last, so that its thread ends before the starter.
     std::shared_ptr<tcp::Device> transport;
 };
 
 struct Context {
+    // Null for a member that is not connected through Gloo.
+    Pair *pair(int peer) { return static_cast<Pair *>(pairs->getPair(peer).get()); }
+
     Device &device;
-    std::shared_ptr<gloo::transport::Context> pairs;
+    std::shared_ptr<tcp::Context> pairs;
     // It stays until the next one, since freeing a buffer spins until the I/O thread has let go.
     Exchange exchange;
 };
@@ -166,22 +228,30 @@ void ringops_gloo_free_device(Device *device) { delete device; }
 
 Status ringops_gloo_open_context(Device *device, int rank, int size, Context **context) {
     return guarded([&] {
-        auto pairs = device->create_context(rank, size);
-        pairs->setTimeout(gloo::kNoTimeout);
-        *context = new Context{*device, std::move(pairs), {}};
+        *context = new Context{*device, std::make_shared<tcp::Context>(device->transport, rank, size), {}};
         return DONE;
     });
 }
 
 void ringops_gloo_free_context(Context *context) {
-    context->device.remove(context->exchange);
+    context->device.starter.remove(context->exchange);
+    // A pair that the I/O thread has closed may have one more event to come.
+    guarded([&] {
+        for (int peer = 0; peer < context->pairs->size; peer++) {
+            if (Pair *pair = context->pair(peer)) pair->shut_down();
+        }
+        context->device.drain_events();
+        return DONE;
+    });
     delete context;
 }
 
 // `length` holds the room at `address`, and then how much of it is used.
 Status ringops_gloo_listen(Context *context, int peer, char *address, size_t *length) {
     return guarded([&] {
-        auto bytes = context->pairs->createPair(peer)->address().bytes();
+        auto &pair = context->pairs->getPair(peer);
+        pair = std::make_unique<Pair>(*context->pairs, *context->device.transport, peer);
+        auto bytes = pair->address().bytes();
         if (bytes.size() > *length) throw std::length_error("its address is too long");
         std::copy(bytes.begin(), bytes.end(), address);
         *length = bytes.size();
@@ -198,32 +268,39 @@ Status ringops_gloo_connect(Context *context, int peer, const char *address, siz
 
 Status ringops_gloo_start(Context *context, const Request *requests, size_t count) {
     return guarded([&] {
+        // This also waits until the I/O thread has returned from starting the last exchange.
+        context->device.starter.remove(context->exchange);
         context->exchange.clear();
         for (const Request *request = requests; request < requests + count; request++) {
-            auto buffer = context->pairs->createUnboundBuffer(request->data, request->bytes);
-            context->exchange.push_back({*request, std::move(buffer), nullptr});
+            context->exchange.push_back(std::make_unique<Transfer>(context->pairs, *request));
         }
-        context->device.add(context->exchange);
+        context->device.starter.add(context->exchange);
         return DONE;
     });
 }
 
 Status ringops_gloo_wait(Context *context, size_t index) {
     return guarded([&] {
-        Transfer &transfer = context->exchange.at(index);
-        if (!transfer.wait()) {
-            context->device.check(transfer);
-            return PENDING;
-        }
-        if (index + 1 == context->exchange.size()) context->device.remove(context->exchange);
-        return DONE;
+        Transfer &transfer = *context->exchange.at(index);
+        if (transfer.wait(WAIT_SLICE)) return DONE;
+        // Gloo does not tell a transfer that is partly done that its connection has ended.
+        auto failure = context->pair(transfer.request.peer)->failure();
+        if (!failure) return PENDING;
+        if (transfer.wait({})) return DONE;
+        std::rethrow_exception(failure);
     });
 }
 
+uint64_t ringops_gloo_bytes_moved(Context *context) {
+    uint64_t bytes = 0;
+    for (auto &transfer : context->exchange) bytes += context->pair(transfer->request.peer)->bytes_moved();
+    return bytes;
+}
+
 void ringops_gloo_close(Context *context) {
-    context->device.remove(context->exchange);
+    context->device.starter.remove(context->exchange);
     for (int peer = 0; peer < context->pairs->size; peer++) {
-        if (auto &pair = context->pairs->getPair(peer)) pair->close();
+        if (Pair *pair = context->pair(peer)) pair->close();
     }
 }
 

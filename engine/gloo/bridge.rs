@@ -33,6 +33,7 @@ unsafe extern "C" {
     fn ringops_gloo_connect(context: Handle, peer: c_int, address: *const u8, length: usize) -> Status;
     fn ringops_gloo_start(context: Handle, requests: *const Request, count: usize) -> Status;
     fn ringops_gloo_wait(context: Handle, index: usize) -> Status;
+    fn ringops_gloo_bytes_moved(context: Handle) -> u64;
     fn ringops_gloo_close(context: Handle);
 }
 
@@ -123,11 +124,16 @@ impl Context {
         is_done(unsafe { ringops_gloo_start(self.handle, requests.as_ptr(), requests.len()) }).map(drop)
     }
 
-    /// Waits up to 10 ms for one request, and says whether it is done. Call it for each in order,
-    /// until it has said so once.
+    /// Waits up to 10 ms for one request, and says whether it is done.
     pub(super) fn wait(&mut self, index: usize) -> Outcome<bool> {
         // SAFETY: the context lives, and the index is checked.
         is_done(unsafe { ringops_gloo_wait(self.handle, index) })
+    }
+
+    /// Grows with the bytes that cross the connections of the current exchange.
+    pub(super) fn bytes_moved(&mut self) -> u64 {
+        // SAFETY: the context lives.
+        unsafe { ringops_gloo_bytes_moved(self.handle) }
     }
 
     /// Resets the connections. Once it returns, Gloo touches no request's data.

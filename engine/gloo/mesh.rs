@@ -13,6 +13,9 @@ use crate::error::{Error, ErrorKind, Result, error};
 use crate::monitor::{CallKind, Signature};
 use crate::tensor::DType;
 
+/// The least that counts as progress. Gloo's own messages about a transfer are smaller.
+const PROGRESS_BYTES: u64 = 1024;
+
 pub(super) struct Mesh {
     context: Context,
     /// For each member that is connected, the transfers so far from it and to it.
@@ -68,7 +71,7 @@ impl Mesh {
 
     fn start(&mut self, call: &Call<'_>, transfers: &[Transfer]) -> Result<()> {
         self.requests.clear();
-        // Receives go first, since a peer holds its data back until it has heard of ours.
+        // Receives go first, since a peer holds its data back until ours are posted.
         for sends in [false, true] {
             for transfer in transfers.iter().filter(|transfer| transfer.sends == sends) {
                 let Some(counts) = &mut self.counts[transfer.peer] else { continue };
@@ -88,8 +91,20 @@ impl Mesh {
     }
 
     fn wait(&mut self, call: &Call<'_>) -> Result<()> {
+        let mut reported = None;
         self.requests.iter().enumerate().try_for_each(|(index, request)| {
-            call.wait(|| self.context.wait(index).map_err(|cause| lost(call, request.peer as usize, &cause)))
+            call.wait(|| {
+                let is_done =
+                    self.context.wait(index).map_err(|cause| lost(call, request.peer as usize, &cause))?;
+                if !is_done {
+                    let moved = self.context.bytes_moved();
+                    if moved >= *reported.get_or_insert(moved) + PROGRESS_BYTES {
+                        reported = Some(moved);
+                        call.ring().inspect(|ring| ring.report_data_progress());
+                    }
+                }
+                Ok(is_done)
+            })
         })
     }
 

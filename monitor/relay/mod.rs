@@ -1,287 +1,143 @@
-//! The control channel and the store between hosts.
+//! Replicates the monitor's shared memory and the store between hosts.
 //!
-//! Every host has its own file, with the same layout. A thread in each host's first rank, the
-//! *relay*, copies what the ranks of its host publish into the other hosts' files. So a waiter
-//! reads a distant rank as it reads a near one, only later.
+//! Every host has its own shared file, with the same layout. One thread on each host, the *relay*,
+//! copies what that host's ranks publish into the other hosts' files, over one TCP connection to each.
+//! So a waiter reads a remote rank as it reads a local one, only later.
 //!
-//! Waiters rely on one order: whoever sees that a rank has gone, met or stalled also sees all that
-//! it published before. So the relay reads the ranks' records first and sends them last.
+//! The relay belongs to no rank. Every rank holds the host's sockets and has a thread that stands by,
+//! and one of those takes over when the relay's rank leaves, dies or is stopped. That works because:
+//!
+//! - All that is to be sent lies in shared memory, so a new relay sends the present state again.
+//! - Frames are delimited, numbered and checksummed. A receiver that misses one, since a relay died
+//!   halfway through it, asks for the state again.
+//! - Applying an update twice or late changes nothing. A stopped relay that resumes may apply or send
+//!   one more frame before it sees that it has been replaced.
 
-mod link;
+mod active;
+mod connection;
+mod memory;
+mod peer;
 mod ranks;
-mod reach;
 mod rings;
+mod sockets;
+mod store_log;
 
 use std::net::TcpStream;
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::Errno;
-use rustix::net::{RecvFlags, recv};
-use serde::{Deserialize, Serialize};
+use active::ActiveRelay;
+pub(super) use memory::RelayMemory;
+use memory::Term;
+use sockets::Sockets;
+pub(crate) use store_log::{Replica, StoreEntry};
 
-use link::{Link, Links};
-use ranks::{RankUpdate, Told};
-use rings::{Claim, RingUpdate, Rings};
-
-use super::rank_table::RankStatus;
-use super::uplink::Pace;
-use super::{Notice, RankTable, read_packet};
+use super::RankTable;
 use crate::error::{Error, Result};
 
-/// How often the relay looks unasked, until [`BUSY_FOR`] has passed with no change.
-const LOOK: Duration = Duration::from_millis(20);
-const BUSY_FOR: Duration = Duration::from_millis(200);
-const HEARTBEAT: Duration = Duration::from_millis(500);
-/// A relay that has said nothing for this long is probably stopped.
-const SILENCE: Duration = Duration::from_secs(2);
-/// How long the other hosts get to take the last frames.
-const FAREWELL: Duration = Duration::from_secs(2);
+/// How often a standby thread checks on the relay's process.
+const STANDBY_INTERVAL: Duration = Duration::from_millis(50);
+/// A relay that does not run for this many checks is replaced, even if its process seems healthy.
+const MISSED_CHECKS: u32 = 100;
+/// How long a rank that leaves waits for the other hosts to acknowledge that.
+const LINGER: Duration = Duration::from_secs(2);
 
-/// One value of a key. Of two values, the one with the higher version stays.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct StoreEntry {
-    pub(crate) version: u64,
-    pub(crate) key: String,
-    pub(crate) value: Vec<u8>,
-    /// If given, a host keeps the value only until these of its ranks have taken it.
-    pub(crate) readers: Option<Vec<u16>>,
+/// Where a rank gets its host's connections from.
+pub(crate) enum RelaySockets {
+    /// The host's first rank has a stream to each other host, in their order. It passes them on
+    /// through a Unix socket to each other rank of its host.
+    Connected { hosts: Vec<TcpStream>, ranks: Vec<OwnedFd> },
+    /// The other end of such a Unix socket.
+    FromFirstRank(OwnedFd),
 }
 
-/// This host's copy of the store.
-pub(crate) trait Replica: Send {
-    /// The entry that a [`Notice::Stored`] names. It can be read once, since that may free it.
-    fn entry(&self, index: usize) -> StoreEntry;
-
-    /// Takes another host's entry in.
-    fn merge(&self, entry: &StoreEntry) -> Result<()>;
-}
-
-#[derive(Serialize, Deserialize)]
-enum Update {
-    Heartbeat,
-    Stored(StoreEntry),
-    Claim { ring: u64, claim: Claim },
-    Ring { ring: u64, update: RingUpdate },
-    Rank(RankUpdate),
-}
-
-/// The relay's thread. Dropping it sends what is left to send.
-///
-/// If its rank has left with no failure, that waits until the host's other ranks have gone too, or
-/// have published nothing for as long as the job's timeout.
+/// A rank's thread that is the relay or stands by. Dropping it leaves the job, and waits until the
+/// other hosts have all that the rank has published.
 pub(crate) struct Relay {
-    table: Arc<RankTable>,
-    dropped: Arc<AtomicBool>,
+    shared: Arc<Shared>,
     thread: Option<JoinHandle<()>>,
 }
 
+struct Shared {
+    table: Arc<RankTable>,
+    timeout: Duration,
+    left_at: OnceLock<Instant>,
+}
+
 impl Relay {
-    /// `ranks` has the other end of each local rank's [`Uplink`], and `streams` leads to each host.
     pub(crate) fn start(
         table: &Arc<RankTable>,
         store: Box<dyn Replica>,
-        ranks: Vec<(usize, OwnedFd)>,
-        streams: Vec<(usize, TcpStream)>,
+        sockets: RelaySockets,
         timeout: Duration,
     ) -> Result<Self> {
-        let mut links = Links((0..table.hosts.count()).map(|_| None).collect());
-        for (host, stream) in streams {
-            links.0[host] = Some(Link::new(stream, timeout)?);
-        }
-        let local = |(rank, socket)| LocalRank { rank, socket: Some(socket), told: Told::default() };
-        let (ranks, rings) = (ranks.into_iter().map(local).collect(), Rings::new(table));
-        let mut state = State { table: Arc::clone(table), store, ranks, rings, links, timeout };
-        let dropped = Arc::new(AtomicBool::new(false));
-        let flag = Arc::clone(&dropped);
-        let started = thread::Builder::new().name("ringops-relay".into()).spawn(move || {
-            if let Err(cause) = state.run(&flag) {
-                state.table.post_failure(&cause);
-                let _ = state.collect();
+        let shared = Arc::new(Shared { table: Arc::clone(table), timeout, left_at: OnceLock::new() });
+        let own = Arc::clone(&shared);
+        let builder = thread::Builder::new().name("ringops-relay".into());
+        let thread = match sockets {
+            RelaySockets::Connected { hosts, ranks } => {
+                table.create_store_log()?;
+                let term = table.relay().take_over(Term::default(), table.rank);
+                let sockets = Sockets::new(table, hosts)?;
+                ranks.iter().try_for_each(|rank| sockets.send(table, rank, timeout))?;
+                builder.spawn(move || own.run(&*store, &sockets, term))
             }
-            state.say_farewell();
-        });
-        let thread = Some(started.map_err(|cause| Error::io("start the relay to the other hosts", cause))?);
-        Ok(Self { table: Arc::clone(table), dropped, thread })
+            RelaySockets::FromFirstRank(socket) => builder.spawn(move || {
+                match Sockets::receive(&own.table, socket, || own.left_at.get().is_some()) {
+                    Ok(Some(sockets)) => own.run(&*store, &sockets, None),
+                    Ok(None) => {}
+                    Err(cause) => own.table.post_failure(&cause),
+                }
+            }),
+        };
+        let thread = thread.map_err(|cause| Error::io("start the relay to the other hosts", cause))?;
+        Ok(Self { shared, thread: Some(thread) })
     }
 }
 
 impl Drop for Relay {
     fn drop(&mut self) {
-        self.dropped.store(true, Release);
-        self.table.flush_relay();
+        self.shared.left_at.get_or_init(Instant::now);
+        self.shared.table.leave();
+        self.shared.table.relay().standby.notify_all();
         let _ = self.thread.take().map(JoinHandle::join);
     }
 }
 
-struct LocalRank {
-    rank: usize,
-    /// Absent once it has closed.
-    socket: Option<OwnedFd>,
-    told: Told,
-}
-
-impl LocalRank {
-    fn interest(&self) -> Option<PollFd<'_>> {
-        self.socket.as_ref().map(|socket| PollFd::new(socket, PollFlags::IN))
-    }
-
-    fn next_notice(&mut self, table: &RankTable) -> Option<Notice> {
-        let mut bytes = [0; Notice::MAX_BYTES];
-        let socket = self.socket.as_ref()?;
-        match read_packet(|| Ok(recv(socket, &mut bytes, RecvFlags::DONTWAIT)?.0)) {
-            Ok(length @ 1..) => postcard::from_bytes(&bytes[..length]).ok(),
-            Err(Errno::AGAIN | Errno::INTR) => None,
-            _ => {
-                self.socket = None;
-                table.record(self.rank).set_status(RankStatus::Died);
-                table.pace().set(Pace::Now);
-                None
-            }
-        }
-    }
-}
-
-struct State {
-    table: Arc<RankTable>,
-    store: Box<dyn Replica>,
-    ranks: Vec<LocalRank>,
-    rings: Rings,
-    links: Links,
-    timeout: Duration,
-}
-
-impl State {
-    fn run(&mut self, dropped: &AtomicBool) -> Result<()> {
-        let (table, heartbeat) = (Arc::clone(&self.table), (self.timeout / 8).clamp(LOOK, HEARTBEAT));
-        let (mut changed, mut beaten) = (Instant::now(), Instant::now());
-        loop {
-            table.pace().set(if changed.elapsed() < BUSY_FOR { Pace::Soon } else { Pace::Idle });
-            table.hear_relay_of(table.rank);
-            let ends = dropped.load(Acquire) && (!self.is_needed() || changed.elapsed() > self.timeout);
-            let beats = beaten.elapsed() >= heartbeat;
-            if beats {
-                beaten = Instant::now();
-                // A forked child can keep the socket of a dead process open.
-                let ended = self.ranks.iter().filter(|local| table.has_ended(local.rank));
-                ended.for_each(|local| table.record(local.rank).set_status(RankStatus::Died));
-            }
-            if self.collect()? {
-                changed = Instant::now();
-            }
-            if ends {
-                return Ok(());
-            }
-            self.links.open().for_each(|link| link.flush(beats));
-            let is_idle = table.pace().is_slower_than(Pace::Soon) && changed.elapsed() >= BUSY_FOR;
-            self.listen(match table.pace().is_slower_than(Pace::Now) {
-                false => Duration::ZERO,
-                true if is_idle => heartbeat.saturating_sub(beaten.elapsed()),
-                true => LOOK,
-            })?;
+impl Shared {
+    fn run(&self, store: &dyn Replica, sockets: &Sockets, mut term: Option<Term>) {
+        while let Some(term) = term.take().or_else(|| self.stand_by()) {
+            ActiveRelay::new(&self.table, store, sockets, term, self.timeout).run(|| self.may_exit());
+            self.table.relay().resign(term);
+            // If this relay was replaced, it may have taken a wake-up that was meant for the new one.
+            self.table.signal_relay();
         }
     }
 
-    /// Whether other ranks of this host go on, after the relay's own has left with no failure.
-    fn is_needed(&self) -> bool {
-        self.table.has_left(self.table.rank)
-            && self.ranks.iter().any(|local| self.table.record(local.rank).status() == RankStatus::Present)
-    }
-
-    /// Queues all that this host's ranks have published, and says whether there was any.
-    fn collect(&mut self) -> Result<bool> {
-        let news = self.ranks.iter_mut().filter_map(|local| local.told.news(&self.table, local.rank));
-        let records: Vec<_> = news.map(Update::Rank).collect();
-        self.rings.observe();
-        let noticed = self.take_notices();
-        let changed = self.rings.collect(&mut self.links);
-        records.iter().for_each(|update| self.links.broadcast(update));
-        Ok(noticed? || changed || !records.is_empty())
-    }
-
-    fn take_notices(&mut self) -> Result<bool> {
-        let mut any = false;
-        let ready = find_ready(self.ranks.iter().map(LocalRank::interest), Duration::ZERO);
-        for index in ready {
-            let local = &mut self.ranks[index];
-            while let Some(notice) = local.next_notice(&self.table) {
-                any = true;
-                match notice {
-                    Notice::Look => {}
-                    Notice::Stored(entry) => self.links.broadcast(&Update::Stored(self.store.entry(entry))),
-                    Notice::Claim { shape, name, position } => {
-                        let claim = Claim { position: position as u16, rank: local.rank as u16 };
-                        self.rings.join(shape, name, claim)?;
-                        self.links.broadcast(&Update::Claim { ring: shape.offset, claim });
-                    }
-                    Notice::Lane { ring, position, lane } => self.rings.follow(ring, position, lane),
-                }
+    /// Waits until this rank has become the relay, or may exit.
+    fn stand_by(&self) -> Option<Term> {
+        let (table, relay) = (&self.table, self.table.relay());
+        let (mut iterations, mut missed) = (0, 0);
+        while !self.may_exit() {
+            let (term, before) = (relay.term(), iterations);
+            iterations = relay.iterations.load(Relaxed);
+            missed = if iterations == before { missed + 1 } else { 0 };
+            let is_out = |rank| table.has_ended(rank) || table.is_stopped(rank) || missed > MISSED_CHECKS;
+            if term.rank().is_none_or(is_out)
+                && let Some(term) = relay.take_over(term, table.rank)
+            {
+                return Some(term);
             }
+            relay.standby.sleep(STANDBY_INTERVAL, || relay.term() != term || self.may_exit());
         }
-        Ok(any)
+        None
     }
 
-    /// Waits up to `limit` for any socket, and applies what other hosts have sent.
-    fn listen(&mut self, limit: Duration) -> Result<()> {
-        let links = self.links.0.iter().map(|link| link.as_ref().map(Link::interest));
-        let ready = find_ready(links.chain(self.ranks.iter().map(LocalRank::interest)), limit);
-        for host in ready {
-            let Some(Some(link)) = self.links.0.get_mut(host) else { continue };
-            let (updates, mut ended) = link.receive();
-            self.table.hosts.ranks_on(host).take(1).for_each(|leader| self.table.hear_relay_of(leader));
-            for update in updates {
-                if !self.apply(host, update)? {
-                    ended = Some(RankStatus::Garbled);
-                    break;
-                }
-            }
-            if let Some(status) = ended {
-                self.links.0[host] = None;
-                self.table.hosts.ranks_on(host).for_each(|rank| self.table.record(rank).set_status(status));
-            }
-            self.table.wakeup().notify_all();
-        }
-        Ok(())
+    fn may_exit(&self) -> bool {
+        let is_acknowledged = || self.table.record(self.table.rank).exit_acknowledged.load(Acquire) != 0;
+        self.left_at.get().is_some_and(|left_at| is_acknowledged() || left_at.elapsed() > LINGER)
     }
-
-    /// False if `host` speaks for a rank that is not its own.
-    fn apply(&mut self, host: usize, update: Update) -> Result<bool> {
-        let is_theirs = |rank| rank < self.table.size && self.table.hosts.of(rank) == host;
-        match update {
-            Update::Heartbeat => {}
-            Update::Stored(entry) => self.store.merge(&entry)?,
-            Update::Ring { ring, update } => self.rings.apply(ring, update)?,
-            Update::Claim { ring, claim } if is_theirs(claim.rank.into()) => self.rings.admit(ring, claim),
-            Update::Rank(update) if is_theirs(update.rank) => update.apply(&self.table),
-            Update::Claim { .. } | Update::Rank(_) => return Ok(false),
-        }
-        Ok(true)
-    }
-
-    /// Closing a socket with unread bytes discards its unsent ones, so the other end closes first.
-    fn say_farewell(&mut self) {
-        self.ranks.clear();
-        let start = Instant::now();
-        while self.links.open().next().is_some() && start.elapsed() < FAREWELL {
-            self.links.open().for_each(Link::finish);
-            let links = self.links.0.iter().map(|link| link.as_ref().map(Link::interest));
-            for host in find_ready(links, LOOK) {
-                self.links.0[host].take_if(|link| link.receive().1.is_some());
-            }
-        }
-    }
-}
-
-/// The indices of the sockets that are ready, once one is or `limit` has passed.
-fn find_ready<'a>(sockets: impl Iterator<Item = Option<PollFd<'a>>>, limit: Duration) -> Vec<usize> {
-    let (indices, mut wanted): (Vec<_>, Vec<_>) =
-        sockets.enumerate().filter_map(|(index, socket)| Some((index, socket?))).unzip();
-    let _ = poll(&mut wanted, Timespec::try_from(limit).ok().as_ref());
-    let ready = indices.into_iter().zip(wanted).filter(|(_, socket)| !socket.revents().is_empty());
-    ready.map(|(index, _)| index).collect()
 }

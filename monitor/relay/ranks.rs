@@ -1,4 +1,4 @@
-//! Copies ranks' records on the rank table between hosts.
+//! Replicates ranks' records in the rank table.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -14,6 +14,7 @@ use crate::monitor::stall_record::{Pulse, StallCopy};
 struct Summary {
     status: RankStatus,
     has_failed: bool,
+    data_progress: u64,
     meetings: u64,
     ballots: [u64; 2],
     pulse: Pulse,
@@ -21,38 +22,63 @@ struct Summary {
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct RankUpdate {
-    pub(super) rank: usize,
+    rank: usize,
     summary: Summary,
     /// Each is sent once.
     failure: Option<Error>,
     stall: Option<StallCopy>,
 }
 
-/// What the other hosts have been told of a rank on this one.
-#[derive(Default)]
-pub(super) struct Told(Summary);
+/// What one other host has been sent of a rank on this one.
+pub(super) struct SentRank {
+    rank: usize,
+    summary: Summary,
+    /// The frame that said that it has left or died.
+    pub(super) final_frame: Option<u64>,
+}
 
-impl Told {
-    /// What has changed in the rank's record, which counts as told from now on.
-    pub(super) fn news(&mut self, table: &RankTable, rank: usize) -> Option<RankUpdate> {
-        let record = table.record(rank);
+impl SentRank {
+    pub(super) fn new(rank: usize) -> Self {
+        Self { rank, summary: Summary::default(), final_frame: None }
+    }
+
+    /// Notes the frame that carries the changes so far.
+    pub(super) fn was_sent_in(&mut self, frame: u64) {
+        if self.summary.status != RankStatus::Present {
+            self.final_frame.get_or_insert(frame);
+        }
+    }
+
+    /// What has changed in the rank's record since the last call.
+    pub(super) fn changes(&mut self, table: &RankTable) -> Option<RankUpdate> {
+        let (rank, record) = (self.rank, table.record(self.rank));
         // In the opposite order to the one that a rank writes them in.
         let (status, has_failed) = (record.status(), record.failure.is_set());
-        let (pulse, stall) = record.stall.copy_since(self.0.pulse);
+        let (pulse, stall) = record.stall.copy_since(self.summary.pulse);
         let meetings = record.meetings.load(Acquire);
         let ballots = record.ballots.each_ref().map(|ballot| ballot.load(Relaxed));
-        let summary = Summary { status, has_failed, meetings, ballots, pulse };
-        let before = std::mem::replace(&mut self.0, summary);
+        let data_progress = record.data_progress.load(Relaxed);
+        let summary = Summary { status, has_failed, data_progress, meetings, ballots, pulse };
+        let before = std::mem::replace(&mut self.summary, summary);
         let failure = (has_failed && !before.has_failed).then(|| record.failure.get()).flatten();
         (summary != before).then_some(RankUpdate { rank, summary, failure, stall })
     }
 }
 
 impl RankUpdate {
-    pub(super) fn apply(&self, table: &RankTable) {
+    pub(super) fn is_final(&self) -> bool {
+        self.summary.status != RankStatus::Present
+    }
+
+    /// A `host` speaks only for its own ranks.
+    pub(super) fn apply(&self, table: &RankTable, host: usize) {
+        if self.rank >= table.size || table.hosts.of(self.rank) != host {
+            return;
+        }
         let (record, summary) = (table.record(self.rank), &self.summary);
         record.ballots.iter().zip(summary.ballots).for_each(|(to, from)| to.store(from, Relaxed));
-        record.meetings.store(summary.meetings, Release);
+        record.meetings.fetch_max(summary.meetings, Release);
+        record.data_progress.fetch_max(summary.data_progress, Relaxed);
         record.stall.replay(summary.pulse, self.stall.as_ref());
         self.failure.iter().for_each(|cause| record.failure.put(self.rank, cause));
         record.set_status(summary.status);

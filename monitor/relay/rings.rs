@@ -1,193 +1,304 @@
-//! Copies rings' members, lanes and failures between the hosts that have members.
+//! Replicates rings' members, lanes and failures.
+//!
+//! Nobody knows a ring's members before they claim their positions, so claims go to every host. The
+//! rest goes only to the hosts that have members.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 
 use serde::{Deserialize, Serialize};
 
-use super::Update;
-use super::link::Links;
 use crate::error::{Error, Result};
 use crate::monitor::lanes::{Counters, LogCopy};
 use crate::monitor::ring_memory::RingMemory;
-use crate::monitor::{Lane, RankTable, RingShape};
+use crate::monitor::{Lane, RankSet, RankTable, RingShape};
+
+/// A set of hosts' numbers.
+type HostSet = RankSet;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) struct Claim {
-    pub(super) position: u16,
-    pub(super) rank: u16,
+    position: usize,
+    rank: usize,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct MemberState {
     last_lane: u32,
     closed: u32,
+    data_progress: u64,
 }
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum RingUpdate {
-    Lane { position: usize, lane: Lane, copy: LogCopy },
-    Member { position: usize, state: MemberState },
+    Claim(Claim),
+    Lane {
+        position: usize,
+        lane: Lane,
+        copy: LogCopy,
+    },
+    Member {
+        position: usize,
+        state: MemberState,
+    },
     Failure(Error),
+    /// The sender's members have all closed the ring, so their claims can be forgotten.
+    Retired,
 }
 
-/// A member on this host.
+/// What one other host has been sent of this host's rings.
 #[derive(Default)]
-struct LocalMember {
-    position: usize,
-    observed: MemberState,
-    told: MemberState,
-    /// Each with the counters that the other hosts have been told.
+pub(super) struct SentRings {
+    /// The [`Rings::generation`] whose claims it has.
+    generation: u64,
+    rings: HashMap<u64, SentRing>,
+    /// The rings whose last updates wait for a frame.
+    ending: Vec<u64>,
+}
+
+#[derive(Default)]
+struct SentRing {
+    /// In the order of [`LocalRing::members`].
+    members: Vec<SentMember>,
+    has_failure: bool,
+    /// The frame with its last updates.
+    final_frame: Option<u64>,
+}
+
+#[derive(Default)]
+struct SentMember {
+    state: MemberState,
     lanes: Vec<(Lane, Counters)>,
 }
 
-/// A ring that has members on this host.
-struct Mirror {
-    memory: RingMemory,
-    name: String,
-    members: Vec<LocalMember>,
-    /// The other hosts that have members, and how many they have in all.
-    hosts: Vec<usize>,
-    remote_members: usize,
-    committed: HashSet<(usize, usize)>,
-    failure_sent: bool,
-}
-
-pub(super) struct Rings {
-    table: Arc<RankTable>,
-    /// Nobody knows a ring's members before they claim their positions, so every host hears every
-    /// claim. They are kept, as the ring's id is in the store, to show up a later rival.
-    claims: HashMap<u64, Vec<Claim>>,
-    mirrors: HashMap<u64, Mirror>,
-}
-
-impl Rings {
-    pub(super) fn new(table: &Arc<RankTable>) -> Self {
-        Self { table: Arc::clone(table), claims: HashMap::new(), mirrors: HashMap::new() }
+impl SentRings {
+    /// Notes the frame that carries all that has been collected.
+    pub(super) fn were_sent_in(&mut self, frame: u64) {
+        for ring in self.ending.drain(..) {
+            self.rings.entry(ring).and_modify(|sent| sent.final_frame = Some(frame));
+        }
     }
 
-    /// A rank of this host takes a position.
-    pub(super) fn join(&mut self, shape: RingShape, name: String, claim: Claim) -> Result<()> {
-        let claims = self.claims.entry(shape.offset).or_default();
-        let member = LocalMember { position: claim.position.into(), ..Default::default() };
-        if let Some(mirror) = self.mirrors.get_mut(&shape.offset) {
-            mirror.members.push(member);
-        } else {
-            let (memory, members) = (RingMemory::open(&self.table, shape)?, vec![member]);
-            let (hosts, remote_members, committed, failure_sent) = Default::default();
-            let mut mirror = Mirror { memory, name, members, hosts, remote_members, committed, failure_sent };
-            claims.iter().for_each(|&earlier| mirror.admit(&self.table, earlier));
-            self.mirrors.insert(shape.offset, mirror);
-            self.table.wakeup().notify_all();
+    pub(super) fn final_frame(&self, ring: u64) -> Option<u64> {
+        self.rings.get(&ring)?.final_frame
+    }
+}
+
+/// A ring that has members on this host.
+struct LocalRing {
+    memory: RingMemory,
+    /// Its index in the host's list of rings.
+    slot: usize,
+    /// Those on this host, in the order in which they were found.
+    members: Vec<Claim>,
+    /// The other hosts that have claimed a position.
+    hosts: HostSet,
+    is_complete: bool,
+    /// The remote members' lanes that are backed with memory.
+    committed: HashSet<(usize, usize)>,
+}
+
+/// Rings are known by their offsets in the shared file.
+pub(super) struct Rings<'a> {
+    table: &'a RankTable,
+    local: HashMap<u64, LocalRing>,
+    /// The claims of other hosts' ranks, until they have closed the ring.
+    claims: HashMap<u64, Vec<Claim>>,
+    /// The version of the host's list that `local` has. Absent if a claim has come since.
+    version: Option<u64>,
+    /// Grows whenever `local` may have changed.
+    generation: u64,
+}
+
+impl<'a> Rings<'a> {
+    pub(super) fn new(table: &'a RankTable) -> Self {
+        Self { table, local: HashMap::new(), claims: HashMap::new(), version: None, generation: 0 }
+    }
+
+    /// Catches up with the host's list of rings, and with their members.
+    fn refresh(&mut self) {
+        let (table, version) = (self.table, self.table.relay().rings_version.load(Acquire));
+        if self.version.replace(version) == Some(version) {
+            return;
         }
-        claims.push(claim);
+        self.generation += 1;
+        let slots = table.relay().ring_slots();
+        self.local.retain(|_, ring| slots[ring.slot].load(Acquire) == ring.memory.shape.pack());
+        for (slot, packed) in slots.iter().map(|slot| slot.load(Acquire)).enumerate() {
+            let shape = RingShape::unpack(packed);
+            if packed != 0 && !self.local.contains_key(&shape.offset) {
+                self.open(slot, shape).unwrap_or_else(|cause| table.post_failure(&cause));
+            }
+        }
+        self.local.values_mut().filter(|ring| !ring.is_complete).for_each(|ring| ring.find_members(table));
+    }
+
+    fn open(&mut self, slot: usize, shape: RingShape) -> Result<()> {
+        let (members, hosts, is_complete, committed) = Default::default();
+        let memory = RingMemory::observe(self.table, shape)?;
+        let mut ring = LocalRing { memory, slot, members, hosts, is_complete, committed };
+        self.claims.get(&shape.offset).into_iter().flatten().for_each(|&claim| ring.admit(self.table, claim));
+        self.local.insert(shape.offset, ring);
+        self.table.wakeup().notify_all();
         Ok(())
     }
 
-    /// A rank of another host takes a position.
-    pub(super) fn admit(&mut self, ring: u64, claim: Claim) {
-        self.claims.entry(ring).or_default().push(claim);
-        self.mirrors.get_mut(&ring).into_iter().for_each(|mirror| mirror.admit(&self.table, claim));
-    }
-
-    pub(super) fn follow(&mut self, ring: u64, position: usize, lane: Lane) {
-        let members = self.mirrors.get_mut(&ring).into_iter().flat_map(|mirror| &mut mirror.members);
-        for member in members.filter(|member| member.position == position) {
-            member.lanes.push((lane, Counters::default()));
+    /// Adds what `host` has not been sent to `updates`.
+    pub(super) fn collect(
+        &mut self,
+        host: usize,
+        sent: &mut SentRings,
+        updates: &mut Vec<(u64, RingUpdate)>,
+    ) {
+        self.refresh();
+        if std::mem::replace(&mut sent.generation, self.generation) != self.generation {
+            let retired = sent.rings.extract_if(|id, _| !self.local.contains_key(id));
+            updates.extend(retired.map(|(id, _)| (id, RingUpdate::Retired)));
+            for (&id, ring) in &self.local {
+                let members = &mut sent.rings.entry(id).or_default().members;
+                updates.extend(
+                    ring.members.iter().skip(members.len()).map(|&claim| (id, RingUpdate::Claim(claim))),
+                );
+                members.resize_with(ring.members.len(), Default::default);
+            }
         }
-    }
-
-    /// Reads the members' states, before the notices that name their lanes are read. They are sent
-    /// after those lanes, so a member never seems to have closed the ring before its last call.
-    pub(super) fn observe(&mut self) {
-        for Mirror { memory, members, .. } in self.mirrors.values_mut() {
-            for member in members {
-                let shared = memory.member(member.position);
-                let [closed, last_lane] = [&shared.closed, &shared.last_lane].map(|word| word.load(Acquire));
-                member.observed = MemberState { last_lane, closed };
+        for (&id, ring) in self.local.iter().filter(|(_, ring)| ring.hosts.contains(host)) {
+            let (is_over, sent_ring) = (ring.is_over(self.table), sent.rings.entry(id).or_default());
+            ring.collect(self.table, host, sent_ring, &mut |update| updates.push((id, update)));
+            if is_over && sent_ring.final_frame.is_none() && !sent.ending.contains(&id) {
+                sent.ending.push(id);
             }
         }
     }
 
-    /// Sends what has changed, says whether anything had, and lets go of the rings that are over.
-    pub(super) fn collect(&mut self, links: &mut Links) -> bool {
-        let mut changed = false;
-        self.mirrors.retain(|&ring, mirror| {
-            mirror.collect(&self.table, &mut |hosts, update| {
-                changed = true;
-                links.send(hosts, &Update::Ring { ring, update });
-            });
-            let is_over = mirror.is_over();
-            if is_over {
-                mirror.memory.region.depart_for(mirror.remote_members);
+    /// Takes the rings that are over off the host's list, once their other hosts have the last updates.
+    pub(super) fn retire(&mut self, is_acknowledged: impl Fn(u64, &HostSet) -> bool) {
+        self.refresh();
+        let (table, relay) = (self.table, self.table.relay());
+        for (_, ring) in
+            self.local.extract_if(|&id, ring| ring.is_over(table) && is_acknowledged(id, &ring.hosts))
+        {
+            let shape = ring.memory.shape;
+            if relay.ring_slots()[ring.slot].compare_exchange(shape.pack(), 0, AcqRel, Acquire).is_ok() {
+                // For the members on other hosts, and for the list.
+                ring.memory.region.depart_for(shape.size - ring.members.len() + 1);
             }
-            !is_over
-        });
-        changed
+            relay.rings_version.fetch_add(1, Release);
+        }
     }
 
-    pub(super) fn apply(&mut self, ring: u64, update: RingUpdate) -> Result<()> {
-        self.mirrors.get_mut(&ring).map_or(Ok(()), |mirror| mirror.apply(&self.table, update))
+    pub(super) fn forget_claims_of(&mut self, host: usize) {
+        self.claims.retain(|_, claims| drop_claims(self.table, claims, host));
+    }
+
+    /// Applies an update from `host`.
+    pub(super) fn apply(&mut self, host: usize, id: u64, update: RingUpdate) {
+        let table = self.table;
+        if !self.local.contains_key(&id) {
+            self.refresh();
+        }
+        match (update, self.local.get_mut(&id)) {
+            (RingUpdate::Claim(claim), ring)
+                if claim.rank < table.size && table.hosts.of(claim.rank) == host =>
+            {
+                self.claims.entry(id).or_default().push(claim);
+                if let Some(ring) = ring {
+                    ring.admit(table, claim);
+                    self.version = None;
+                }
+            }
+            (RingUpdate::Retired, _) => {
+                if self.claims.get_mut(&id).is_some_and(|claims| !drop_claims(table, claims, host)) {
+                    self.claims.remove(&id);
+                }
+            }
+            (update, Some(ring)) => {
+                ring.apply(table, host, update)
+                    .unwrap_or_else(|cause| ring.memory.failure().put(table.rank, &cause));
+            }
+            (_, None) => {}
+        }
     }
 }
 
-impl Mirror {
+/// Drops the claims of `host`'s ranks, and says whether any others are left.
+fn drop_claims(table: &RankTable, claims: &mut Vec<Claim>, host: usize) -> bool {
+    claims.retain(|claim| table.hosts.of(claim.rank) != host);
+    !claims.is_empty()
+}
+
+impl LocalRing {
+    /// Gives a rank of another host its position. If another rank has it, the ring fails.
     fn admit(&mut self, table: &RankTable, Claim { position, rank }: Claim) {
-        let (position, rank) = (usize::from(position), usize::from(rank));
-        if position >= self.memory.shape.size {
-            return;
-        }
-        let host = table.hosts.of(rank);
-        if !table.is_local(rank) && !self.hosts.contains(&host) {
-            self.hosts.push(host);
-            self.failure_sent = false;
-        }
-        self.remote_members += 1;
-        if let Err(cause) = self.memory.claim(&self.name, position, rank) {
+        self.hosts.insert(table.hosts.of(rank));
+        if position < self.memory.shape.size
+            && let Err(cause) = self.memory.claim(&self.memory.name(), position, rank)
+            && self.memory.rank_at(position) != Some(rank)
+        {
             self.memory.failure().put(rank, &cause);
         }
     }
 
-    fn is_over(&self) -> bool {
-        let is_complete = self.members.len() + self.remote_members == self.memory.shape.size;
-        is_complete && (self.remote_members == 0 || self.members.iter().all(|member| member.told.closed != 0))
+    fn find_members(&mut self, table: &RankTable) {
+        self.is_complete = true;
+        for position in 0..self.memory.shape.size {
+            match self.memory.rank_at(position) {
+                None => self.is_complete = false,
+                Some(rank) if !table.is_local(rank) => self.hosts.insert(table.hosts.of(rank)),
+                Some(_) if self.members.iter().any(|known| known.position == position) => {}
+                Some(rank) => self.members.push(Claim { position, rank }),
+            }
+        }
     }
 
-    fn collect(&mut self, table: &RankTable, send: &mut dyn FnMut(&[usize], RingUpdate)) {
+    /// Whether this host's members will publish nothing more. A ring that lacks a member is never over,
+    /// since that one must still learn why the others gave up.
+    fn is_over(&self, table: &RankTable) -> bool {
+        let has_ended = |claim: &Claim| {
+            self.memory.member(claim.position).closed.load(Acquire) != 0 || !table.is_present(claim.rank)
+        };
+        self.is_complete && self.members.iter().all(has_ended)
+    }
+
+    fn collect(&self, table: &RankTable, host: usize, sent: &mut SentRing, send: &mut dyn FnMut(RingUpdate)) {
         let memory = &self.memory;
-        let failure = memory.failure().get().filter(|_| !self.failure_sent);
-        for member in &mut self.members {
-            let (position, state) = (member.position, member.observed);
-            for (lane, sent) in &mut member.lanes {
-                let lane = *lane;
-                let Some(copy) = memory.log(position, lane).copy_since(sent, memory.depth(lane)) else {
-                    continue;
-                };
-                let update = RingUpdate::Lane { position, lane, copy };
-                match lane.peer().and_then(|peer| memory.rank_at(peer)) {
-                    Some(peer) => send(&[table.hosts.of(peer)], update),
-                    None => send(&self.hosts, update),
+        let failure = (!sent.has_failure).then(|| memory.failure().get()).flatten();
+        let is_on_host = |peer| memory.rank_at(peer).is_some_and(|rank| table.hosts.of(rank) == host);
+        for (&Claim { position, .. }, sent) in self.members.iter().zip(&mut sent.members) {
+            // Read before the lanes and sent after them, so that a member never seems to have closed
+            // the ring before its last call.
+            let member = memory.member(position);
+            let [closed, last_lane] = [&member.closed, &member.last_lane].map(|word| word.load(Acquire));
+            let state = MemberState { last_lane, closed, data_progress: member.data_progress.load(Acquire) };
+            let known = sent.lanes.last().map(|(lane, _)| *lane);
+            let new = Vec::from_iter(memory.open_lanes(position).take_while(|&lane| Some(lane) != known));
+            sent.lanes.extend(new.into_iter().rev().map(|lane| (lane, Counters::default())));
+            for (lane, counters) in
+                sent.lanes.iter_mut().filter(|(lane, _)| lane.peer().is_none_or(is_on_host))
+            {
+                if let Some(copy) = memory.log(position, *lane).copy_since(counters, memory.depth(*lane)) {
+                    send(RingUpdate::Lane { position, lane: *lane, copy });
                 }
             }
-            if std::mem::replace(&mut member.told, state) != state {
-                send(&self.hosts, RingUpdate::Member { position, state });
+            if std::mem::replace(&mut sent.state, state) != state {
+                send(RingUpdate::Member { position, state });
             }
         }
         if let Some(cause) = failure {
-            self.failure_sent = true;
-            send(&self.hosts, RingUpdate::Failure(cause));
+            sent.has_failure = true;
+            send(RingUpdate::Failure(cause));
         }
     }
 
-    fn apply(&mut self, table: &RankTable, update: RingUpdate) -> Result<()> {
+    fn apply(&mut self, table: &RankTable, host: usize, update: RingUpdate) -> Result<()> {
         let (memory, size) = (&self.memory, self.memory.shape.size);
-        // Of two rivals for a position, the one on this host keeps it here.
-        let is_remote =
-            |position| position < size && memory.rank_at(position).is_some_and(|rank| !table.is_local(rank));
+        // Of two ranks that claim a position, the first that this host saw keeps it here.
+        let is_theirs = |position| {
+            position < size && memory.rank_at(position).is_some_and(|rank| table.hosts.of(rank) == host)
+        };
         match update {
             RingUpdate::Lane { position, lane, copy }
-                if is_remote(position) && lane.peer().is_none_or(|peer| peer < size) =>
+                if is_theirs(position) && lane.peer().is_none_or(|peer| peer < size) =>
             {
                 if self.committed.insert((position, lane.index())) {
                     memory.commit(position, lane)?;
@@ -195,16 +306,15 @@ impl Mirror {
                 memory.log(position, lane).replay(&copy, memory.depth(lane));
             }
             RingUpdate::Member { position, state }
-                if is_remote(position) && state.last_lane as usize <= Lane::count(size) =>
+                if is_theirs(position) && state.last_lane as usize <= Lane::count(size) =>
             {
-                memory.member(position).last_lane.store(state.last_lane, Release);
-                memory.member(position).closed.store(state.closed, Release);
+                let member = memory.member(position);
+                member.data_progress.fetch_max(state.data_progress, Release);
+                member.last_lane.store(state.last_lane, Release);
+                member.closed.fetch_max(state.closed, Release);
             }
-            RingUpdate::Failure(cause) => {
-                self.failure_sent = true;
-                memory.failure().put(table.rank, &cause);
-            }
-            RingUpdate::Lane { .. } | RingUpdate::Member { .. } => {}
+            RingUpdate::Failure(cause) => return Err(cause),
+            _ => {}
         }
         Ok(())
     }

@@ -6,7 +6,7 @@ use std::sync::{Arc, Barrier, Mutex};
 use std::thread;
 use std::time::Duration;
 
-use ringops::{Error, ErrorKind, Result};
+use ringops::ErrorKind;
 
 use crate::rig::*;
 use crate::support::hosts::Cluster;
@@ -58,34 +58,42 @@ fn late_news_is_not_taken_for_a_cycle() {
     });
 }
 
-fn rank_1_after(damage: fn(&TcpStream) -> io::Result<()>) -> Error {
+#[test]
+fn a_link_that_closes_loses_its_ranks() {
     let ((cluster, plug), steps) = (two_hosts_and_a_cable(), Barrier::new(2));
-    let mut outcomes = cluster.run(|options| -> Result<()> {
+    cluster.run(|options| {
         let runtime = start(mute(options));
         steps.wait();
-        let outcome = if runtime.rank() == 1 {
-            damage(plug.lock().unwrap().as_ref().unwrap()).unwrap();
+        let outcome = (runtime.rank() == 1).then(|| {
+            plug.lock().unwrap().as_ref().unwrap().shutdown(Shutdown::Both).unwrap();
             sum(&runtime, 0, 8)
-        } else {
-            Ok(())
-        };
+        });
         steps.wait();
-        outcome
+        let parts = ["rank 0 was lost", "the link to the host of rank 0 closed"];
+        outcome.inspect(|outcome| assert_failure(outcome.as_ref().unwrap_err(), ErrorKind::PeerLost, &parts));
     });
-    outcomes.remove(1).unwrap_err()
 }
 
+/// Stray bytes land between frames and inside them, as those of a replaced relay can.
 #[test]
-fn a_link_that_closes_or_carries_nonsense_loses_its_ranks() {
-    let closed = rank_1_after(|plug| plug.shutdown(Shutdown::Both));
-    assert_failure(
-        &closed,
-        ErrorKind::PeerLost,
-        &["rank 0 was lost", "the link to the host of rank 0 closed"],
-    );
-    let too_long = rank_1_after(|mut plug| plug.write_all(&[0xff; 64]));
-    let unknown = rank_1_after(|mut plug| plug.write_all(&[1, 0, 0, 0, 99]));
-    for failure in [too_long, unknown] {
-        assert_failure(&failure, ErrorKind::PeerLost, &["rank 0 was lost", "makes no sense"]);
-    }
+fn damaged_frames_are_sent_again() {
+    let (cluster, plug) = two_hosts_and_a_cable();
+    cluster.run(|options| {
+        let runtime = start(mute(options));
+        let (rank, store) = (runtime.rank(), runtime.store());
+        for round in 0..12_usize {
+            let value = Vec::from_iter((0..round * 50_001).map(|index| (index % 251 + round) as u8));
+            if rank == 0 {
+                store.set(&format!("key {round}"), &value).unwrap();
+            }
+            for _ in 0..5 {
+                plug.lock().unwrap().as_ref().unwrap().write_all(&[round as u8, 99, 0, 255]).unwrap();
+                thread::sleep(Duration::from_millis(1));
+            }
+            sum(&runtime, 0, round).unwrap();
+            runtime.finish().unwrap();
+            assert!(store.get(&format!("key {round}"), Duration::ZERO).unwrap() == Some(value));
+        }
+        assert_failure(&sum(&runtime, 0, 8 + rank).unwrap_err(), ErrorKind::Mismatch, &["the count"]);
+    });
 }

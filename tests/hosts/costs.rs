@@ -23,7 +23,7 @@ fn relay_sleeps() -> Vec<u64> {
 }
 
 #[test]
-fn only_a_hosts_first_rank_has_a_relay_and_an_idle_one_sleeps() {
+fn only_a_job_on_several_hosts_has_relay_threads_and_idle_ones_sleep() {
     let body = |runtime: &Runtime| {
         let (start, before) = (Instant::now(), relay_sleeps());
         thread::sleep(Duration::from_secs(3));
@@ -31,13 +31,13 @@ fn only_a_hosts_first_rank_has_a_relay_and_an_idle_one_sleeps() {
         say(Vec::from_iter(relay_sleeps().into_iter().zip(before).map(rate)));
         runtime.finish().unwrap();
     };
-    for (layout, relays) in [(EVEN, [1, 0, 1, 0]), (&[0; 4], [0; 4])] {
+    for (layout, relays) in [(EVEN, [1; 4]), (&[0; 4], [0; 4])] {
         let Some((_cluster, mut puppets)) = launch(|| Cluster::pretend(layout), mute, TIMEOUT, body) else {
             continue;
         };
         let rates = [0, 1, 2, 3].map(|rank| puppets.hear::<Vec<f64>>(rank));
         assert_eq!(rates.each_ref().map(Vec::len), relays);
-        // A busy relay looks 50 times a second.
+        // A busy relay polls 50 times a second, and a standby thread 20 times.
         assert!(rates.iter().flatten().all(|&rate| rate < 40.0), "{rates:?}");
     }
 }

@@ -28,10 +28,10 @@ fn kill(puppets: &Puppets, ranks: &[usize]) {
 
 fn check_deaths(cluster: fn(&[usize]) -> Cluster, engine: Setup) {
     let cases: [(_, &[usize], _); 4] = [
-        (EVEN, &[2, 3], "the link to the host of ranks 2, 3 closed, so rank 2 probably died"),
-        (UNEVEN, &[0, 1, 2], "the link to the host of ranks 0, 1, 2 closed, so rank 0 probably died"),
+        (EVEN, &[2, 3], "the link to the host of ranks 2, 3 closed, so ranks 2, 3 probably died"),
+        (UNEVEN, &[0, 1, 2], "the link to the host of ranks 0, 1, 2 closed, so ranks 0, 1, 2 probably died"),
         (EVEN, &[3], "rank 3 died"),
-        (EVEN, &[2], "rank 2"),
+        (EVEN, &[2], "rank 2 died"),
     ];
     for (layout, victims, words) in cases {
         let Some((_cluster, mut puppets)) = launch(|| cluster(layout), engine, TIMEOUT, keep_summing) else {
@@ -49,35 +49,37 @@ fn a_killed_rank_or_host_is_named() {
     check_deaths(Cluster::pretend, mute);
 }
 
-/// What ranks 1 and 3, which have a ring of their own, say after rank 2 gets `signal`.
-fn pair_after(signal: Signal, timeout: Duration) -> Option<[Error; 2]> {
+#[test]
+fn a_death_is_named_while_a_forked_child_lives() {
     let body = |runtime: &Runtime| {
-        if runtime.rank() % 2 == 1 {
-            runtime.create_ring(1, &[1, 3]).unwrap();
-            say(());
-            say(std::iter::repeat_with(|| sum(runtime, 1, 8)).find_map(Result::err));
+        // SAFETY: the child only sleeps and exits.
+        let child = unsafe { libc::fork() };
+        if child == 0 {
+            // SAFETY: as above.
+            unsafe { libc::_exit(libc::sleep(2 * TIMEOUT.as_secs() as u32) as i32) }
         }
-        await_line();
+        say(child);
+        keep_summing(runtime);
     };
-    let (_cluster, mut puppets) = launch(|| Cluster::pretend(EVEN), mute, timeout, body)?;
-    [1, 3].into_iter().for_each(|rank| puppets.hear(rank));
-    send_signal(puppets.pid(2), signal);
-    Some([1, 3].map(|rank| puppets.hear(rank)))
+    let Some((_cluster, mut puppets)) = launch(|| Cluster::pretend(UNEVEN), mute, TIMEOUT, body) else {
+        return;
+    };
+    let children = [0, 1, 2, 3].map(|rank| puppets.hear::<u32>(rank));
+    kill(&puppets, &[3]);
+    let failures = [0, 1, 2].map(|rank| puppets.hear::<Error>(rank));
+    children.into_iter().for_each(|child| send_signal(child, Signal::KILL));
+    failures
+        .iter()
+        .for_each(|failure| assert_failure(failure, ErrorKind::PeerLost, &["rank 3 probably died"]));
 }
 
 #[test]
-fn a_first_rank_is_named_by_a_ring_that_it_only_links() {
-    if let Some([far, near]) = pair_after(Signal::KILL, TIMEOUT) {
-        assert_failure(&far, ErrorKind::PeerLost, &["rank 3 was lost", "rank 2 probably died"]);
-        let parts = ["rank 1 was lost", "rank 2, which linked this host to the others, died"];
-        assert_failure(&near, ErrorKind::PeerLost, &parts);
-    }
-    for failure in pair_after(Signal::STOP, BRIEF).iter().flatten() {
-        assert_failure(
-            failure,
-            ErrorKind::Timeout,
-            &["rank 2, which links its host to the others, is stopped"],
-        );
+fn a_stopped_host_is_named_at_the_deadline() {
+    if let Some((_cluster, mut puppets)) = launch(|| Cluster::pretend(EVEN), mute, BRIEF, keep_summing) {
+        [2, 3].into_iter().for_each(|rank| send_signal(puppets.pid(rank), Signal::STOP));
+        for rank in 0..2 {
+            assert_failure(&puppets.hear(rank), ErrorKind::Timeout, &["the host of ranks 2, 3 is stopped"]);
+        }
     }
 }
 
@@ -111,6 +113,26 @@ mod gloo {
     use std::convert::identity;
 
     use super::*;
+
+    #[test]
+    fn a_rank_that_dies_while_a_ring_connects_is_named() {
+        let body = |runtime: &Runtime| {
+            let make = |ring_id| runtime.create_ring(ring_id, &[0, 1, 2, 3]);
+            say((1..).map(make).find_map(Result::err));
+            await_line();
+        };
+        for trial in 0..12 {
+            let cluster = || Cluster::pretend(&[0, 1, 2, 1]);
+            let Some((_cluster, mut puppets)) = launch(cluster, identity, TIMEOUT, body) else { continue };
+            let victim = trial % 4;
+            std::thread::sleep(Duration::from_millis(7 * trial as u64));
+            send_signal(puppets.pid(victim), Signal::KILL);
+            let died = format!("rank {victim} {}died", if victim % 2 == 0 { "probably " } else { "" });
+            for survivor in (0..4).filter(|&rank| rank != victim) {
+                assert_failure(&puppets.hear(survivor), ErrorKind::PeerLost, &[&died]);
+            }
+        }
+    }
 
     #[test]
     #[ignore = "needs root"]

@@ -16,6 +16,9 @@ mod losses;
 mod mistakes;
 mod nccl;
 #[cfg(feature = "gloo")]
+mod network;
+#[cfg(feature = "gloo")]
 mod operators;
+mod outsiders;
 mod rig;
 mod sharing;

@@ -133,7 +133,7 @@ fn slow_the_largest_job_makes_a_ring_and_names_a_mismatch() {
     let open_files = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: open_files.maximum, ..open_files }).unwrap();
     let (members, over) = (Vec::from_iter((15..1024).step_by(16)), Barrier::new(1024));
-    let failures = Cluster::pretend(&Vec::from_iter((0..1024).map(|rank| rank / 32))).run(|options| {
+    let failures = Cluster::pretend(&Vec::from_iter((0..1024).map(|rank| rank / 128))).run(|options| {
         let runtime = mute(options).start().unwrap();
         let disagree = || {
             runtime.create_ring(1, &members)?;
@@ -150,7 +150,7 @@ fn slow_the_largest_job_makes_a_ring_and_names_a_mismatch() {
 }
 
 #[test]
-fn a_first_rank_that_leaves_early_keeps_its_host_linked() {
+fn a_ring_is_made_after_the_first_ranks_have_left() {
     let leaving = Barrier::new(4);
     Cluster::pretend(EVEN).run(|options| {
         let runtime = mute(options).start().unwrap();

@@ -99,6 +99,18 @@ impl Cluster {
         self.drop_packets("iifname wire tcp flags == syn");
     }
 
+    /// Undoes either.
+    pub fn mend(&self) {
+        (0..self.namespaces.len()).for_each(|host| self.command(host, "nft delete table inet cut"));
+    }
+
+    /// Slows the link down to 4 Mbit/s in each direction.
+    pub fn throttle(&self) {
+        for host in 0..self.namespaces.len() {
+            self.command(host, "tc qdisc add dev wire root tbf rate 4mbit burst 20k limit 100k");
+        }
+    }
+
     fn drop_packets(&self, matching: &str) {
         for host in 0..self.namespaces.len() {
             self.command(host, "nft add table inet cut");
