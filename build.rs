@@ -1,13 +1,30 @@
-//! Embeds the CUDA sources with their digests, for NVRTC to compile at run time, and builds the
-//! bridge to Gloo if that is asked for.
+//! Embeds the CUDA sources with their digests, for NVRTC to compile at run time, digests the code
+//! that ranks must agree on, and builds the bridge to Gloo if that is asked for.
 
 use std::error::Error;
 use std::fmt::Write;
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 const FOLDER: &str = "kernels/cuda";
+/// These define shared memory, and all that ranks send each other.
+const SHARED_LAYOUT: [&str; 6] = ["shmem", "monitor", "bootstrap", "engine", "comm", "runtime"];
+
+/// Adds the Rust code under `path` to an FNV-1a digest, which is the same with any compiler.
+fn digest_code(digest: u64, path: &Path) -> std::io::Result<u64> {
+    if path.is_dir() {
+        let mut paths =
+            fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<Vec<_>>>()?;
+        paths.sort();
+        return paths.iter().try_fold(digest, |digest, path| digest_code(digest, path));
+    } else if path.extension() != Some("rs".as_ref()) {
+        return Ok(digest);
+    }
+    let text = fs::read_to_string(path)?;
+    let code = text.lines().map(str::trim).filter(|line| !line.starts_with("//")).flat_map(str::bytes);
+    Ok(code.fold(digest, |digest, byte| (digest ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)))
+}
 
 /// The stem and text of each file with this extension, in order of name.
 fn files(extension: &str) -> std::io::Result<Vec<(String, String)>> {
@@ -36,6 +53,12 @@ fn build_gloo_bridge() -> Result<(), String> {
 fn main() -> Result<(), Box<dyn Error>> {
     #[cfg(feature = "gloo")]
     build_gloo_bridge()?;
+    let mut layout = 0xcbf2_9ce4_8422_2325;
+    for folder in SHARED_LAYOUT {
+        println!("cargo::rerun-if-changed={folder}");
+        layout = digest_code(layout, folder.as_ref())?;
+    }
+    println!("cargo::rustc-env=RINGOPS_SHARED_LAYOUT={layout:016x}");
     println!("cargo::rerun-if-changed={FOLDER}");
     let headers = files("cuh")?;
     let mut code = String::from("const HEADERS: &[(&std::ffi::CStr, &std::ffi::CStr)] = &[");

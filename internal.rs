@@ -117,7 +117,7 @@ pub fn new_job() -> Result<String> {
 
 /// Equal for processes that count as being on one host, given their `RINGOPS_HOST`.
 pub fn machine(label: &str) -> Result<u128> {
-    rendezvous::machine(label).map(u128::from_le_bytes)
+    Ok(u128::from_le_bytes(crate::bootstrap::host_id(label)))
 }
 
 /// The rank that a process would be if these were its environment variables.
@@ -144,6 +144,16 @@ impl Launched {
         RankConfig::read(&find).map(Self)
     }
 
+    /// One of the ranks that a framework's `store` connects. `host` serves that store, if any host does.
+    pub fn from_store(
+        store: Arc<dyn crate::Store + Send + Sync>,
+        host: Option<String>,
+        rank: usize,
+        size: usize,
+    ) -> Result<Self> {
+        RankConfig::from_store(store, host, rank, size).map(Self)
+    }
+
     /// What `ringops doctor` would say.
     pub fn describe(&self) -> String {
         self.0.to_string()
@@ -161,7 +171,7 @@ impl Launched {
 
     /// Goes through the rendezvous alone, without starting a runtime.
     pub fn meet(&self, settings: &[(String, String)], timeout: Duration) -> Result<Met> {
-        let rendezvous::Arrival { job, hosts, links } = rendezvous::meet(&self.0, settings, timeout)?;
+        let rendezvous::Topology { job, hosts, links } = rendezvous::rendezvous(&self.0, settings, timeout)?;
         Ok(Met {
             job,
             hosts: (0..self.0.size).map(|rank| hosts.of(rank)).collect(),

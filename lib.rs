@@ -50,7 +50,7 @@ mod runtime;
 mod shmem;
 mod tensor;
 
-pub use bootstrap::{PrefixStore, Store};
+pub use bootstrap::{PrefixStore, RingId, Store};
 pub use comm::{Exchange, Ring, Task};
 pub use device::{Allocator, AllocatorKind, DeviceContext, Place, Stream};
 pub use error::{Error, ErrorKind, Result};

@@ -1,12 +1,13 @@
 //! A host and a port, as users and launchers write them.
 
-use std::fmt;
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::str::FromStr;
+use std::{fmt, io};
 
 use crate::error::{Error, Result, error};
 
 /// A host's name or address, which each rank resolves for itself, and a port.
-#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Debug)]
 pub(crate) struct Endpoint {
     pub(super) host: String,
     pub(super) port: u16,
@@ -17,6 +18,26 @@ impl Endpoint {
     pub(super) fn new(host: &str, port: u16) -> Self {
         let bare = host.strip_prefix('[').and_then(|host| host.strip_suffix(']'));
         Self { host: bare.unwrap_or(host).to_owned(), port }
+    }
+
+    pub(super) fn resolve(&self) -> io::Result<Vec<SocketAddr>> {
+        let mut addresses = Vec::new();
+        for address in (self.host.as_str(), self.port).to_socket_addrs()? {
+            addresses.extend(Some(address).filter(|address| !addresses.contains(address)));
+        }
+        Ok(addresses)
+    }
+
+    /// Whether it is written as loopback. Any other name may be loopback here and a real address elsewhere.
+    pub(super) fn is_loopback(&self) -> bool {
+        self.host.eq_ignore_ascii_case("localhost")
+            || self.host.parse().is_ok_and(|address: IpAddr| address.to_canonical().is_loopback())
+    }
+}
+
+impl From<SocketAddr> for Endpoint {
+    fn from(address: SocketAddr) -> Self {
+        Self::new(&address.ip().to_string(), address.port())
     }
 }
 

@@ -30,7 +30,7 @@ impl IdChecksum {
 
     pub(crate) fn verify(self, id: &[u8]) -> Result<&[u8]> {
         let verified = id.split_last_chunk().filter(|(contents, tag)| **tag == self.tag(contents));
-        let refusal = || error!(Invalid, "these {} bytes are no ring's id in this job", id.len());
-        verified.map(|(contents, _)| contents).ok_or_else(refusal)
+        let invalid = || error!(Invalid, "these {} bytes are no ring's id in this job", id.len());
+        verified.map(|(contents, _)| contents).ok_or_else(invalid)
     }
 }

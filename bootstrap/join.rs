@@ -4,7 +4,6 @@
 //! The socket is abstract, so it leaves no file, and it is closed as soon as all have come. If the
 //! job spans hosts, the leader then passes each rank the connections to the other hosts.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -17,11 +16,11 @@ use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
-use rustix::process::geteuid;
 use serde::{Deserialize, Serialize};
 
 use super::id_checksum::IdChecksum;
-use super::rendezvous::{Arrival, disagreement, meet};
+use super::rendezvous::{Topology, disagreement, rendezvous};
+use super::unix::{is_same_user, socket_address};
 use super::{JobStore, RankConfig};
 use crate::device::lock;
 use crate::error::{Error, Result, error};
@@ -30,8 +29,8 @@ use crate::monitor::{
 };
 use crate::shmem::SharedFile;
 
-/// Changes with any layout in shared memory. The fields of [`Hello`] and [`Answer`] never change.
-const PROTOCOL: u32 = 1;
+/// A digest of the source that defines shared memory and the messages between ranks; see build.rs.
+const LAYOUT: &str = env!("RINGOPS_SHARED_LAYOUT");
 /// How long the leader stays to tell latecomers why the job was refused.
 const GRACE: Duration = Duration::from_secs(2);
 const SOCKET_FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
@@ -40,6 +39,7 @@ const RETRY: Duration = Duration::from_millis(2);
 /// Names and values of what all ranks must agree on.
 type Settings = Vec<(String, String)>;
 
+/// Its fields and [`Response`] never change, so that any two releases can tell that they differ.
 #[derive(Serialize, Deserialize)]
 struct Hello {
     rank: usize,
@@ -49,49 +49,50 @@ struct Hello {
 }
 
 /// The offset of the store, beside the file's descriptor, or why the job cannot start.
-type Answer = Result<u64, String>;
+type Response = Result<u64, String>;
 
 /// Returns once all ranks of the job are there and agree on `settings`.
 pub(crate) fn join(
-    seat: &RankConfig,
+    config: &RankConfig,
     settings: Settings,
     timeout: Duration,
 ) -> Result<(Arc<Monitor>, JobStore, IdChecksum)> {
-    seat.validate()?;
-    // Votes are joined by OR, so all ranks get rank 0's.
-    let IdChecksum(vote) = if seat.rank == 0 { IdChecksum::random()? } else { IdChecksum(0) };
+    config.validate()?;
+    // The barrier ORs the ranks' values, so all ranks get rank 0's.
+    let IdChecksum(vote) = if config.rank == 0 { IdChecksum::random()? } else { IdChecksum(0) };
     let mut all = vec![
-        ("the ringops protocol version".to_owned(), PROTOCOL.to_string()),
-        ("the rank count".to_owned(), seat.size.to_string()),
+        ("the ringops release".to_owned(), env!("CARGO_PKG_VERSION").to_owned()),
+        ("the build of ringops, whose shared layout differs".to_owned(), LAYOUT.to_owned()),
+        ("the rank count".to_owned(), config.size.to_string()),
     ];
     all.extend(settings);
-    let Arrival { job, hosts, links } = meet(seat, &all, timeout)?;
-    let hello = Hello { rank: seat.rank, size: seat.size, settings: all, identity: ProcessId::own() };
-    let (leader, spans_hosts) = (hosts.leader_of(seat.rank), hosts.count() > 1);
+    let Topology { job, hosts, links } = rendezvous(config, &all, timeout)?;
+    let hello = Hello { rank: config.rank, size: config.size, settings: all, identity: ProcessId::own() };
+    let (leader, spans_hosts) = (hosts.leader_of(config.rank), hosts.count() > 1);
     // The leader's ends of the ranks' connections.
     let mut connections = Vec::new();
-    let (file, store_offset, socket) = if seat.rank == leader {
+    let (file, store_offset, socket) = if config.rank == leader {
         let file = SharedFile::create()?;
-        file.reserve(RankTable::bytes(seat.size))?;
+        file.reserve(RankTable::bytes(config.size))?;
         let store_offset = file.reserve(JobStore::BYTES)?;
         if spans_hosts {
             file.partition(hosts.of(leader), hosts.count())?;
         }
         (file, store_offset, None)
     } else {
-        let (file, store_offset, socket) = ask_to_join(&job, leader, &hello, timeout)?;
+        let (file, store_offset, socket) = join_leader(&job, leader, &hello, timeout)?;
         (file, store_offset, Some(socket))
     };
-    let monitor = Monitor::new(RankTable::open(file, seat.rank, hosts)?, timeout);
+    let monitor = Monitor::new(RankTable::open(file, config.rank, hosts)?, timeout);
     let table = &monitor.table;
-    table.admit(seat.rank, hello.identity);
-    let met = JobStore::open(table, store_offset, timeout).and_then(|store| {
+    table.admit(config.rank, hello.identity);
+    let joined = JobStore::open(table, store_offset, timeout).and_then(|store| {
         let mut admitted = Ok(());
-        if seat.rank == leader && !Door::waiting_for(table).is_empty() {
-            admitted = Door::open(&job, &monitor, hello.settings, store_offset, &mut connections)
-                .and_then(Door::admit_all);
+        if config.rank == leader && !LocalServer::waiting_for(table).is_empty() {
+            admitted = LocalServer::open(&job, &monitor, hello.settings, store_offset, &mut connections)
+                .and_then(LocalServer::admit_all);
         }
-        // The other hosts hear of a refusal too.
+        // The relay starts even after a refusal, to report it to the other hosts.
         if spans_hosts {
             let replica = Box::new(JobStore::open(table, store_offset, timeout)?);
             let hosts = links.into_iter().map(|(_, stream)| stream).collect();
@@ -103,27 +104,17 @@ pub(crate) fn join(
             .and_then(|()| monitor.job_barrier(JobBarrier::Start, vote))
             .map(|votes| (store, IdChecksum(votes)))
     });
-    let (store, checksum) = met.inspect_err(|cause| monitor.abort(cause))?;
+    let (store, checksum) = joined.inspect_err(|cause| monitor.abort(cause))?;
     Ok((monitor, store, checksum))
 }
 
 fn address(job: &str) -> Result<SocketAddrUnix> {
-    let mut hasher = DefaultHasher::new();
-    job.hash(&mut hasher);
-    // Short names stay as they are, so that builds with different hashers still meet.
-    let job = if job.len() <= 80 { job.to_owned() } else { format!("{:x}", hasher.finish()) };
-    let name = format!("ringops/{}/{job}", geteuid().as_raw());
-    SocketAddrUnix::new_abstract_name(name.as_bytes())
-        .map_err(|cause| Error::io("name the job's socket", cause))
+    socket_address(job).map_err(|cause| Error::io("name the job's socket", cause))
 }
 
 fn socket() -> Result<OwnedFd> {
     net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SOCKET_FLAGS, None)
         .map_err(|cause| Error::io("make the job's socket", cause))
-}
-
-fn is_own_user(socket: &OwnedFd) -> bool {
-    net::sockopt::socket_peercred(socket).is_ok_and(|peer| peer.uid == geteuid())
 }
 
 fn wait_readable<'a>(sockets: impl Iterator<Item = &'a OwnedFd>, limit: Duration) {
@@ -168,7 +159,7 @@ fn receive<T: for<'de> Deserialize<'de>>(socket: &OwnedFd) -> Received<T> {
 }
 
 /// Returns the host's file, the offset of the store, and the connection to the leader.
-fn ask_to_join(
+fn join_leader(
     job: &str,
     leader: usize,
     hello: &Hello,
@@ -191,12 +182,12 @@ fn ask_to_join(
         interrupt::check(rank)?;
         std::thread::sleep((start.elapsed() / 8).clamp(RETRY, 25 * RETRY));
     }
-    if !is_own_user(&socket) {
+    if !is_same_user(&socket) {
         return Err(error!(Invalid, "another user's process holds the name of job `{job}`"));
     }
     send(&socket, hello, None);
     loop {
-        match receive::<Answer>(&socket) {
+        match receive::<Response>(&socket) {
             Received::Message(Ok(store_offset), Some(file)) => {
                 return Ok((SharedFile::adopt(file)?, store_offset, socket));
             }
@@ -216,11 +207,12 @@ fn ask_to_join(
     }
 }
 
-/// The leader's side.
-struct Door<'a> {
+/// The leader's side of the host's socket.
+struct LocalServer<'a> {
     monitor: &'a Monitor,
     listener: OwnedFd,
-    callers: Vec<OwnedFd>,
+    /// Connections that have not sent their [`Hello`] yet.
+    pending: Vec<OwnedFd>,
     /// Takes the admitted ranks' connections, if the job spans hosts.
     connections: &'a mut Vec<OwnedFd>,
     settings: Settings,
@@ -231,7 +223,7 @@ struct Door<'a> {
     refusal: Option<Error>,
 }
 
-impl<'a> Door<'a> {
+impl<'a> LocalServer<'a> {
     fn open(
         job: &str,
         monitor: &'a Monitor,
@@ -249,7 +241,7 @@ impl<'a> Door<'a> {
         Ok(Self {
             monitor,
             listener,
-            callers: Vec::new(),
+            pending: Vec::new(),
             connections,
             settings,
             store_offset,
@@ -284,43 +276,43 @@ impl<'a> Door<'a> {
         Err(refusal)
     }
 
-    fn serve(&mut self, patience: Duration) -> Result<()> {
-        wait_readable(self.callers.iter().chain([&self.listener]), patience);
+    fn serve(&mut self, timeout: Duration) -> Result<()> {
+        wait_readable(self.pending.iter().chain([&self.listener]), timeout);
         loop {
             match net::accept_with(&self.listener, SOCKET_FLAGS) {
-                Ok(caller) => self.callers.extend(Some(caller).filter(is_own_user)),
+                Ok(client) => self.pending.extend(Some(client).filter(|client| is_same_user(client))),
                 Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => break,
                 Err(cause) => return Err(Error::io("accept a rank", cause)),
             }
         }
-        for caller in std::mem::take(&mut self.callers) {
-            match receive(&caller) {
-                Received::NothingYet => self.callers.push(caller),
+        for client in std::mem::take(&mut self.pending) {
+            match receive(&client) {
+                Received::NothingYet => self.pending.push(client),
                 Received::Broken => {}
-                Received::Message(hello, _) => self.answer(caller, &hello),
+                Received::Message(hello, _) => self.answer(client, &hello),
             }
         }
         Ok(())
     }
 
-    fn answer(&mut self, caller: OwnedFd, hello: &Hello) {
+    fn answer(&mut self, client: OwnedFd, hello: &Hello) {
         let table = &self.monitor.table;
         self.answered += 1;
         if !table.spans_hosts() {
             self.expected = self.expected.max(hello.size);
         }
-        self.refusal = self.refusal.take().or_else(|| self.objection(hello));
+        self.refusal = self.refusal.take().or_else(|| self.check(hello));
         match &self.refusal {
-            Some(refusal) => send(&caller, &Answer::Err(refusal.to_string()), None),
+            Some(refusal) => send(&client, &Response::Err(refusal.to_string()), None),
             None => {
                 table.admit(hello.rank, hello.identity);
-                send(&caller, &Answer::Ok(self.store_offset), Some(table.file.descriptor()));
-                self.connections.extend(table.spans_hosts().then_some(caller));
+                send(&client, &Response::Ok(self.store_offset), Some(table.file.descriptor()));
+                self.connections.extend(table.spans_hosts().then_some(client));
             }
         }
     }
 
-    fn objection(&self, hello: &Hello) -> Option<Error> {
+    fn check(&self, hello: &Hello) -> Option<Error> {
         let (rank, table) = (hello.rank, &self.monitor.table);
         let is_taken = rank >= table.size || table.has_joined(rank);
         disagreement((table.rank, &self.settings), (rank, &hello.settings))

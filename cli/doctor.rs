@@ -13,9 +13,9 @@ use crate::{Flag, Flags, Result};
 pub(super) fn examine() -> String {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let gpus = gpu_count().and_then(|count| (0..count).map(gpu_name).collect::<Result<Vec<_>>>()).map(list);
-    let job = RankConfig::from_env().map(|seat| match seat.size {
+    let job = RankConfig::from_env().map(|config| match config.size {
         1 => "none in the environment, so this process is a job of one".to_owned(),
-        _ => seat.to_string(),
+        _ => config.to_string(),
     });
     let mut findings = vec![
         ("ringops", Ok(env!("CARGO_PKG_VERSION").to_owned())),

@@ -80,6 +80,11 @@ impl RuntimeOptions {
         RankConfig::from_env().map(Self::seated)
     }
 
+    /// One of the `size` ranks that have this id, on any hosts. They make a job of their own.
+    pub fn from_id(id: &crate::RingId, rank: usize, size: usize) -> Result<Self> {
+        RankConfig::from_id(id, rank, size).map(Self::seated)
+    }
+
     /// Options for every rank of a new job, to start on a thread each.
     ///
     /// ```

@@ -1,76 +1,117 @@
-//! A listening port that lets in only the job's own ranks, and the knock that gets one in.
+//! The handshake in which both ends of a connection prove that they know the job's secret.
 //!
-//! The listener greets with a nonce. The caller answers with a nonce of its own and an HMAC of both
-//! under the token, and only then does the listener prove itself in the same way. So the token
-//! never crosses the wire, a recorded proof is useless, and a stranger who calls learns nothing
-//! that depends on the token.
+//! The server sends a nonce. The client answers with a nonce of its own and an HMAC of both under
+//! the secret, and only then does the server prove itself in the same way. So the secret never
+//! crosses the wire, a recorded proof is useless, and a stranger learns nothing that depends on it.
 
-use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
-use std::os::fd::AsFd;
-use std::time::Duration;
+use std::sync::Arc;
 
 use hmac::{Hmac, KeyInit, Mac};
-use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 use sha2::Sha256;
 
-use super::connection::{ATTEMPT, Deadline, Message, Wire, connect, readable};
-use crate::bootstrap::rank_config::TOKEN_VARIABLE;
+use super::connection::{ATTEMPT, Connection, Deadline, Message, connect_tcp, connect_unix};
+use super::token_file;
+use crate::bootstrap::rank_config::{TOKEN_VARIABLE, random_hex};
+use crate::bootstrap::unix::{digest_of, is_same_user};
 use crate::bootstrap::{Endpoint, RankConfig};
-use crate::error::{Error, Result};
+use crate::error::Result;
 
-/// The last byte is the version of the rendezvous protocol. [`Greeting`]'s fields never change.
-const MAGIC: [u8; 8] = *b"ringops1";
-/// How many connections may wait besides one for each missing rank. A further one ends the oldest.
-const SPARE_PLACES: usize = 64;
+/// The last byte is the version of this handshake. [`Challenge`]'s fields never change.
+const MAGIC: [u8; 8] = *b"ringops2";
 
 type Tag = [u8; 32];
 
 #[derive(Serialize, Deserialize)]
-struct Greeting {
+struct Challenge {
     magic: [u8; 8],
     nonce: String,
-    /// Lets a caller tell another job from a wrong token.
+    /// Lets a client tell another job from a wrong secret.
     job: Tag,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Answer {
+pub(super) struct ClientProof {
     nonce: String,
     proof: Tag,
 }
 
-/// The listener's own proof, if it accepts the caller's.
+/// Absent if the server refuses the client's.
 #[derive(Serialize, Deserialize)]
-struct Verdict(Option<Tag>);
+struct ServerProof(Option<Tag>);
 
-impl Message for Greeting {
+impl Message for Challenge {
     const LIMIT: usize = 128;
 }
 
-impl Message for Answer {
+impl Message for ClientProof {
     const LIMIT: usize = 128;
 }
 
-impl Message for Verdict {
+impl Message for ServerProof {
     const LIMIT: usize = 128;
 }
 
 /// What both ends must know.
-#[derive(Clone)]
 pub(super) struct Key {
-    job: String,
-    token: String,
+    /// It holds nothing secret.
+    pub(super) job: String,
+    secret: String,
+    /// What to tell a user whose secret is refused. It completes "... at HOST:PORT, where ...".
+    advice: String,
+}
+
+/// Why a connection failed. Each completes "... at HOST:PORT, ...".
+#[derive(Debug, thiserror::Error)]
+pub(super) enum ConnectError {
+    #[error("which cannot be reached: {0}")]
+    Unreachable(#[from] io::Error),
+    #[error("which is held by another program, or by a rank that is stopped")]
+    Silent,
+    #[error("which is held by another program")]
+    OtherProgram,
+    #[error("which is held by another user's process")]
+    OtherUser,
+    #[error("which is held by another version of ringops")]
+    OtherVersion,
+    #[error("which is held by another job")]
+    OtherJob,
+    #[error("where {0}")]
+    WrongSecret(String),
 }
 
 impl Key {
-    /// `occasion` tells this meeting from the job's other ones.
-    pub(super) fn new(seat: &RankConfig, occasion: &str) -> Self {
-        Self { job: format!("{}\0{occasion}", seat.job), token: seat.token.clone() }
+    /// Only the token, which may be empty. That is enough on a Unix socket, where the kernel names the user.
+    pub(super) fn of_token(config: &RankConfig) -> Arc<Self> {
+        let advice = format!("{TOKEN_VARIABLE} differs from this rank's");
+        Arc::new(Self { job: config.job.clone(), secret: config.token.clone(), advice })
+    }
+
+    /// The token, and a fresh secret that has come through a channel that the job trusts.
+    pub(super) fn of_fresh(config: &RankConfig, fresh: &str) -> Arc<Self> {
+        let advice = format!("{TOKEN_VARIABLE} differs from this rank's");
+        Arc::new(Self { job: digest_of(fresh), secret: format!("{}\0{fresh}", config.token), advice })
+    }
+
+    /// The token, or else the user's token file. If that cannot be had, the secret is one that nobody
+    /// knows, since ranks on one host do not need it.
+    pub(super) fn of_user(config: &RankConfig) -> Result<Arc<Self>> {
+        if !config.token.is_empty() {
+            return Ok(Self::of_token(config));
+        }
+        let set_token = format!("set {TOKEN_VARIABLE} to the same secret on every rank");
+        let (secret, advice) = match token_file::read_or_create(config.home.as_deref()) {
+            Ok((path, secret)) => {
+                let path = path.display();
+                (
+                    secret,
+                    format!("the secret differs from {path}; {set_token}, or copy that file to every host"),
+                )
+            }
+            Err(cause) => (random_hex()?, format!("a secret is needed ({cause}); {set_token}")),
+        };
+        Ok(Arc::new(Self { job: config.job.clone(), secret, advice }))
     }
 
     fn mac(&self, secret: &str, parts: &[&str]) -> Hmac<Sha256> {
@@ -85,168 +126,66 @@ impl Key {
         tag(self.mac("", &["job", nonce]))
     }
 
-    /// The caller's proof and the listener's.
-    fn proofs(&self, listeners_nonce: &str, callers_nonce: &str) -> [Hmac<Sha256>; 2] {
-        ["caller", "listener"].map(|role| self.mac(&self.token, &[role, listeners_nonce, callers_nonce]))
+    /// The client's proof and the server's.
+    fn proofs(&self, server_nonce: &str, client_nonce: &str) -> [Hmac<Sha256>; 2] {
+        ["client", "server"].map(|role| self.mac(&self.secret, &[role, server_nonce, client_nonce]))
+    }
+
+    /// The server's first step. Returns its nonce.
+    pub(super) fn challenge(&self, client: &Connection) -> Result<String> {
+        let nonce = random_hex()?;
+        client.send(&Challenge { magic: MAGIC, job: self.job_tag(&nonce), nonce: nonce.clone() });
+        Ok(nonce)
+    }
+
+    /// The server's second step. Says whether the client knows the secret.
+    pub(super) fn verify(&self, client: &Connection, nonce: &str, answer: &ClientProof) -> bool {
+        let [theirs, ours] = self.proofs(nonce, &answer.nonce);
+        let is_valid = theirs.verify_slice(&answer.proof).is_ok();
+        client.send(&ServerProof(is_valid.then(|| tag(ours))));
+        is_valid
+    }
+
+    /// Makes one attempt to connect over TCP.
+    pub(super) fn connect(
+        &self,
+        endpoint: &Endpoint,
+        deadline: Deadline,
+    ) -> Result<Connection, ConnectError> {
+        let stream = connect_tcp(endpoint, deadline.socket_timeout().min(ATTEMPT))?;
+        self.authenticate(Connection::new(stream.into())?, deadline)
+    }
+
+    /// Makes one attempt to connect to this user's Unix socket of that name.
+    pub(super) fn connect_local(&self, name: &str, deadline: Deadline) -> Result<Connection, ConnectError> {
+        let socket = Some(connect_unix(name)?).filter(|socket| is_same_user(socket));
+        self.authenticate(Connection::new(socket.ok_or(ConnectError::OtherUser)?)?, deadline)
+    }
+
+    fn authenticate(&self, mut server: Connection, deadline: Deadline) -> Result<Connection, ConnectError> {
+        let timeout = deadline.socket_timeout().min(ATTEMPT);
+        let explain = |cause: io::Error| match cause.kind() {
+            ErrorKind::TimedOut => ConnectError::Silent,
+            _ => ConnectError::OtherProgram,
+        };
+        let challenge: Challenge = server.receive(timeout).map_err(explain)?;
+        if challenge.magic[..7] != MAGIC[..7] {
+            return Err(ConnectError::OtherProgram);
+        } else if challenge.magic != MAGIC {
+            return Err(ConnectError::OtherVersion);
+        } else if challenge.job != self.job_tag(&challenge.nonce) {
+            return Err(ConnectError::OtherJob);
+        }
+        let nonce = random_hex().map_err(io::Error::other)?;
+        let [ours, theirs] = self.proofs(&challenge.nonce, &nonce);
+        server.send(&ClientProof { nonce, proof: tag(ours) });
+        match server.receive(timeout).map_err(explain)? {
+            ServerProof(Some(proof)) if theirs.verify_slice(&proof).is_ok() => Ok(server),
+            _ => Err(ConnectError::WrongSecret(self.advice.clone())),
+        }
     }
 }
 
 fn tag(mac: Hmac<Sha256>) -> Tag {
     mac.finalize().into_bytes().into()
-}
-
-/// Why a knock failed. Each completes "... at HOST:PORT, ...".
-#[derive(Debug, thiserror::Error)]
-pub(super) enum Rebuff {
-    #[error("which cannot be reached: {0}")]
-    Unreachable(io::Error),
-    #[error("which is held by another program, or by a rank that is stopped")]
-    Silent,
-    #[error("which is held by another program")]
-    OtherProgram,
-    #[error("which is held by another version of ringops")]
-    OtherVersion,
-    #[error("which is held by another job")]
-    OtherJob,
-    #[error("where {TOKEN_VARIABLE} differs from this rank's")]
-    OtherToken,
-}
-
-/// Makes one attempt to get through the gate at `endpoint`.
-pub(super) fn knock(endpoint: &Endpoint, key: &Key, deadline: Deadline) -> Result<Wire, Rebuff> {
-    let patience = deadline.patience().min(ATTEMPT);
-    let mut wire = connect(endpoint, patience).and_then(Wire::new).map_err(Rebuff::Unreachable)?;
-    let explain = |cause: io::Error| match cause.kind() {
-        ErrorKind::TimedOut => Rebuff::Silent,
-        _ => Rebuff::OtherProgram,
-    };
-    let greeting: Greeting = wire.receive(patience).map_err(explain)?;
-    if greeting.magic != MAGIC {
-        return Err(if greeting.magic[..7] == MAGIC[..7] {
-            Rebuff::OtherVersion
-        } else {
-            Rebuff::OtherProgram
-        });
-    } else if greeting.job != key.job_tag(&greeting.nonce) {
-        return Err(Rebuff::OtherJob);
-    }
-    let nonce = RankConfig::new_job().map_err(|cause| Rebuff::Unreachable(io::Error::other(cause)))?;
-    let [ours, theirs] = key.proofs(&greeting.nonce, &nonce);
-    wire.send(&Answer { nonce, proof: tag(ours) });
-    match wire.receive(patience).map_err(explain)? {
-        Verdict(Some(proof)) if theirs.verify_slice(&proof).is_ok() => Ok(wire),
-        _ => Err(Rebuff::OtherToken),
-    }
-}
-
-/// Listens on every address, since a name that is loopback here may be a real address elsewhere.
-/// Only a host that is written as a loopback address is taken at its word.
-pub(super) fn listen(Endpoint { host, port }: &Endpoint) -> io::Result<TcpListener> {
-    let open = |address: IpAddr| {
-        let family = if address.is_ipv6() { AddressFamily::INET6 } else { AddressFamily::INET };
-        let socket =
-            net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?;
-        sockopt::set_socket_reuseaddr(&socket, true)?;
-        if address.is_ipv6() {
-            sockopt::set_ipv6_v6only(&socket, false)?;
-        }
-        net::bind(&socket, &SocketAddr::new(address, *port))?;
-        net::listen(&socket, 4096).map(|()| socket.into())
-    };
-    let loopback = host.parse().ok().filter(IpAddr::is_loopback);
-    Ok(match open(loopback.unwrap_or(Ipv6Addr::UNSPECIFIED.into())) {
-        Err(Errno::AFNOSUPPORT) if loopback.is_none() => open(Ipv4Addr::UNSPECIFIED.into()),
-        opened => opened,
-    }?)
-}
-
-/// Listens as [`listen`] does, on a port that the kernel picks.
-pub(super) fn listen_anywhere(host: &str) -> Result<(TcpListener, u16)> {
-    let with_port = |listener: TcpListener| listener.local_addr().map(|address| (listener, address.port()));
-    listen(&Endpoint::new(host, 0))
-        .and_then(with_port)
-        .map_err(|cause| Error::io("listen for the job's ranks", cause))
-}
-
-struct Caller {
-    wire: Wire,
-    /// The nonce that it has yet to answer.
-    challenge: Option<String>,
-}
-
-pub(super) struct Gate {
-    listener: TcpListener,
-    key: Key,
-    waiting: VecDeque<Caller>,
-    /// How many more callers are due.
-    due: usize,
-    /// How many knew the job but not the token.
-    pub(super) wrong_tokens: usize,
-}
-
-impl Gate {
-    pub(super) fn new(listener: TcpListener, key: Key, due: usize) -> Self {
-        // The usual soft limit, 1,024 files, is too few for the largest jobs.
-        let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
-        let wanted = (due as u64 + 512).min(maximum.unwrap_or(u64::MAX));
-        if current.is_some_and(|current| current < wanted) {
-            let _ = setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), maximum });
-        }
-        Self { listener, key, waiting: VecDeque::new(), due, wrong_tokens: 0 }
-    }
-
-    /// Waits a moment, and returns the callers that have now proved themselves and sent a message.
-    pub(super) fn admit<T: Message>(&mut self) -> Result<Vec<(T, Wire)>> {
-        let sockets = self.waiting.iter().map(|caller| caller.wire.stream.as_fd());
-        let ready = readable(sockets.chain([self.listener.as_fd()]), Duration::from_millis(20));
-        let mut admitted = Vec::new();
-        for (mut caller, is_ready) in std::mem::take(&mut self.waiting).into_iter().zip(ready) {
-            match if is_ready { self.hear(&mut caller) } else { Ok(None) } {
-                Ok(Some(message)) => admitted.push((message, caller.wire)),
-                Ok(None) => self.waiting.push_back(caller),
-                Err(_) => {}
-            }
-        }
-        self.due = self.due.saturating_sub(admitted.len());
-        // Few enough at a time that a rank is heard before strangers can push it out.
-        for _ in 0..SPARE_PLACES / 4 {
-            match self.listener.accept().and_then(|(stream, _)| Wire::new(stream)) {
-                Ok(wire) => self.greet(wire)?,
-                Err(cause) if matches!(Errno::from_io_error(&cause), Some(Errno::MFILE | Errno::NFILE)) => {
-                    self.evict().ok_or_else(|| Error::io("accept a rank", cause))?;
-                }
-                Err(_) => break,
-            }
-        }
-        Ok(admitted)
-    }
-
-    /// Takes out the oldest caller, sparing those that have proved themselves if it can.
-    fn evict(&mut self) -> Option<Caller> {
-        self.waiting.remove(self.waiting.iter().position(|caller| caller.challenge.is_some()).unwrap_or(0))
-    }
-
-    fn greet(&mut self, wire: Wire) -> Result<()> {
-        if self.waiting.len() >= self.due + SPARE_PLACES {
-            self.evict();
-        }
-        let nonce = RankConfig::new_job()?;
-        wire.send(&Greeting { magic: MAGIC, job: self.key.job_tag(&nonce), nonce: nonce.clone() });
-        self.waiting.push_back(Caller { wire, challenge: Some(nonce) });
-        Ok(())
-    }
-
-    fn hear<T: Message>(&mut self, caller: &mut Caller) -> io::Result<Option<T>> {
-        let Some(challenge) = &caller.challenge else { return caller.wire.try_receive() };
-        let Some(Answer { nonce, proof }) = caller.wire.try_receive()? else { return Ok(None) };
-        let [theirs, ours] = self.key.proofs(challenge, &nonce);
-        let is_proved = theirs.verify_slice(&proof).is_ok();
-        caller.wire.send(&Verdict(is_proved.then(|| tag(ours))));
-        if !is_proved {
-            self.wrong_tokens += 1;
-            return Err(ErrorKind::PermissionDenied.into());
-        }
-        caller.challenge = None;
-        Ok(None)
-    }
 }

@@ -1,123 +1,129 @@
-//! The side of every rank but 0: it reports, and does as rank 0 says.
+//! The rendezvous client: every rank but the server reports to it, and follows its commands.
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
-use std::net::{SocketAddr, TcpListener};
+use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
-use super::authentication::{Gate, Key, knock, listen_anywhere};
-use super::connection::{Deadline, Wire, readable};
-use super::messages::{FromHost, Hello, Order, Reply};
-use super::{Arrival, GRACE};
-use crate::bootstrap::{Endpoint, RankConfig};
+use super::authentication::{ConnectError, Key};
+use super::connection::{Connection, Deadline, readable};
+use super::listener::Listener;
+use super::messages::{Command, FromHost, Hello, HostAddress, RankInfo, Reply};
+use super::{GRACE, Rendezvous, Topology};
+use crate::bootstrap::Endpoint;
+use crate::bootstrap::host::other_version;
 use crate::error::{Result, error};
 use crate::monitor::{Hosts, interrupt};
 
-/// The most that calling a host which is known to listen may take.
-const CALL: Duration = Duration::from_secs(30);
+/// The most that connecting to a host which is known to listen may take.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 
-struct Guest<'a> {
-    seat: &'a RankConfig,
-    chair: Wire,
-    /// Later than rank 0's, which has more to say about who is missing.
+struct Client {
+    server: Connection,
+    /// Later than the server's, which has more to say about who is missing.
     deadline: Deadline,
-    listener: Option<TcpListener>,
-    /// To the hosts from 1 on.
-    links: BTreeMap<usize, Wire>,
+    /// For the later hosts.
+    listener: Listener,
+    /// By host.
+    links: BTreeMap<usize, Connection>,
 }
 
-/// `chair` leads to rank 0, through its gate.
-pub(super) fn attend(
-    seat: &RankConfig,
-    chair: Wire,
-    mut hello: Hello,
-    deadline: Deadline,
-) -> Result<Arrival> {
-    hello.address = chair.stream.local_addr().ok().map(|address| address.ip().to_canonical());
-    hello.patience[1] = deadline.rest();
-    chair.send(&hello);
-    let (rank, timeout) = (seat.rank, deadline.length);
-    let deadline = Deadline::new(deadline.rest().saturating_add(GRACE));
-    let mut guest = Guest { seat, chair, deadline, listener: None, links: BTreeMap::new() };
-    loop {
-        interrupt::check(rank)?;
-        let reply = match guest.chair.receive(deadline.rest().min(interrupt::CHECK_EVERY)) {
-            Ok(Order::Listen { address }) => listen_anywhere(&address.to_string()).map(|(listener, port)| {
-                guest.listener = Some(listener);
-                port
-            }),
-            Ok(Order::Link { session, earlier, hosts }) => {
-                guest.link(&Key::new(seat, &session), &earlier, hosts).map(|()| 0)
-            }
-            Ok(Order::Start { session, of_rank, address }) if of_rank.len() == seat.size => {
-                return Ok(guest.arrive(&session, Hosts::new(of_rank, address)));
-            }
-            Ok(Order::Fail(cause)) => return Err(cause),
-            Err(cause) if cause.kind() == ErrorKind::TimedOut && !deadline.has_passed() => continue,
-            Err(cause) if cause.kind() == ErrorKind::TimedOut => {
-                return Err(error!(
-                    Timeout,
-                    "timed out after {timeout:?}: rank {rank} waits for rank 0 to start the job, which is \
-                     stopped or cut off"
-                ));
-            }
-            _ => {
-                return Err(error!(
-                    PeerLost,
-                    "rank 0 died, gave up or went on without rank {rank}, which waits for it to start the job"
-                ));
-            }
+impl Rendezvous<'_> {
+    /// Takes part over an authenticated connection to the server.
+    pub(super) fn run_client(&self, server: Connection) -> Result<Topology> {
+        let (config, rank, server_name) = (self.config, self.config.rank, self.server_name());
+        let lost = || {
+            error!(
+                PeerLost,
+                "{server_name} died, gave up or went on without rank {rank}, which waits for it to start the job"
+            )
         };
-        guest.chair.send(&Reply(reply));
+        self.send_hello(&server);
+        let deadline = Deadline::new(self.deadline.remaining().saturating_add(GRACE));
+        let mut client = Client { server, deadline, listener: Listener::default(), links: BTreeMap::new() };
+        loop {
+            interrupt::check(rank)?;
+            let reply = match client.server.receive(deadline.remaining().min(interrupt::CHECK_EVERY)) {
+                Ok(Command::Fail(cause)) => return Err(cause),
+                Ok(Command::Reconnect { address, secret }) => {
+                    let reconnected = Key::of_fresh(config, &secret).connect(&address.into(), deadline);
+                    client.server = reconnected.map_err(|_| lost())?;
+                    self.send_hello(&client.server);
+                    continue;
+                }
+                Ok(Command::Listen { address, secret }) => {
+                    let (endpoint, key) =
+                        (SocketAddr::new(address, 0).into(), Key::of_fresh(config, &secret));
+                    client.listener.open_port(&endpoint, &key).map(|opened| opened.port)
+                }
+                Ok(Command::Connect { secret, host, earlier, later }) => {
+                    client.link(&Key::of_fresh(config, &secret), host, &earlier, later).map(|()| 0)
+                }
+                Ok(Command::Start { session, host_of_rank, address, link })
+                    if host_of_rank.len() == config.size =>
+                {
+                    client.links.extend(link.map(|host| (host, client.server)));
+                    return Ok(Topology::new(
+                        &session,
+                        rank,
+                        Hosts::new(host_of_rank, address),
+                        client.links,
+                    ));
+                }
+                Err(cause) if cause.kind() == ErrorKind::TimedOut && !deadline.has_passed() => continue,
+                Err(cause) if cause.kind() == ErrorKind::TimedOut => {
+                    return Err(self.timed_out("to start the job, which is stopped or cut off"));
+                }
+                _ => return Err(lost()),
+            };
+            client.server.send(&Reply(reply));
+        }
+    }
+
+    fn send_hello(&self, server: &Connection) {
+        let own = server.local_address.filter(|address| !address.is_loopback());
+        let addresses = own.into_iter().chain(own.into_iter().flat_map(other_version)).collect();
+        let info = postcard::to_stdvec(&RankInfo::new(self.config, addresses, self.deadline));
+        let (rank, size, settings) = (self.config.rank, self.config.size, self.settings.to_vec());
+        server.send(&Hello { rank, size, settings, info: info.unwrap_or_default() });
     }
 }
 
-impl Guest<'_> {
-    /// While hosts link, rank 0 speaks only to say that the job has failed.
-    fn is_interrupted(&self) -> bool {
-        readable([self.chair.stream.as_fd()], Duration::ZERO)[0]
+impl Client {
+    /// While a client connects, the server sends only that the job has failed.
+    fn has_failed(&self) -> bool {
+        readable([self.server.as_fd()], Duration::ZERO)[0]
     }
 
-    fn link(&mut self, key: &Key, earlier: &[(usize, SocketAddr)], hosts: usize) -> Result<()> {
-        let own = earlier.len() + 1;
-        for (host, &(rank, address)) in (1..).zip(earlier) {
-            let endpoint = Endpoint::new(&address.ip().to_string(), address.port());
-            // The failure must reach rank 0 before its deadline.
-            let deadline = Deadline::new(CALL.min(self.deadline.rest().saturating_sub(GRACE) / 2));
-            let wire = loop {
-                match knock(&endpoint, key, deadline) {
-                    Ok(wire) => break wire,
-                    Err(rebuff) if deadline.has_passed() || self.is_interrupted() => {
-                        return Err(error!(
-                            Io,
-                            "cannot link to the host of rank {rank} at {endpoint}, {rebuff}"
-                        ));
-                    }
-                    Err(_) => deadline.pause(),
-                }
-            };
-            wire.send(&FromHost(own));
-            self.links.insert(host, wire);
+    fn connect(&self, endpoint: &Endpoint, key: &Key) -> Result<Connection, ConnectError> {
+        // A failure must reach the server before its deadline.
+        let deadline =
+            Deadline::new(CONNECT_TIMEOUT.min(self.deadline.remaining().saturating_sub(GRACE) / 2));
+        loop {
+            match key.connect(endpoint, deadline) {
+                Err(_) if !deadline.has_passed() && !self.has_failed() => deadline.back_off(),
+                outcome => return outcome,
+            }
         }
-        let Some(listener) = self.listener.take() else { return Ok(()) };
-        let mut gate = Gate::new(listener, key.clone(), hosts);
-        while self.links.len() + 2 < hosts {
-            if self.deadline.has_passed() || self.is_interrupted() {
+    }
+
+    fn link(&mut self, key: &Key, own: usize, earlier: &[HostAddress], later: usize) -> Result<()> {
+        for &HostAddress { host, leader, address } in earlier {
+            let link = self.connect(&address.into(), key).map_err(|cause| {
+                error!(Io, "cannot link to the host of rank {leader} at {address}, {cause}")
+            })?;
+            link.send(&FromHost(own));
+            self.links.insert(host, link);
+        }
+        let mut listener = std::mem::take(&mut self.listener);
+        while let missing @ 1.. = (earlier.len() + later).saturating_sub(self.links.len()) {
+            if self.deadline.has_passed() || self.has_failed() {
                 return Err(error!(Timeout, "not all hosts have linked to this one"));
             }
-            let callers = gate.admit()?.into_iter().map(|(FromHost(host), wire)| (host, wire));
-            self.links.extend(callers.filter(|(host, _)| (own + 1..hosts).contains(host)));
+            let accepted = listener.accept(missing)?.into_iter().map(|(FromHost(host), link)| (host, link));
+            self.links.extend(accepted.filter(|&(host, _)| host > own));
         }
         Ok(())
-    }
-
-    fn arrive(mut self, session: &str, hosts: Hosts) -> Arrival {
-        let rank = self.seat.rank;
-        if hosts.leader_of(rank) == rank {
-            self.links.insert(0, self.chair);
-        }
-        let links = self.links.into_iter().map(|(host, wire)| (host, wire.into_stream())).collect();
-        Arrival::new(session, rank, hosts, links)
     }
 }

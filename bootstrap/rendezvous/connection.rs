@@ -1,51 +1,53 @@
-//! Bounded messages on a TCP connection, and the deadline that ends every wait for one.
+//! Bounded messages on a TCP or Unix stream, and the deadline that ends every wait for one.
 
-use std::io::{self, ErrorKind, Write};
-use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, SocketAddr, TcpStream};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::Errno;
-use rustix::net::{RecvFlags, recv, sockopt};
+use rustix::io::{Errno, retry_on_intr};
+use rustix::net::sockopt::{self, Timeout};
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::bootstrap::Endpoint;
+use crate::bootstrap::unix::socket_address;
 
-/// How long one attempt to connect, be greeted or send may take.
+/// How long one attempt to connect, authenticate or send may take.
 pub(super) const ATTEMPT: Duration = Duration::from_secs(3);
 const HEADER: usize = size_of::<u32>();
 
 #[derive(Clone, Copy)]
 pub(super) struct Deadline {
     start: Instant,
-    pub(super) length: Duration,
+    pub(super) timeout: Duration,
 }
 
 impl Deadline {
-    pub(super) fn new(length: Duration) -> Self {
-        Self { start: Instant::now(), length }
+    pub(super) fn new(timeout: Duration) -> Self {
+        Self { start: Instant::now(), timeout }
     }
 
-    pub(super) fn rest(&self) -> Duration {
-        self.length.saturating_sub(self.start.elapsed())
+    pub(super) fn remaining(&self) -> Duration {
+        self.timeout.saturating_sub(self.start.elapsed())
     }
 
     pub(super) fn has_passed(&self) -> bool {
-        self.rest().is_zero()
+        self.remaining().is_zero()
     }
 
     /// What is left, for calls that take zero to mean forever. It is enough for one more attempt on
     /// a healthy network, so the last attempt fails for the same reason as those before it.
-    pub(super) fn patience(&self) -> Duration {
-        self.rest().max(Duration::from_millis(200))
+    pub(super) fn socket_timeout(&self) -> Duration {
+        self.remaining().max(Duration::from_millis(200))
     }
 
     /// Sleeps between attempts, for longer the longer they have failed.
-    pub(super) fn pause(&self) {
-        let nap = (self.start.elapsed() / 8).clamp(Duration::from_millis(1), Duration::from_millis(100));
-        std::thread::sleep(nap.min(self.rest()));
+    pub(super) fn back_off(&self) {
+        let pause = (self.start.elapsed() / 8).clamp(Duration::from_millis(1), Duration::from_millis(100));
+        std::thread::sleep(pause.min(self.remaining()));
     }
 }
 
@@ -63,9 +65,9 @@ pub(super) fn readable<'a>(sockets: impl IntoIterator<Item = BorrowedFd<'a>>, li
 }
 
 /// Connects to the first of the host's addresses that accepts.
-pub(super) fn connect(endpoint: &Endpoint, patience: Duration) -> io::Result<TcpStream> {
+pub(super) fn connect_tcp(endpoint: &Endpoint, timeout: Duration) -> io::Result<TcpStream> {
     let attempt = |address: SocketAddr| {
-        let stream = TcpStream::connect_timeout(&address, patience)?;
+        let stream = TcpStream::connect_timeout(&address, timeout)?;
         // With no listener, the kernel may pick the wanted port for this end and connect it to itself.
         if stream.local_addr()? == address {
             sockopt::set_socket_linger(&stream, Some(Duration::ZERO))?;
@@ -73,67 +75,87 @@ pub(super) fn connect(endpoint: &Endpoint, patience: Duration) -> io::Result<Tcp
         }
         Ok(stream)
     };
-    let mut found = Err(ErrorKind::NotFound.into());
-    for address in (endpoint.host.as_str(), endpoint.port).to_socket_addrs()? {
-        found = found.or_else(|_| attempt(address));
-    }
-    found
+    let none = Err(ErrorKind::NotFound.into());
+    endpoint.resolve()?.into_iter().fold(none, |found, address| found.or_else(|_| attempt(address)))
+}
+
+pub(super) fn connect_unix(name: &str) -> io::Result<OwnedFd> {
+    let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+    sockopt::set_socket_timeout(&socket, Timeout::Send, Some(ATTEMPT))?;
+    net::connect(&socket, &socket_address(name)?)?;
+    Ok(socket)
 }
 
 /// It never reads past the end of a message, so the stream can be handed on.
-pub(super) struct Wire {
-    pub(super) stream: TcpStream,
-    inbox: Vec<u8>,
+pub(super) struct Connection {
+    socket: OwnedFd,
+    /// This end's address, or `None` on a Unix socket.
+    pub(super) local_address: Option<IpAddr>,
+    received: Vec<u8>,
 }
 
-impl Wire {
-    pub(super) fn new(stream: TcpStream) -> io::Result<Self> {
-        stream.set_nodelay(true)?;
-        stream.set_write_timeout(Some(ATTEMPT))?;
-        Ok(Self { stream, inbox: Vec::new() })
+impl AsFd for Connection {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+impl Connection {
+    pub(super) fn new(socket: OwnedFd) -> io::Result<Self> {
+        let address = SocketAddr::try_from(net::getsockname(&socket)?).ok();
+        if address.is_some() {
+            sockopt::set_tcp_nodelay(&socket, true)?;
+        }
+        sockopt::set_socket_timeout(&socket, Timeout::Send, Some(ATTEMPT))?;
+        Ok(Self { socket, local_address: address.map(|own| own.ip().to_canonical()), received: Vec::new() })
     }
 
     /// A blocking stream with no time limits, and with Nagle's algorithm off.
-    pub(super) fn into_stream(self) -> TcpStream {
-        let _ = self.stream.set_write_timeout(None);
-        self.stream
+    pub(super) fn into_tcp(self) -> TcpStream {
+        let _ = sockopt::set_socket_timeout(&self.socket, Timeout::Send, None);
+        self.socket.into()
     }
 
-    /// A failure shows at the next read, after whatever the peer said before it went.
+    /// A failure shows at the next read, after whatever the peer sent before it closed.
     pub(super) fn send(&self, message: &impl Message) {
         let body = postcard::to_stdvec(message).unwrap_or_default();
-        let _ = (&self.stream).write_all(&[&(body.len() as u32).to_le_bytes(), &body[..]].concat());
+        let mut unsent = &[&(body.len() as u32).to_le_bytes(), &body[..]].concat()[..];
+        while !unsent.is_empty()
+            && let Ok(len) = retry_on_intr(|| net::send(&self.socket, unsent, SendFlags::NOSIGNAL))
+        {
+            unsent = &unsent[len..];
+        }
     }
 
     /// Returns a message if the whole of it has come.
     pub(super) fn try_receive<T: Message>(&mut self) -> io::Result<Option<T>> {
         loop {
-            let claimed = self.inbox.first_chunk().map(|&header| u32::from_le_bytes(header) as usize);
+            let claimed = self.received.first_chunk().map(|&header| u32::from_le_bytes(header) as usize);
             if claimed > Some(T::LIMIT) {
                 return Err(ErrorKind::InvalidData.into());
             }
-            let lacking = HEADER + claimed.unwrap_or(0) - self.inbox.len();
-            if lacking == 0 {
-                let message = postcard::from_bytes(&std::mem::take(&mut self.inbox)[HEADER..]);
+            let missing = HEADER + claimed.unwrap_or(0) - self.received.len();
+            if missing == 0 {
+                let message = postcard::from_bytes(&std::mem::take(&mut self.received)[HEADER..]);
                 return message.map(Some).map_err(|_| ErrorKind::InvalidData.into());
             }
-            let mut bytes = vec![0; lacking];
-            match recv(&self.stream, &mut bytes[..], RecvFlags::DONTWAIT) {
+            let mut bytes = vec![0; missing];
+            match net::recv(&self.socket, &mut bytes[..], RecvFlags::DONTWAIT) {
                 Ok((0, _)) => return Err(ErrorKind::UnexpectedEof.into()),
-                Ok((len, _)) => self.inbox.extend(&bytes[..len]),
+                Ok((len, _)) => self.received.extend(&bytes[..len]),
                 Err(Errno::AGAIN | Errno::INTR) => return Ok(None),
                 Err(cause) => return Err(cause.into()),
             }
         }
     }
 
-    pub(super) fn receive<T: Message>(&mut self, patience: Duration) -> io::Result<T> {
-        let deadline = Deadline::new(patience);
+    pub(super) fn receive<T: Message>(&mut self, timeout: Duration) -> io::Result<T> {
+        let deadline = Deadline::new(timeout);
         loop {
             match self.try_receive()? {
                 Some(message) => return Ok(message),
                 None if deadline.has_passed() => return Err(ErrorKind::TimedOut.into()),
-                None => drop(readable([self.stream.as_fd()], deadline.rest())),
+                None => drop(readable([self.as_fd()], deadline.remaining())),
             }
         }
     }

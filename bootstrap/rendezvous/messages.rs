@@ -1,86 +1,87 @@
-//! What rank 0 and the other ranks say to each other, once through the gate.
+//! What the rendezvous server and its clients send each other after the handshake.
 
 use std::net::{IpAddr, SocketAddr};
-use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 
 use super::connection::{Deadline, Message};
 use crate::bootstrap::RankConfig;
-use crate::bootstrap::launchers::host_name;
+use crate::bootstrap::host::{HostId, host_id, host_name};
 use crate::error::{Error, Result};
 
-#[derive(Clone, Serialize, Deserialize)]
+/// A client's first message. Its fields never change, so that any two releases can tell that they differ.
+#[derive(Serialize, Deserialize)]
 pub(super) struct Hello {
     pub(super) rank: usize,
     pub(super) size: usize,
+    /// Names and values of what all ranks must agree on.
     pub(super) settings: Vec<(String, String)>,
-    /// Equal for ranks that can share memory and watch each other's processes.
-    pub(super) machine: [u8; 16],
+    /// An encoded [`RankInfo`].
+    pub(super) info: Vec<u8>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct RankInfo {
+    pub(super) host: HostId,
     /// For messages.
     pub(super) process: String,
-    /// This end of the connection to rank 0, which a host's name might not resolve to.
-    pub(super) address: Option<IpAddr>,
-    /// The rank's timeout, and what is left of it.
-    pub(super) patience: [Duration; 2],
+    /// Under `ringops --nproc`: the first rank of its node, and the process that started it.
+    pub(super) node: Option<(usize, String)>,
+    /// Its end of the connection to the server, and then that interface's other IP version. Empty on
+    /// loopback. A host's name might resolve to neither.
+    pub(super) addresses: Vec<IpAddr>,
+    pub(super) timeout: Duration,
+    pub(super) remaining: Duration,
 }
 
-impl Hello {
-    pub(super) fn new(seat: &RankConfig, settings: &[(String, String)], deadline: Deadline) -> Result<Self> {
-        let machine = machine(&seat.host_label)?;
-        let process = format!("pid {} on {}", std::process::id(), host_name());
-        let (rank, size, settings) = (seat.rank, seat.size, settings.to_vec());
-        Ok(Self { rank, size, settings, machine, process, address: None, patience: [deadline.length; 2] })
+impl RankInfo {
+    pub(super) fn new(config: &RankConfig, addresses: Vec<IpAddr>, deadline: Deadline) -> Self {
+        let describe = |pid| format!("pid {pid} on {}", host_name());
+        Self {
+            host: host_id(&config.host_label),
+            process: describe(std::process::id()),
+            node: config
+                .launcher_pid
+                .map(|pid| (config.rank.saturating_sub(config.local_rank), describe(pid))),
+            addresses,
+            timeout: deadline.timeout,
+            remaining: deadline.remaining(),
+        }
     }
 }
 
-/// The job's memory is passed over a socket that belongs to a network namespace, to the same user,
-/// and ranks watch each other by pid.
-pub(crate) fn machine(label: &str) -> Result<[u8; 16]> {
-    read_machine(label).map_err(|cause| Error::io("identify this host in /proc", cause))
+/// A host, as the other hosts connect to it.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct HostAddress {
+    pub(super) host: usize,
+    pub(super) leader: usize,
+    pub(super) address: SocketAddr,
 }
 
-fn read_machine(label: &str) -> std::io::Result<[u8; 16]> {
-    let mut digest = Sha256::new().chain_update(std::fs::read("/proc/sys/kernel/random/boot_id")?);
-    for kind in ["net", "pid", "user"] {
-        digest.update(std::fs::metadata(format!("/proc/thread-self/ns/{kind}"))?.ino().to_le_bytes());
-    }
-    let digest = digest.chain_update(rustix::process::geteuid().as_raw().to_le_bytes()).chain_update(label);
-    let digest = digest.finalize();
-    Ok(std::array::from_fn(|index| digest[index]))
-}
-
-/// From rank 0. Only a host's first rank gets the first two, and sends a [`Reply`] to each.
+/// From the server. `Listen` and `Connect` go only to a host's first rank, which sends a [`Reply`].
 #[derive(Serialize, Deserialize)]
-pub(super) enum Order {
-    /// Listen for the later hosts. Reply with the port.
-    Listen {
-        address: IpAddr,
-    },
-    /// Call hosts 1 and on, whose first ranks and addresses these are, and admit the later ones.
-    Link {
-        session: String,
-        earlier: Vec<(usize, SocketAddr)>,
-        hosts: usize,
-    },
-    Start {
-        session: String,
-        of_rank: Vec<u16>,
-        address: IpAddr,
-    },
+pub(super) enum Command {
+    /// It stays the first variant, for the same reason that [`Hello`] never changes.
     Fail(Error),
+    /// To a rank that came over the Unix socket but counts as another host: links between hosts are TCP.
+    Reconnect { address: SocketAddr, secret: String },
+    /// Listen for the later hosts, and reply with the port.
+    Listen { address: IpAddr, secret: String },
+    /// Connect to the `earlier` hosts as `host`, and accept `later` others.
+    Connect { secret: String, host: usize, earlier: Vec<HostAddress>, later: usize },
+    /// `link` is the server's host, if this connection stays as the link to it.
+    Start { session: String, host_of_rank: Vec<u16>, address: IpAddr, link: Option<usize> },
 }
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Reply(pub(super) Result<u16>);
 
-/// Opens a link between two hosts other than host 0, and names the caller.
+/// The first message on a link between two hosts: the one that connects.
 #[derive(Serialize, Deserialize)]
 pub(super) struct FromHost(pub(super) usize);
 
 impl Message for Hello {}
-impl Message for Order {}
+impl Message for Command {}
 impl Message for Reply {}
 impl Message for FromHost {}

@@ -154,6 +154,13 @@ impl Nccl {
             [(self.ncclGetErrorString)(status), (self.ncclGetLastError)(std::ptr::null_mut())]
                 .map(|text| CStr::from_ptr(text).to_string_lossy())
         };
-        Err(error!(Device, "NCCL failed: {summary} (status {status}) {detail}"))
+        let hint = match std::env::var_os("SLURM_STEP_ID") {
+            Some(_) if detail.contains("invalid device ordinal") => {
+                "; if srun hides a node's other GPUs from each task, as --gpus-per-task does, add \
+                 --gres-flags=allow-task-sharing or --gpu-bind=none"
+            }
+            _ => "",
+        };
+        Err(error!(Device, "NCCL failed: {summary} (status {status}) {detail}{hint}"))
     }
 }

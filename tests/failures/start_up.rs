@@ -59,11 +59,11 @@ fn job_socket(job: &str, user: Uid) -> (OwnedFd, SocketAddrUnix) {
     (net::socket(AddressFamily::UNIX, SocketType::SEQPACKET, None).unwrap(), address.unwrap())
 }
 
-/// Asks to be rank 1 as another version of ringops would, and returns rank 0's answer, if any.
-fn knock(job: &str, owner: Uid) -> String {
+/// Asks to be rank 1 as another build of ringops would, and returns rank 0's answer, if any.
+fn ask_to_join(job: &str, owner: Uid, release: &str) -> String {
     let (socket, address) = job_socket(job, owner);
     wait_until(|| net::connect(&socket, &address).is_ok());
-    let settings = [["the ringops protocol version", "0"]];
+    let settings = [["the ringops release", release], ["the build of ringops", "0"]];
     let hello = json!({"rank": 1, "size": 2, "settings": settings, "identity": {"pid": 0, "namespace": 0}});
     let mut answer = [0; 4096];
     let len = net::send(&socket, hello.to_string().as_bytes(), SendFlags::NOSIGNAL)
@@ -72,13 +72,18 @@ fn knock(job: &str, owner: Uid) -> String {
 }
 
 #[test]
-fn ranks_disagree_on_the_protocol_version() {
-    let job = internal::new_job().unwrap();
-    let options = RuntimeOptions::new(&job, 0, 2);
-    let first = thread::spawn(|| start(options));
-    let parts = ["the ringops protocol version: rank 0 has ", "but rank 1 has 0"];
-    assert_mentions(knock(&job, geteuid()), &parts);
-    assert_fails(first.join().unwrap(), ErrorKind::Mismatch, &parts);
+fn ranks_disagree_on_the_release_or_the_shared_layout() {
+    let cases = [
+        ("0.0.1", ["the ringops release: rank 0 has ", "but rank 1 has 0.0.1"]),
+        (env!("CARGO_PKG_VERSION"), ["whose shared layout differs: rank 0 has ", "but rank 1 has 0"]),
+    ];
+    for (release, parts) in cases {
+        let job = internal::new_job().unwrap();
+        let options = RuntimeOptions::new(&job, 0, 2);
+        let first = thread::spawn(|| start(options));
+        assert_mentions(ask_to_join(&job, geteuid(), release), &parts);
+        assert_fails(first.join().unwrap(), ErrorKind::Mismatch, &parts);
+    }
 }
 
 /// Runs `work` on a thread that belongs to the user `nobody`.
@@ -97,7 +102,7 @@ fn root_another_user_cannot_attach() {
     let Some(mut ranks) = Puppets::spawn(2, false, rank) else { return };
     ranks.cue([0]);
     let (job, owner) = (ranks.hear::<String>(0), geteuid());
-    assert_eq!(as_another_user(|| knock(&job, owner)), "");
+    assert_eq!(as_another_user(|| ask_to_join(&job, owner, "")), "");
 
     let open_files =
         fs::read_dir(format!("/proc/{}/fd", ranks.pid(0))).unwrap().map(|entry| entry.unwrap().path());

@@ -24,12 +24,20 @@ fn seen(environment: &str) -> String {
 }
 
 #[test]
-fn each_launcher_gives_a_seat_and_a_place_to_meet() {
+fn each_launcher_gives_a_rank_and_a_place_to_meet() {
     let cases = [
-        (TORCHRUN, "", "torchrun; ranks meet through torchrun's store at node0:29500, without a token"),
-        (TORCHRUN, "TORCHELASTIC_USE_AGENT_STORE=False", "torchrun; ranks meet at node0:29500"),
+        (TORCHRUN, "", "torchrun; ranks meet through torchrun's store at node0:29500, with a fresh secret"),
+        (
+            TORCHRUN,
+            "TORCHELASTIC_USE_AGENT_STORE=False",
+            "torchrun; ranks meet at node0:29500, with the user's token file",
+        ),
         (TORCHRUN, "LOCAL_WORLD_SIZE=4", "torchrun; ranks meet on this host"),
-        (TORCHRUN, "LOCAL_WORLD_SIZE=4 RINGOPS_MASTER=[::1]:7", "torchrun; ranks meet at [::1]:7"),
+        (
+            TORCHRUN,
+            "LOCAL_WORLD_SIZE=4 RINGOPS_MASTER=[::1]:7",
+            "torchrun; ranks meet at [::1]:7, as one user and with no port",
+        ),
         (PADDLE, "", "Paddle's launcher; ranks meet at 10.0.0.1:40101"),
         (PADDLE, "PADDLE_TRAINER_ENDPOINTS=", "Paddle's launcher; ranks meet at 10.0.0.1:40100"),
         (PADDLE, "PADDLE_LOCAL_SIZE=4", "Paddle's launcher; ranks meet on this host"),
@@ -72,6 +80,50 @@ fn without_a_launcher_a_process_is_a_job_of_one() {
         ["", "RANK= WORLD_SIZE=", "MASTER_PORT=7", "SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_JOB_ID=812"]
     {
         assert_eq!(launched(environment).options().size(), 1);
+    }
+}
+
+#[test]
+fn one_rank_of_several_is_a_job_of_one_only_on_request() {
+    let unknown = [
+        ("PMI_RANK=0 PMI_SIZE=4", "PMI_SIZE is 4"),
+        ("PMIX_RANK=0", "PMIX_RANK is 0"),
+        ("PALS_RANKID=1", "PALS_RANKID is 1"),
+        ("FLUX_TASK_RANK=1 FLUX_JOB_SIZE=4", "FLUX_JOB_SIZE is 4"),
+        ("SLURM_PROCID=3", "SLURM_PROCID is 3"),
+    ];
+    let known = [
+        (OPEN_MPI, "OMPI_COMM_WORLD_SIZE is 4"),
+        (MPICH, "PMI_SIZE is 4"),
+        ("MPI_LOCALNRANKS=2 PMI_PORT=node0:7 PMI_ID=0", "PMI_ID is 0"),
+        (SRUN, "SLURM_STEP_NUM_TASKS is 7"),
+    ];
+    let inherited = known.iter().chain(&unknown).map(|case| ("RANK=0 WORLD_SIZE=1", case));
+    let others = [
+        ("SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1", &unknown[0]),
+        ("PADDLE_TRAINER_ID=0 PADDLE_TRAINERS_NUM=1", &known[0]),
+    ];
+    for (outer, (inner, evidence)) in unknown.iter().map(|case| ("", case)).chain(inherited).chain(others) {
+        let refusal = Launched::new(&variables(&format!("{outer} {inner}"))).err().unwrap();
+        assert_mentions(refusal, &[evidence, "set RINGOPS_ALONE=1"]);
+        assert_eq!(launched(&format!("{outer} {inner} RINGOPS_ALONE=1")).options().size(), 1);
+    }
+    let swept = launched(&format!("{OPEN_MPI} RINGOPS_ALONE=1"));
+    assert_eq!((swept.gpu_among(8), swept.options().size()), (1, 1));
+}
+
+#[test]
+fn a_launcher_that_starts_one_rank_makes_a_job_of_one() {
+    let one = "RANK=0 WORLD_SIZE=1 LOCAL_WORLD_SIZE=1";
+    for environment in [
+        "PMI_RANK=0 PMI_SIZE=1 PMIX_RANK=0".to_owned(),
+        format!("{one} SLURM_PROCID=0 SLURM_NTASKS=8"),
+        format!("{one} SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1 PMIX_RANK=0"),
+        format!("{SRUN} OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=1 PMIX_RANK=0"),
+        format!("{SRUN} {TORCHRUN} {one}"),
+        format!("{SRUN} RINGOPS_LAUNCHER=7 {one}"),
+    ] {
+        assert_eq!(launched(&environment).options().size(), 1);
     }
 }
 

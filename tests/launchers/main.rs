@@ -2,6 +2,7 @@
 
 #![cfg(feature = "cli")]
 
+mod access;
 mod command_line;
 mod environments;
 mod errors;
@@ -9,6 +10,7 @@ mod namespaces;
 mod real;
 mod rendezvous;
 mod rig;
+mod ring_ids;
 mod stores;
 mod strangers;
 #[path = "../support/mod.rs"]

@@ -9,7 +9,7 @@ use std::thread;
 use ringops::internal::{Launched, new_job};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
-use crate::rig::{BRIEF, Job, Rank, assert_linked, by_hand, spawn, variables};
+use crate::rig::{BRIEF, Job, RINGOPS, Rank, assert_linked, spawn, variables, with_port};
 use crate::support::{TIMEOUT, assert_mentions};
 
 /// A network of its own, with every port free.
@@ -30,7 +30,7 @@ impl Network {
         network
     }
 
-    fn ip(&self, arguments: &str) {
+    pub fn ip(&self, arguments: &str) {
         ip(&format!("-n {} {arguments}", self.0));
     }
 
@@ -52,7 +52,7 @@ impl Drop for Network {
 }
 
 /// Host `i` has the addresses 10.0.0.`i+1` and fd00::`i+1`, on a bridge in host 0.
-fn three_hosts() -> [Network; 3] {
+pub fn three_hosts() -> [Network; 3] {
     let hosts = [(); 3].map(|()| Network::new());
     hosts[0].ip("link add lan type bridge");
     for (number, host) in (1..).zip(&hosts) {
@@ -75,8 +75,10 @@ fn root_hosts_find_their_addresses_though_the_master_is_loopback_to_its_own_host
         // The last rank is like a container on host 0's network.
         let ranks = [(0, ""), (1, ""), (0, ""), (2, ""), (1, ""), (0, "container")];
         let start = |(rank, (network, label)): (usize, (usize, &str))| {
-            let master = if network == 0 { "localhost".to_owned() } else { format!("{prefix}1") };
-            let place = format!("MASTER_ADDR={master} MASTER_PORT=29500 RINGOPS_HOST={label}");
+            // Like a host's own name on Debian, `127.1` is a name that resolves to loopback.
+            let master = if network == 0 { "127.1".to_owned() } else { format!("{prefix}1") };
+            let place =
+                format!("MASTER_ADDR={master} MASTER_PORT=29500 RINGOPS_HOST={label} RINGOPS_TOKEN=x");
             networks[network].run(|| Rank::start(&format!("RANK={rank} WORLD_SIZE=6 {place}")))
         };
         let started: Vec<_> = ranks.into_iter().enumerate().map(start).collect();
@@ -94,12 +96,47 @@ fn root_hosts_that_reach_rank_0_but_not_each_other_are_named() {
     let networks = three_hosts();
     networks[2].ip("route add prohibit 10.0.0.2");
     let ranks = [0, 1, 2].map(|rank| {
-        let environment = format!("RANK={rank} WORLD_SIZE=3 RINGOPS_MASTER=10.0.0.1:29500");
+        let environment = format!("RANK={rank} WORLD_SIZE=3 RINGOPS_MASTER=10.0.0.1:29500 RINGOPS_TOKEN=x");
         networks[rank].run(|| Rank::within(6 * BRIEF, &environment))
     });
     for rank in ranks {
         assert_mentions(rank.failure(), &["rank 2: cannot link to the host of rank 1 at 10.0.0.2:"]);
     }
+}
+
+#[test]
+#[ignore = "needs root, for network namespaces"]
+fn root_hosts_that_come_over_ipv4_and_ipv6_agree_on_one_or_are_named() {
+    let networks = three_hosts();
+    let start = || {
+        [(0, "127.1"), (1, "10.0.0.1"), (2, "fd00::1")].map(|(rank, master)| {
+            let place = format!("MASTER_ADDR={master} MASTER_PORT=29500 RINGOPS_TOKEN=x");
+            networks[rank].run(|| Rank::start(&format!("RANK={rank} WORLD_SIZE=3 {place}")))
+        })
+    };
+    let assert_addresses = |prefix: &str| {
+        let met = start().map(Rank::met);
+        assert_linked(&met, &[0, 1, 2]);
+        assert_eq!(met.map(|met| met.address.to_string()), [1, 2, 3].map(|host| format!("{prefix}{host}")));
+    };
+    assert_addresses("10.0.0.");
+    networks[2].ip("address delete 10.0.0.3/24 dev lan");
+    assert_addresses("fd00::");
+    networks[1].ip("address delete fd00::2/64 dev lan");
+    for rank in start() {
+        assert_mentions(rank.failure(), &["rank 2 has only IPv6, and that of rank 1 only IPv4"]);
+    }
+}
+
+#[test]
+#[ignore = "needs root, for namespaces"]
+fn root_ranks_of_one_host_may_each_have_a_pid_namespace() {
+    let (job, name) = (Job::new(2), new_job().unwrap());
+    job.assert_done([0, 1].map(|rank| {
+        let mut command = Command::new("unshare");
+        command.args(["--pid", "--fork", "--mount-proc", RINGOPS]).args(job.arguments());
+        spawn(command.envs(variables(&format!("RANK={rank} WORLD_SIZE=2 RINGOPS_JOB={name}"))))
+    }));
 }
 
 #[test]
@@ -114,7 +151,7 @@ fn root_a_program_runs_with_an_ipv6_master() {
 #[ignore = "needs root, for namespaces"]
 fn root_a_rank_that_cannot_share_memory_is_on_another_host() {
     if std::env::var_os("RANK").is_some() {
-        let launched = Launched::new(&variables(&by_hand(1, 2, 29500))).unwrap();
+        let launched = Launched::new(&variables(&with_port(1, 2, 29500))).unwrap();
         return assert_eq!(launched.meet(&[], TIMEOUT).unwrap().hosts[0], 0);
     }
     let (test, network) = (thread::current().name().unwrap().to_owned(), Network::new());
@@ -122,7 +159,7 @@ fn root_a_rank_that_cannot_share_memory_is_on_another_host() {
         let mut second = Command::new("unshare");
         second.args([isolation, "--fork"]).arg(std::env::current_exe().unwrap());
         second.args([&test, "--exact", "--ignored"]).env("RANK", "1");
-        let (first, second) = network.run(|| (Rank::start(&by_hand(0, 2, 29500)), spawn(&mut second)));
+        let (first, second) = network.run(|| (Rank::start(&with_port(0, 2, 29500)), spawn(&mut second)));
         assert_eq!(first.met().hosts, [0, host], "{isolation}");
         assert!(second.wait_with_output().unwrap().status.success());
     }

@@ -1,6 +1,6 @@
 //! Jobs under the real launchers, which `.ci/launchers` installs. Each test has a network of its own.
 //!
-//! Each launcher runs a job as one node, and as two on this machine, which makes its ranks meet over TCP.
+//! Each launcher runs a job as one node, and as two on this machine, which makes its ranks go through the rendezvous.
 
 use std::os::unix::fs::PermissionsExt;
 use std::process::{Child, Command};
@@ -17,7 +17,13 @@ fn launch(job: &Job, launcher: &str, script: &str) -> Child {
     if !script.is_empty() {
         command.args(["sh", "-ec", script, "sh"]);
     }
-    spawn(command.env("SLURM_CONF", job.path("slurm.conf")).arg(RINGOPS).args(job.arguments()))
+    spawn(
+        command
+            .env("HOME", job.path(""))
+            .env("SLURM_CONF", job.path("slurm.conf"))
+            .arg(RINGOPS)
+            .args(job.arguments()),
+    )
 }
 
 /// A script that checks that the ranks are on several nodes, and with Gloo makes each node a host.
@@ -99,12 +105,30 @@ fn launcher_open_mpi() {
 #[test]
 #[ignore = "needs a launcher"]
 fn launcher_mpich() {
-    let (job, mpiexec) = (Job::new(4), "mpiexec.mpich -launcher fork -n 4");
-    Network::new().run(|| {
-        job.assert_done([launch(&job, mpiexec, "")]);
-        let nodes = format!("{mpiexec} -hosts 127.0.0.2:3,127.0.0.3:1");
-        job.assert_done([launch(&job, &nodes, &on_nodes("MPI_LOCALNRANKS", "PMI_RANK - MPI_LOCALRANKID"))]);
-    });
+    let job = Job::new(4);
+    for (option, rank) in [("", "PMI_RANK"), ("-pmi-port", "PMI_ID")] {
+        let mpiexec = format!("mpiexec.mpich -launcher fork -n 4 {option}");
+        Network::new().run(|| {
+            job.assert_done([launch(&job, &mpiexec, "")]);
+            let nodes = format!("{mpiexec} -hosts 127.0.0.2:3,127.0.0.3:1");
+            let script = on_nodes("MPI_LOCALNRANKS", &format!("{rank} - MPI_LOCALRANKID"));
+            job.assert_done([launch(&job, &nodes, &script)]);
+        });
+    }
+}
+
+/// gVisor imitates parts of /proc, and its ranks must still count as one host.
+#[test]
+#[ignore = "needs a launcher"]
+fn launcher_gvisor() {
+    let job = Job::new(2);
+    let ranks = r#"export WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT=29500
+        RANK=1 "$@" --engine shm & RANK=0 "$@" --engine shm; wait $!"#;
+    let sandbox = format!(
+        "runsc --root {} --network none --ignore-cgroups do --force-overlay=false",
+        job.path("runsc").display()
+    );
+    job.assert_done([launch(&job, &sandbox, ranks)]);
 }
 
 /// Ends when dropped.

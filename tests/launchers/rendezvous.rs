@@ -7,7 +7,7 @@ use std::time::Instant;
 use ringops::Reduction;
 use ringops::internal::Launched;
 
-use crate::rig::{Rank, allow_many_files, assert_linked, by_hand, free_port, tap, variables};
+use crate::rig::{Rank, allow_many_files, assert_linked, by_hand, free_port, tap, variables, with_port};
 use crate::support::{TIMEOUT, with_flag};
 
 #[test]
@@ -24,7 +24,7 @@ fn hosts_are_numbered_by_their_first_ranks_and_linked_in_pairs() {
 }
 
 #[test]
-fn ranks_that_meet_over_tcp_can_start_one_runtime_after_another() {
+fn ranks_that_meet_at_an_address_can_start_one_runtime_after_another() {
     let port = free_port();
     let be_rank = |rank| {
         let options = Launched::new(&variables(&by_hand(rank, 3, port))).unwrap().options();
@@ -39,11 +39,13 @@ fn ranks_that_meet_over_tcp_can_start_one_runtime_after_another() {
 }
 
 #[test]
-fn a_job_that_is_known_to_be_on_one_host_leaves_its_port_alone() {
+fn a_job_on_one_machine_leaves_its_port_alone() {
     let held = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = held.local_addr().unwrap().port();
-    let ranks = [0, 1].map(|rank| Rank::start(&format!("{} LOCAL_WORLD_SIZE=2", by_hand(rank, 2, port))));
-    assert_linked(&ranks.map(Rank::met), &[0, 0]);
+    for changes in [["LOCAL_WORLD_SIZE=2"; 2], ["", ""], ["MASTER_ADDR=localhost", ""]] {
+        let ranks = [0, 1].map(|rank| Rank::start(&format!("{} {}", by_hand(rank, 2, port), changes[rank])));
+        assert_linked(&ranks.map(Rank::met), &[0, 0]);
+    }
     held.set_nonblocking(true).unwrap();
     assert!(held.accept().is_err());
 }
@@ -51,7 +53,7 @@ fn a_job_that_is_known_to_be_on_one_host_leaves_its_port_alone() {
 #[test]
 fn the_port_is_closed_once_the_ranks_have_met() {
     let port = free_port();
-    let _met = [0, 1].map(|rank| Rank::start(&by_hand(rank, 2, port))).map(Rank::met);
+    let _met = [0, 1].map(|rank| Rank::start(&with_port(rank, 2, port))).map(Rank::met);
     // A process that another test is starting holds a copy of every socket for a moment.
     let start = Instant::now();
     while TcpStream::connect(("127.0.0.1", port)).is_ok() {
@@ -66,7 +68,8 @@ fn slow_1024_ranks_meet_with_little_traffic_each() {
     allow_many_files();
     let (size, per_host, port) = (1024, 32, free_port());
     let settings = [
-        ("the ringops protocol version", "1"),
+        ("the ringops release", "0.1.0"),
+        ("the build of ringops, whose shared layout differs", "0123456789abcdef"),
         ("the rank count", "1024"),
         ("the engine", "gloo"),
         ("FLAGS_dynamic_static_unified_comm", "true"),

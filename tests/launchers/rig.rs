@@ -57,6 +57,37 @@ pub fn by_hand(rank: usize, size: usize, port: u16) -> String {
     format!("RANK={rank} WORLD_SIZE={size} MASTER_ADDR=127.0.0.1 MASTER_PORT={port}")
 }
 
+/// The same with a token, without which rank 0 opens no port on loopback.
+pub fn with_port(rank: usize, size: usize, port: u16) -> String {
+    format!("{} RINGOPS_TOKEN=secret", by_hand(rank, size, port))
+}
+
+/// The TCP ports that are open in this thread's network, such as `10.0.0.1:29500` or `*:29500`.
+pub fn open_ports() -> Vec<String> {
+    let listed = Command::new("ss").arg("-Hltn").output().unwrap();
+    let lines = String::from_utf8(listed.stdout).unwrap();
+    let mut ports =
+        Vec::from_iter(lines.lines().map(|line| line.split_whitespace().nth(3).unwrap().to_owned()));
+    ports.sort();
+    ports
+}
+
+pub fn wait_until(condition: impl Fn() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < TIMEOUT);
+        thread::sleep(Duration::from_millis(2));
+    }
+}
+
+/// Waits until a rendezvous server has a Unix socket whose name holds `part`, in this thread's network.
+pub fn wait_for_server(part: &str) {
+    let is_server = |line: &str| line.contains("@ringops/") && line.contains(part);
+    wait_until(|| {
+        String::from_utf8_lossy(&std::fs::read("/proc/thread-self/net/unix").unwrap()).lines().any(is_server)
+    });
+}
+
 pub struct Rank(pub JoinHandle<Result<Met>>);
 
 impl Rank {

@@ -44,8 +44,8 @@ fn serve(mut client: &TcpStream, table: &Table, reads: &Sender<()>) -> io::Resul
 }
 
 /// Returns the store's port, and a message for each value that is read.
-fn start_store() -> (u16, Receiver<()>) {
-    let (listener, (reads, heard)) = (TcpListener::bind("127.0.0.1:0").unwrap(), mpsc::channel());
+pub fn start_store(address: &str) -> (u16, Receiver<()>) {
+    let (listener, (reads, heard)) = (TcpListener::bind(address).unwrap(), mpsc::channel());
     let (port, table) = (listener.local_addr().unwrap().port(), Arc::new(Table::default()));
     thread::spawn(move || {
         for client in listener.incoming().flatten() {
@@ -62,14 +62,14 @@ fn under_torchrun(rank: usize, port: u16) -> String {
 }
 
 #[test]
-fn a_stale_address_is_named_or_outwaited() {
-    let (port, reads) = start_store();
+fn a_stale_secret_is_named_or_outwaited() {
+    let (port, reads) = start_store("127.0.0.1:0");
     let too_early = Rank::within(BRIEF, &under_torchrun(1, port));
-    assert_mentions(too_early.failure(), &["waits for rank 0 to put its address in torchrun's store"]);
+    assert_mentions(too_early.failure(), &["waits for rank 0 to start the job through torchrun's store"]);
     assert_linked(&[0, 1].map(|rank| Rank::start(&under_torchrun(rank, port))).map(Rank::met), &[0, 1]);
 
     let alone = Rank::within(BRIEF, &under_torchrun(1, port));
-    assert_mentions(alone.failure(), &["rank 1 waits for rank 0 at 127.0.0.1:", "stale after a restart"]);
+    assert_mentions(alone.failure(), &["rank 1 waits for rank 0 to start the job", "stale after a restart"]);
     reads.try_iter().for_each(drop);
     let second = Rank::start(&under_torchrun(1, port));
     reads.recv_timeout(TIMEOUT).unwrap();

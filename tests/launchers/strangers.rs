@@ -36,7 +36,10 @@ fn rank_0_mentions_wrong_tokens_when_it_times_out() {
     let first = Rank::start(&format!("{} RINGOPS_TOKEN={TOKEN}", by_hand(0, 3, port)));
     Rank::start(&by_hand(1, 3, port)).failure();
     Rank::within(BRIEF, &format!("{} RINGOPS_TOKEN={TOKEN}", by_hand(2, 3, port))).failure();
-    assert_mentions(first.failure(), &["waits for rank 1", "turned away for a wrong RINGOPS_TOKEN: 1"]);
+    assert_mentions(
+        first.failure(),
+        &["waits for rank 1", "refused for a wrong secret: 1; set RINGOPS_TOKEN"],
+    );
 }
 
 #[test]
@@ -64,7 +67,7 @@ fn the_token_never_crosses_the_wire_and_a_recording_admits_nobody() {
 #[test]
 fn garbage_and_overlong_messages_are_dropped() {
     let port = free_port();
-    let first = Rank::start(&by_hand(0, 2, port));
+    let first = Rank::start(&with_token(0, port, TOKEN));
     let framed = |len: usize| {
         (len as u32).to_le_bytes().into_iter().chain((0..len).map(move |at| (256.0 * noise(len, at)) as u8))
     };
@@ -74,16 +77,16 @@ fn garbage_and_overlong_messages_are_dropped() {
         caller.write_all(&garbage).unwrap();
         assert_dropped(caller);
     }
-    assert_linked(&[first, Rank::start(&by_hand(1, 2, port))].map(Rank::met), &[0, 0]);
+    assert_linked(&[first, Rank::start(&with_token(1, port, TOKEN))].map(Rank::met), &[0, 0]);
 }
 
 #[test]
 fn silent_callers_are_bounded_and_keep_no_rank_out() {
     let port = free_port();
-    let first = Rank::start(&by_hand(0, 2, port));
+    let first = Rank::start(&with_token(0, port, TOKEN));
     let mut callers: Vec<_> = (0..100).map(|_| connect(port)).collect();
     // Half a message.
     callers[99].write_all(&[60, 0, 0, 0, 1]).unwrap();
     callers.drain(..100 - 65).for_each(assert_dropped);
-    assert_linked(&[first, Rank::start(&by_hand(1, 2, port))].map(Rank::met), &[0, 0]);
+    assert_linked(&[first, Rank::start(&with_token(1, port, TOKEN))].map(Rank::met), &[0, 0]);
 }

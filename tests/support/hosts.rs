@@ -33,6 +33,7 @@ impl Site {
     pub fn enter(&self) -> RuntimeOptions {
         let mut variables = vec![
             ("RINGOPS_JOB", self.job.clone()),
+            ("RINGOPS_TOKEN", format!("secret of {}", self.job)),
             ("RANK", self.rank.to_string()),
             ("WORLD_SIZE", self.size.to_string()),
             ("MASTER_ADDR", self.master.ip().to_string()),

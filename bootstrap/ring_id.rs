@@ -1,0 +1,89 @@
+//! An id from which processes that share no job make a ring.
+
+use std::collections::VecDeque;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::OwnedFd;
+use std::sync::Mutex;
+use std::{env, fmt};
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use super::host::{HostId, default_address, host_id};
+use super::launchers::HOST_VARIABLE;
+use super::rendezvous::reserve_port;
+use crate::device::lock;
+use crate::error::{Error, Result, error};
+use crate::kernels::random::entropy;
+
+const MAGIC: [u8; 8] = *b"ringopsI";
+const CHECKSUM_BYTES: usize = 8;
+/// An older id still works, unless another program has taken its port meanwhile.
+const MAX_RESERVED: usize = 64;
+
+/// The ports of the latest ids that were made here and not yet used here: bound, but not open.
+static RESERVED: Mutex<VecDeque<(u128, OwnedFd)>> = Mutex::new(VecDeque::new());
+
+/// What the members of one new ring need to find each other, as NCCL's `ncclUniqueId` is.
+///
+/// Any one member makes it, and passes its bytes to the others. They hold an address of its host and
+/// a secret, so whoever has them can join.
+#[derive(Clone, PartialEq, Eq)]
+pub struct RingId(pub(super) Contents);
+
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Contents {
+    magic: [u8; 8],
+    pub(super) secret: u128,
+    pub(super) host: HostId,
+    pub(super) address: SocketAddr,
+}
+
+impl RingId {
+    /// The length of an id.
+    pub const BYTES: usize = 128;
+
+    /// A new id. Members on other hosts reach this one at its first network interface that is up.
+    pub fn new() -> Result<Self> {
+        Self::at(default_address())
+    }
+
+    /// A new id, whose members reach this host at `address`. That also chooses the network for data.
+    pub fn at(address: IpAddr) -> Result<Self> {
+        let (socket, address) = reserve_port(address)
+            .map_err(|cause| Error::io(format_args!("reserve a port at {address} for a ring's id"), cause))?;
+        let secret = u128::from_le_bytes(entropy()?);
+        let mut reserved = lock(&RESERVED);
+        reserved.truncate(MAX_RESERVED - 1);
+        reserved.push_front((secret, socket));
+        let host = host_id(&env::var(HOST_VARIABLE).unwrap_or_default());
+        Ok(Self(Contents { magic: MAGIC, secret, host, address }))
+    }
+
+    /// The id as bytes, for [`RingId::from_bytes`].
+    pub fn to_bytes(&self) -> [u8; Self::BYTES] {
+        let mut bytes = [0; Self::BYTES];
+        let (contents, checksum) = bytes.split_at_mut(Self::BYTES - CHECKSUM_BYTES);
+        postcard::to_slice(&self.0, contents).expect("the fields take at most 64 bytes");
+        checksum.copy_from_slice(&Sha256::digest(contents)[..CHECKSUM_BYTES]);
+        bytes
+    }
+
+    /// Reads an id, and refuses any other bytes.
+    pub fn from_bytes(bytes: &[u8; Self::BYTES]) -> Result<Self> {
+        let id = postcard::from_bytes(bytes).ok().map(Self);
+        id.filter(|id| id.0.magic == MAGIC && id.to_bytes() == *bytes)
+            .ok_or_else(|| error!(Invalid, "these bytes are no ring's id, or a damaged one"))
+    }
+
+    pub(super) fn release_port(&self) {
+        lock(&RESERVED).retain(|(secret, _)| *secret != self.0.secret);
+    }
+}
+
+/// Leaves the secret out.
+impl fmt::Debug for RingId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RingId").field("address", &self.0.address).finish_non_exhaustive()
+    }
+}
