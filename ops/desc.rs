@@ -88,13 +88,6 @@ impl OpDesc {
         Self { name: name.into(), ..Self::default() }
     }
 
-    pub(crate) fn equals_but_for_attributes(&self, other: &Self) -> bool {
-        let Self { name, inputs, outputs, attrs: _, from_paddle, line, blocks, position } = self;
-        (name, inputs, outputs) == (&other.name, &other.inputs, &other.outputs)
-            && (from_paddle, line) == (&other.from_paddle, &other.line)
-            && (blocks, position) == (&other.blocks, &other.position)
-    }
-
     /// These operators and those in their blocks, in the order written.
     pub(crate) fn with_nested(ops: &[Self]) -> impl Iterator<Item = &Self> {
         let mut open = vec![ops.iter()];

@@ -215,17 +215,16 @@ fn in_context(fault: Error, run: usize, falsehoods: usize) -> Error {
 
 /// The script without blocks of a rank that takes this path, or the number of the fault that it reaches.
 fn unroll(script: &Script, path: &[bool], entered: &mut [bool]) -> Result<Script, usize> {
-    let empty = |queue: &Queue| Queue { ring_id: queue.ring_id, calls: Vec::new() };
-    let (mut queues, mut host): (Vec<_>, _) = (script.queues.iter().map(empty).collect(), Vec::new());
+    let (mut queues, mut host) = (vec![Vec::new(); script.queues.len()], Vec::new());
     // For each count of calls in a queue as written, the count in the unrolled one when it was last reached.
     let mut counts: Vec<_> = script.queues.iter().map(|queue| vec![0; queue.calls.len() + 1]).collect();
     let (mut path, mut at) = (path.iter().copied(), 0);
     while let Some(&instruction) = script.host.get(at) {
         match instruction {
             Instruction::Issue { queue, from, up_to } => {
-                let calls = &mut queues[queue as usize].calls;
+                let calls = &mut queues[queue as usize];
                 let start = calls.len() as u32;
-                calls.extend(&script.queues[queue as usize].calls[from as usize..up_to as usize]);
+                calls.extend_from_slice(&script.queues[queue as usize].calls[from as usize..up_to as usize]);
                 counts[queue as usize][up_to as usize] = calls.len() as u32;
                 host.push(Instruction::Issue { queue, from: start, up_to: calls.len() as u32 });
             }
@@ -244,7 +243,17 @@ fn unroll(script: &Script, path: &[bool], entered: &mut [bool]) -> Result<Script
         }
         at += 1;
     }
-    let ends = (0..).zip(&queues).map(|(queue, Queue { calls, .. })| (queue, calls.len() as u32));
+    let ends = (0..).zip(&queues).map(|(queue, calls)| (queue, calls.len() as u32));
     host.extend(ends.map(|(queue, up_to)| Instruction::Await { queue, up_to }));
-    Ok(Script { queues, host, blocks: script.blocks.clone(), ..Script::default() })
+    let queues = script
+        .queues
+        .iter()
+        .zip(queues)
+        .map(|(queue, calls)| Queue { ring_id: queue.ring_id, calls: calls.into() });
+    Ok(Script {
+        queues: queues.collect(),
+        host: host.into(),
+        blocks: script.blocks.clone(),
+        ..Script::default()
+    })
 }

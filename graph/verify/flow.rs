@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::outline::Outline;
 use crate::error::{Result, error};
 use crate::graph::Program;
 use crate::graph::format::limits::check_block_depth;
@@ -49,6 +50,7 @@ pub(super) enum Edge {
 pub(super) struct Flow {
     /// None of its operators has blocks.
     pub(super) program: Arc<Program>,
+    pub(super) outline: Outline,
     /// In the order in which they start.
     pub(super) blocks: Vec<Block>,
     /// By operator; empty if there are no blocks.
@@ -61,7 +63,13 @@ impl Flow {
     pub(super) fn new(program: &Arc<Program>, registry: &Registry) -> Result<Self> {
         let (blocks, edges, results) = Default::default();
         if program.ops.iter().all(|op| op.blocks.is_empty() && own_condition(op, registry).is_none()) {
-            return Ok(Self { program: Arc::clone(program), blocks, edges, results });
+            return Ok(Self {
+                program: Arc::clone(program),
+                outline: Outline::new(&program.ops),
+                blocks,
+                edges,
+                results,
+            });
         }
         let mut layout = Layout { registry, ops: Vec::new(), blocks, edges, results, open: Vec::new() };
         for (index, op) in program.ops.iter().enumerate() {
@@ -70,7 +78,7 @@ impl Flow {
         }
         let Layout { ops, blocks, edges, results, .. } = layout;
         let program = Arc::new(Program { ops, variables: program.variables.clone(), ..Program::new() });
-        Ok(Self { program, blocks, edges, results })
+        Ok(Self { outline: Outline::new(&program.ops), program, blocks, edges, results })
     }
 
     pub(super) fn edge(&self, op: usize) -> Option<Edge> {
@@ -85,7 +93,7 @@ impl Flow {
 /// The `Cond` of an all-reduce, which makes it a block of one operator.
 fn own_condition<'a>(op: &'a OpDesc, registry: &Registry) -> Option<&'a String> {
     let takes_one = || registry.get(&op.name).is_some_and(has_ring);
-    op.name.starts_with("c_").then(|| only(op, "Cond"))?.filter(|_| takes_one())
+    (op.inputs.len() > 1 && op.name.starts_with("c_")).then(|| only(op, "Cond"))?.filter(|_| takes_one())
 }
 
 fn only<'a>(op: &'a OpDesc, slot: &str) -> Option<&'a String> {

@@ -9,6 +9,7 @@ mod conditions;
 mod decisions;
 mod explore;
 mod flow;
+mod outline;
 mod prepared;
 mod rings;
 mod scalars;
@@ -171,6 +172,9 @@ impl<'a> Verifier<'a> {
             let Phase { ranks, codes, .. } = &mut self.phases[phase];
             script.code = codes.insert_full(code).0;
             let seats = script.queues.iter().map(|queue| memberships.seat(queue.ring_id)).collect();
+            if let Some(last) = ranks.last() {
+                script.share_with(&last.script);
+            }
             let same = ranks.last().map(|last| &last.script).filter(|last| ***last == script).cloned();
             ranks.push(RankScript { script: same.unwrap_or_else(|| Arc::new(script)), seats });
         }

@@ -60,20 +60,13 @@ impl Prepared {
         if Arc::ptr_eq(&self.flow, flow) {
             return Some(rebuilt);
         }
-        let (known, program) = (&self.flow.program, &flow.program);
-        let is_alike = known.ops.len() == program.ops.len()
-            && self.flow.blocks == flow.blocks
-            && known.variables == program.variables;
-        let mut steps = is_alike.then_some(&self.lowered.steps)?.iter().enumerate().peekable();
-        // One pass, since a long program does not stay in the cache for a second.
-        for (index, (old, desc)) in known.ops.iter().zip(&program.ops).enumerate() {
-            old.equals_but_for_attributes(desc).then_some(())?;
-            if old.attrs == desc.attrs {
-                continue;
-            }
+        let (known, program) = (&self.flow, &flow.program);
+        (known.blocks == flow.blocks && known.program.variables == program.variables).then_some(())?;
+        let mut steps = self.lowered.steps.iter().enumerate().peekable();
+        for index in known.outline.changed_in(&flow.outline)? {
             while let Some((number, step)) = steps.next_if(|(_, step)| step.site.index <= index) {
                 if step.site.index == index {
-                    let op = registry.build(desc, Some(index)).ok()?;
+                    let op = registry.build(&program.ops[index], Some(index)).ok()?;
                     (step.op.is_some() && op.operator.ring() == step.ring).then_some(())?;
                     rebuilt.push((number, op));
                 }

@@ -36,9 +36,9 @@ enum Rule {
     Select,
 }
 
-/// An operator's name, whether or not the registry has its PIR form.
+/// An operator's name, without the marks of an untranslated or in-place PIR form.
 pub(super) fn bare_name(op: &OpDesc) -> &str {
-    op.name.strip_prefix("pd_op.").unwrap_or(&op.name)
+    op.name.strip_prefix("pd_op.").unwrap_or(&op.name).trim_end_matches('_')
 }
 
 impl Function {

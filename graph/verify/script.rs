@@ -21,11 +21,24 @@ use crate::tensor::TensorSpec;
 #[derive(Default, PartialEq)]
 pub(super) struct Script {
     pub(super) queues: Vec<Queue>,
-    pub(super) host: Vec<Instruction>,
+    pub(super) host: Arc<[Instruction]>,
     pub(super) blocks: Vec<Block>,
     pub(super) faults: Vec<Fault>,
     /// The number of the code that decides its blocks.
     pub(super) code: usize,
+}
+
+impl Script {
+    /// Uses `other`'s copy of each part that is equal. Neighbours often differ in one queue only.
+    pub(super) fn share_with(&mut self, other: &Self) {
+        if self.host == other.host {
+            self.host = Arc::clone(&other.host);
+        }
+        for (own, theirs) in self.queues.iter_mut().zip(&other.queues).filter(|(own, theirs)| *own == *theirs)
+        {
+            own.calls = Arc::clone(&theirs.calls);
+        }
+    }
 }
 
 #[derive(Clone, PartialEq)]
@@ -55,7 +68,7 @@ pub(super) struct Fault {
 #[derive(PartialEq)]
 pub(super) struct Queue {
     pub(super) ring_id: u32,
-    pub(super) calls: Vec<Call>,
+    pub(super) calls: Arc<[Call]>,
 }
 
 /// What the host does next. A simulation gets only the first two, which name a queue and count its calls.
@@ -118,6 +131,8 @@ impl Prepared {
             memberships,
             shared,
             script: Script::default(),
+            host: Vec::new(),
+            calls: Vec::new(),
             queues: BTreeMap::new(),
             issued: vec![None; lowered.steps.len()],
             invitations: HashMap::new(),
@@ -142,9 +157,8 @@ impl Prepared {
                 start.0.entry(name.clone()).or_insert(writer.shapes.values[variable]);
             }
         }
-        writer.script.queues.iter_mut().for_each(|queue| queue.calls.shrink_to_fit());
-        writer.script.host.shrink_to_fit();
-        Ok(writer.script)
+        let queues = writer.calls.into_iter().map(|(ring_id, calls)| Queue { ring_id, calls: calls.into() });
+        Ok(Script { queues: queues.collect(), host: writer.host.into(), ..writer.script })
     }
 }
 
@@ -153,7 +167,10 @@ struct Writer<'a> {
     shapes: Shapes<'a>,
     memberships: &'a mut Memberships,
     shared: &'a mut Shared,
+    /// Its instructions and queues grow in the next two fields.
     script: Script,
+    host: Vec<Instruction>,
+    calls: Vec<(u32, Vec<Call>)>,
     /// By ring id.
     queues: BTreeMap<u32, u32>,
     /// For each step so far, its queue and how many calls that then held.
@@ -173,7 +190,7 @@ struct OpenBlock<'a> {
 impl<'a> Writer<'a> {
     fn await_steps(&mut self, steps: &[usize]) {
         let points = steps.iter().filter_map(|&step| self.issued[step]);
-        self.script.host.extend(points.map(|(queue, up_to)| Instruction::Await { queue, up_to }));
+        self.host.extend(points.map(|(queue, up_to)| Instruction::Await { queue, up_to }));
     }
 
     fn note_writes(&mut self, step: &Step) {
@@ -189,7 +206,7 @@ impl<'a> Writer<'a> {
     }
 
     fn enter(&mut self, number: usize) {
-        let (block, enter) = (&self.flow.blocks[number], self.script.host.len());
+        let (block, enter) = (&self.flow.blocks[number], self.host.len());
         self.script.blocks.push(Block {
             kind: block.kind,
             site: Arc::clone(&block.site),
@@ -199,15 +216,15 @@ impl<'a> Writer<'a> {
             enter,
             exit: enter,
         });
-        self.script.host.extend(block.communicates.then_some(Instruction::Enter { block: number as u32 }));
+        self.host.extend(block.communicates.then_some(Instruction::Enter { block: number as u32 }));
         self.open.push(OpenBlock { number, written: BTreeMap::new() });
     }
 
     /// A variable whose shape depends on whether the block ran has only its declared one afterwards.
     fn exit(&mut self, number: usize) {
         let (block, has_calls) = (&self.flow.blocks[number], self.script.blocks[number].has_calls);
-        self.script.blocks[number].exit = self.script.host.len();
-        self.script.host.extend(block.communicates.then_some(Instruction::Exit { block: number as u32 }));
+        self.script.blocks[number].exit = self.host.len();
+        self.host.extend(block.communicates.then_some(Instruction::Exit { block: number as u32 }));
         for (name, (before, variable)) in self.open.pop().into_iter().flat_map(|block| block.written) {
             let after = self.shapes.values[variable];
             if before.trusted && after.trusted && before.spec != after.spec {
@@ -235,7 +252,7 @@ impl<'a> Writer<'a> {
         let seat = step.ring.and_then(|ring| self.memberships.position(ring.id()));
         let peer = self.flow.program.ops[step.site.index].attrs.get("peer");
         let is_own_peer = seat.is_some_and(|position| peer == Some(&Attr::Int(position as i64)));
-        self.script.host.push(Instruction::Fail { fault: self.script.faults.len() as u32 });
+        self.host.push(Instruction::Fail { fault: self.script.faults.len() as u32 });
         self.script.faults.push(Fault { block, kind: cause.kind(), message: cause.to_string(), is_own_peer });
         self.open.iter().for_each(|block| self.script.blocks[block.number].has_calls = true);
         Ok(())
@@ -286,13 +303,13 @@ impl<'a> Writer<'a> {
 
     fn issue(&mut self, ring: RingUse, site: u32, detail: u32, traffic: Vec<Traffic>) -> (u32, u32) {
         let block = self.block();
-        let Script { queues, host, blocks, .. } = &mut self.script;
+        let (queues, host, blocks) = (&mut self.calls, &mut self.host, &mut self.script.blocks);
         self.open.iter().for_each(|block| blocks[block.number].has_calls |= !traffic.is_empty());
         let queue = *self.queues.entry(ring.id()).or_insert_with(|| {
-            queues.push(Queue { ring_id: ring.id(), calls: Vec::new() });
+            queues.push((ring.id(), Vec::new()));
             queues.len() as u32 - 1
         });
-        let calls = &mut queues[queue as usize].calls;
+        let calls = &mut queues[queue as usize].1;
         let from = calls.len() as u32;
         calls.extend(traffic.into_iter().map(|traffic| self.shared.calls.add(site, traffic, detail, block)));
         let up_to = calls.len() as u32;

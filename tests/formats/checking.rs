@@ -54,6 +54,28 @@ fn a_pir_loop_makes_its_calls_once_for_each_pass() {
 }
 
 #[test]
+fn a_pir_counter_may_be_incremented_in_place() {
+    let counting = |end: usize| {
+        dump(&format!(
+            r#"{{
+    (%0) = "pd_op.full" () {{value:0}} : () -> tensor<1xi64>
+    (%1) = "pd_op.full" () {{value:{end}}} : () -> tensor<1xi64>
+    (%2) = "pd_op.less_than" (%0, %1) {{}} : (tensor<1xi64>, tensor<1xi64>) -> tensor<1xb>
+    () = "pd_op.while" (cond=%2, inputs=) {{
+        (%3) = "pd_op.increment_" (%0) {{value:2}} : (tensor<1xi64>) -> tensor<1xi64>
+        (%4) = "pd_op.all_reduce" (%1) {{reduce_type:0,ring_id:0}} : (tensor<1xi64>) -> tensor<1xi64>
+        (%5) = "pd_op.less_than" (%0, %1) {{}} : (tensor<1xi64>, tensor<1xi64>) -> tensor<1xb>
+        () = "cf.yield" (%5) {{}} : (tensor<1xb>) ->
+    }}
+}}"#
+        ))
+    };
+    let (calls, undecided, _) = check([9, 10].map(counting)).unwrap();
+    assert_eq!((calls, undecided), (5, 0));
+    assert_refused(check([10, 11].map(counting)), &["is missing"]);
+}
+
+#[test]
 fn every_negative_size_is_unknown() {
     let program = dump(
         "{ // block 0

@@ -117,7 +117,7 @@ fn a_misspelt_call_is_no_opaque_operator() {
             assert_mentions(check(&[program]).unwrap_err(), &[&format!("unknown operator `{name}`")]);
         }
     }
-    for name in ["adam", "mul", "reduce_sum", "reduce_max", "scatter", "broadcast_to", "elementwise_sub"] {
+    for name in ["adam", "mul", "reduce_sum", "reduce_amax", "scatter", "broadcast_to", "elementwise_sub"] {
         assert_passes(&[format!("y = {name} a")]);
     }
 }
