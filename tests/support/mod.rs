@@ -69,6 +69,13 @@ fn gpu_engine(place: Place) -> Option<String> {
 }
 
 pub fn with_place(options: RuntimeOptions, place: Place) -> RuntimeOptions {
+    if let Place::Cuda(index) = place {
+        // The driver makes one context at a time, which is most of a test's time. So it is never released.
+        cudarc::driver::result::init().unwrap();
+        let device = cudarc::driver::result::device::get(index as i32).unwrap();
+        // SAFETY: the device came from the driver.
+        unsafe { cudarc::driver::result::primary_ctx::retain(device) }.unwrap();
+    }
     gpu_engine(place).into_iter().fold(options.place(place), RuntimeOptions::engine)
 }
 
