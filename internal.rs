@@ -115,11 +115,6 @@ pub fn new_job() -> Result<String> {
     RankConfig::new_job()
 }
 
-/// Equal for processes that count as being on one host, given their `RINGOPS_HOST`.
-pub fn machine(label: &str) -> Result<u128> {
-    Ok(u128::from_le_bytes(crate::bootstrap::host_id(label)))
-}
-
 /// The rank that a process would be if these were its environment variables.
 pub struct Launched(RankConfig);
 

@@ -15,7 +15,7 @@ pub(super) fn host_name() -> String {
 
 /// Equal for processes that can share memory and watch each other. The memory is passed over a socket
 /// that belongs to a network namespace, to the same user, and ranks watch each other by pid.
-pub(crate) fn host_id(label: &str) -> HostId {
+pub(super) fn host_id(label: &str) -> HostId {
     // Older releases of gVisor have no boot id.
     let boot = fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_else(|_| host_name().into());
     let mut digest = Sha256::new().chain_update(boot);

@@ -12,7 +12,6 @@ mod store;
 mod unix;
 
 pub(crate) use endpoint::Endpoint;
-pub(crate) use host::host_id;
 pub(crate) use id_checksum::IdChecksum;
 pub(crate) use join::join;
 pub(crate) use launchers::{COUNT_VARIABLES, JOB_VARIABLE};

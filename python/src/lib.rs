@@ -16,6 +16,7 @@ mod rank;
 mod ring;
 mod sharded;
 mod stream;
+mod torch_store;
 mod waiting;
 
 use pyo3::prelude::*;

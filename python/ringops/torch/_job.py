@@ -4,6 +4,7 @@ import atexit
 import os
 import sys
 import threading
+import uuid
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
@@ -11,11 +12,10 @@ from datetime import timedelta
 from typing import Protocol
 
 import torch
-from torch._C._distributed_c10d import Store
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from .._errors import Error, InvalidError
 from .._native import Hub
-from ._meeting import meet
 
 _ENGINE_VARIABLE = "RINGOPS_GPU_ENGINE"
 _ENGINES = ("nccl", "nccl-loopback")
@@ -29,15 +29,20 @@ class Closable(Protocol):
         """Ends it, and any call that is left."""
 
 
+def _host_of(store: Store) -> str | None:
+    while isinstance(store, PrefixStore):
+        store = store.underlying_store
+    return store.host if isinstance(store, TCPStore) else None
+
+
 class Job:
     def __init__(self, store: Store, rank: int, size: int, timeout: timedelta) -> None:
         engine = os.environ.get(_ENGINE_VARIABLE)
         if engine and engine not in _ENGINES:
             raise InvalidError(f"{_ENGINE_VARIABLE} is {engine!r}, not {' or '.join(_ENGINES)}")
-        variables = meet(store, rank, size, timeout)
         if engine == "nccl-loopback":
-            os.environ.update(Hub.shared_gpu_environment(variables["RINGOPS_JOB"], rank))
-        self.hub = Hub(list(variables.items()), timeout, bool(engine))
+            os.environ.update(Hub.shared_gpu_environment(uuid.uuid4().hex, rank))
+        self.hub = Hub(store, _host_of(store), rank, size, timeout, bool(engine))
         self.rank = rank
         self.channels: list[Closable] = []
         self.gpus: set[int] = set()

@@ -18,6 +18,7 @@ use ringops::{Error, ErrorKind, Place, Result, Stream};
 use crate::error::Outcome;
 use crate::fork::Unforked;
 use crate::job::flags;
+use crate::torch_store::TorchStore;
 use crate::waiting::detach;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
@@ -54,25 +55,21 @@ struct Hub(Arc<Shared>);
 
 #[pymethods]
 impl Hub {
-    /// Joins the job that these environment variables would describe.
+    /// Joins the ranks that share torch's `store`, which `host` serves.
     #[new]
     fn new(
         py: Python<'_>,
-        variables: Vec<(String, String)>,
+        store: Py<PyAny>,
+        host: Option<String>,
+        rank: usize,
+        size: usize,
         timeout: Duration,
         nccl_only: bool,
     ) -> Outcome<Self> {
-        let variables: Vec<_> =
-            variables.iter().map(|(name, value)| (name.as_str(), value.clone())).collect();
-        let options = Launched::new(&variables)?.options().flags(flags()?).timeout(timeout);
+        let config = Launched::from_store(Arc::new(TorchStore(store)), host, rank, size)?;
+        let options = config.options().flags(flags()?).timeout(timeout);
         let hub = detach(py, || internal::Hub::new(options.start()?, nccl_only))?;
         Ok(Self(Arc::new(Shared { hub: Unforked::new(hub), has_raised: AtomicBool::new(false) })))
-    }
-
-    /// Equal for processes on one host.
-    #[staticmethod]
-    fn machine(label: &str) -> Outcome<String> {
-        Ok(format!("{:x}", internal::machine(label)?))
     }
 
     /// The variables with which NCCL accepts a rank that shares its GPU.
