@@ -1,4 +1,6 @@
-//! Matrix products, from the `gemm` crate and cuBLAS. f16 and bf16 are accumulated in f32.
+//! Matrix products, from the `gemm` crate unless they are small, and cuBLAS.
+//!
+//! f16 and bf16 are accumulated in f32.
 
 pub(crate) use super::arguments::matmul::Matrix;
 use super::operands::{expect, expect_float, expect_place, expect_scratch};

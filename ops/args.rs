@@ -58,6 +58,7 @@ impl<'a> Output<'a> {
     }
 
     /// Gives it a dtype and a known shape, for work on `stream`.
+    #[inline]
     pub(super) fn fit(self, spec: &TensorSpec, stream: &Stream) -> Result<TensorViewMut<'a>> {
         match self {
             Self::Tensor(tensor) => {
@@ -135,6 +136,7 @@ impl<'a> Args<'a> {
     }
 
     /// An output that may be left out.
+    #[inline]
     pub fn optional_output(&mut self, slot: usize) -> Option<TensorViewMut<'a>> {
         self.outputs.get_mut(slot)?.take().map(Output::into_view)
     }
@@ -183,11 +185,13 @@ impl<'a> Args<'a> {
 
     /// A temporary vector with unspecified elements, aligned to 64 bytes or more. There are four,
     /// and their memory is kept from run to run.
+    #[inline]
     pub fn scratch(&mut self, dtype: DType, numel: usize) -> Result<TensorViewMut<'a>> {
         let tensor = self
             .scratch
             .next()
             .ok_or_else(|| error!(Invalid, "an operator can take {MAX_SCRATCH} temporaries"))?;
-        Output::Tensor(tensor).fit(&TensorSpec::sized(dtype, &[numel])?, self.stream)
+        let shape = if numel <= Shape::MAX_NUMEL { Shape::flat(numel) } else { Shape::new(&[numel])? };
+        Output::Tensor(tensor).fit(&TensorSpec::new(dtype, shape), self.stream)
     }
 }

@@ -78,8 +78,8 @@ impl Pair {
     }
 
     #[inline]
-    fn strides(&self, operand: &TensorView<'_>, result: &TensorView<'_>) -> Strides {
-        spread(operand.dims(), self.start(operand.dims().len(), result.dims().len()))
+    fn strides(&self, operand: &TensorView<'_>, result: &[usize]) -> Strides {
+        spread(operand.dims(), self.start(operand.dims().len(), result.len()))
     }
 
     fn result(&self, cx: &Inference<'_>) -> Result<TensorSpec> {
@@ -114,7 +114,7 @@ impl Operator for Pair {
 
     fn run(&self, cx: &OpContext<'_>, args: &mut Args<'_>) -> Result<()> {
         let (data, y) = (args.in_out()?, args.input(1)?);
-        let strides = [data.input(), &y].map(|operand| self.strides(operand, data.output()));
+        let strides = [data.input(), &y].map(|operand| self.strides(operand, data.output().dims()));
         broadcast::binary(cx.stream(), self.function, &Walk::new(data.output().dims(), strides), data, y)
     }
 }
@@ -133,11 +133,11 @@ impl Operator for PairGrad {
         let (given, for_y) = (args.optional_input(OUT_GRAD), args.optional_output(1));
         let for_x = args.has_output(0).then(|| args.in_out()).transpose()?;
         let mut write = |side: usize, data: InOut<'_>| {
-            let shape = data.input().spec().shape;
-            let strides = operands.each_ref().map(|operand| pair.strides(operand, data.input()));
+            let whole = data.input().spec().shape;
+            let strides = |side: usize| pair.strides(&operands[side], whole.dims());
             let passes = matches!((pair.function, side), (Binary::Add, _) | (Binary::Sub, 0));
             let derive = |data: InOut<'_>| {
-                let walk = Walk::new(shape.dims(), strides);
+                let walk = Walk::new(whole.dims(), [0, 1].map(strides));
                 broadcast::binary_grad(stream, (pair.function, side), &walk, data, operands)
             };
             if data.output().numel() == data.input().numel() {
@@ -149,7 +149,7 @@ impl Operator for PairGrad {
             terms.as_mut().map_or(Ok(()), |terms| derive(InOut::Separate(gradient, terms.reborrow())))?;
             let terms = terms.as_ref().map_or(gradient, |terms| *terms.view());
             let scratch = args.scratch(DType::F64, sum_scratch(output.view().numel()))?;
-            sums::sum(stream, Total::Sum, (terms, strides[side]), output, scratch)
+            sums::sum(stream, Total::Sum, (terms, strides(side)), output, scratch)
         };
         // Y's goes first, since X's may overwrite the gradient.
         if let (Some(gradient), Some(output)) = (for_x.as_ref().map(|data| *data.input()).or(given), for_y) {
@@ -174,7 +174,7 @@ impl Operator for Compare {
         let (x, y, output) = (args.input(first)?, args.input(1 - first)?, args.output(0)?);
         let walk = Walk::new(
             output.view().dims(),
-            [&x, &y].map(|operand| self.pair.strides(operand, output.view())),
+            [&x, &y].map(|operand| self.pair.strides(operand, output.view().dims())),
         );
         let mut numbers = args.scratch(x.dtype(), output.view().numel())?;
         broadcast::binary(cx.stream(), self.pair.function, &walk, InOut::Separate(x, numbers.reborrow()), y)?;

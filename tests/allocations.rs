@@ -13,7 +13,7 @@ use ringops::{DType, Executor, Place, Plan, PlanOptions, Runtime};
 use support::sketch::sketch;
 use support::{TIMEOUT, noise, on_ranks, tensor};
 
-/// It has no matrix product, for which the library that computes it allocates a packing buffer.
+/// It has no large matrix product, for which the library that computes it allocates a packing buffer.
 const PROGRAM: &str = "
     input x float32 [4,6]; input label int64 [4]; parameter w float32 [8,6]
     ring 1 [[1,0]]
@@ -23,7 +23,7 @@ const PROGRAM: &str = "
     logits = uniform_random shape=[4,5] seed=1
     Softmax:softmax Loss:loss = margin_cross_entropy Logits:logits Label:label
     Logits@GRAD:dlogits = margin_cross_entropy_grad Logits:logits Label:label Softmax:softmax Loss@GRAD:loss
-    dx = relu x
+    dx = relu x; scores = matmul_v2 x Y:w trans_y=true
     dx = c_allreduce_sum dx; loss = c_allreduce_sum loss; other = c_broadcast x ring_id=1
     X@GRAD:dw = gather_grad w Index:rows Out@GRAD:unit
     w = elementwise_add dw Y:w

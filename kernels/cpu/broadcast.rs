@@ -1,5 +1,6 @@
 //! Functions of two tensors, and strided copies, on the host.
 
+use super::elementwise::add_to_rows;
 use super::math::Math;
 use super::number::{Wide, with_float};
 use super::tiles::{Cursor, Source, each, for_tiles};
@@ -14,6 +15,9 @@ pub(in crate::kernels) fn binary(
     data: InOut<'_>,
     y: TensorView<'_>,
 ) -> Result<()> {
+    if function == Binary::Add && y.numel() == walk.dims[0] && walk.strides[1][0] == 1 && walk.is_dense(0) {
+        return add_to_rows(data, y);
+    }
     with_element!(y.dtype(), T => {
         let (x, output) = Source::<T>::split(data, |x| Source::side(x, walk, 0))?;
         let sources = [x, Source::side(y.as_slice()?, walk, 1)];

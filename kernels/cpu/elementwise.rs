@@ -93,6 +93,20 @@ fn scale_slices<T: Number>(data: Slices<'_, T>, terms: [f64; 3]) {
     data.map_vectorised(move |value| T::narrow((value.widen() + before) * factor + after));
 }
 
+/// Adds `row` to each run of its length, in one pass. Biases and sums of gradients take this route.
+pub(super) fn add_to_rows(data: InOut<'_>, row: TensorView<'_>) -> Result<()> {
+    with_element!(row.dtype(), T => {
+        let (Slices { input, output }, row) = (Slices::<T>::of(data)?, row.as_slice::<T>()?);
+        vectorised(output.len(), #[inline(always)] move || {
+            for (number, output) in output.chunks_mut(row.len().max(1)).enumerate() {
+                let input = input.map(|input| &input[number * row.len()..]);
+                Slices { input, output }.zip(row, |value, added| value + added);
+            }
+        });
+    });
+    Ok(())
+}
+
 pub(in crate::kernels) fn relu(data: InOut<'_>) -> Result<()> {
     with_float!(data.input().dtype(), T => {
         Slices::<T>::of(data)?.map_vectorised(|value| if value.widen() > 0.0 { value } else { T::default() });

@@ -3,9 +3,11 @@
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
+use super::simd::Real;
+use super::{Level, small_matmul};
 use crate::error::Result;
 use crate::kernels::arguments::matmul::Matrix;
-use crate::tensor::{Convert, DType, TensorViewMut};
+use crate::tensor::{DType, TensorViewMut};
 
 /// `sizes` are the product's rows, the length of its sums, and its columns.
 pub(in crate::kernels) fn matmul(
@@ -55,18 +57,17 @@ impl Product {
         output.convert_from_f32_slice(wide_output);
     }
 
-    /// `T` is f32 or f64.
-    fn compute<T: Convert>(&self, left: &[T], right: &[T], output: &mut [T]) {
+    fn compute<T: Real>(&self, left: &[T], right: &[T], output: &mut [T]) {
         let [rows, depth, columns] = self.sizes;
         let (left, right) = (&left[..rows * depth], &right[..depth * columns]);
         let output = &mut output[..rows * columns];
-        // The distance to the next column, and to the next row.
-        let steps = |rows: usize, columns: usize, transposed| match transposed {
-            true => (rows as isize, 1),
-            false => (1, columns as isize),
-        };
-        let left_steps = steps(rows, depth, self.transposed[0]);
-        let right_steps = steps(depth, columns, self.transposed[1]);
+        // The distance to the next row, and to the next column.
+        let left_steps = if self.transposed[0] { [1, rows] } else { [depth, 1] };
+        let right_steps = if self.transposed[1] { [1, depth] } else { [columns, 1] };
+        if small_matmul::is_small(self.sizes) {
+            let factors = [(left, left_steps), (right, right_steps)];
+            return small_matmul::multiply(Level::detect(), self.sizes, factors, output);
+        }
         // SAFETY: each slice was cut to its matrix's size, and the steps stay within that.
         unsafe {
             gemm::gemm(
@@ -78,11 +79,11 @@ impl Product {
                 columns as isize,
                 false,
                 left.as_ptr(),
-                left_steps.0,
-                left_steps.1,
+                left_steps[1] as isize,
+                left_steps[0] as isize,
                 right.as_ptr(),
-                right_steps.0,
-                right_steps.1,
+                right_steps[1] as isize,
+                right_steps[0] as isize,
                 T::from_f64(0.0),
                 T::from_f64(1.0),
                 false,

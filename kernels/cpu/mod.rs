@@ -17,6 +17,7 @@ pub(crate) mod reduce;
 pub(super) mod rows;
 pub(super) mod sample;
 mod simd;
+mod small_matmul;
 pub(super) mod sums;
 mod tiles;
 mod vectorised;

@@ -2,6 +2,8 @@
 //!
 //! So each formula is compiled once for each wide type and SIMD level, and not for each dtype and layout.
 
+use arrayvec::ArrayVec;
+
 use super::number::Number;
 use super::vectorised::vectorised;
 use crate::error::Result;
@@ -74,7 +76,7 @@ impl<'a, T: Number> Source<'a, T> {
         if let (Self::Dense(values), true) = (&*self, T::IS_WIDE) {
             return bytemuck::cast_slice(&values[start..][..len]);
         }
-        let tile = &mut buffer.get_or_insert_with(|| [Default::default(); TILE])[..len];
+        let tile = first(buffer, len);
         vectorised(
             len,
             #[inline(always)]
@@ -103,8 +105,14 @@ impl<'a, T: Number> Source<'a, T> {
     }
 }
 
-/// Cleared only if it is needed.
-type Buffer<T> = Option<[<T as Number>::Wide; TILE]>;
+type Buffer<T> = ArrayVec<<T as Number>::Wide, TILE>;
+
+/// A buffer's first `len` elements. Only what is needed is cleared, and only once.
+#[inline(always)]
+fn first<W: Copy + Default>(buffer: &mut ArrayVec<W, TILE>, len: usize) -> &mut [W] {
+    buffer.extend((buffer.len()..len.min(TILE)).map(|_| W::default()));
+    &mut buffer[..len]
+}
 
 #[inline(always)]
 fn widen<T: Number>(from: &[T], to: &mut [T::Wide]) {
@@ -119,7 +127,8 @@ pub(super) fn for_tiles<T: Number, const N: usize>(
     output: &mut [T],
     compute: impl Fn([&[T::Wide]; N], &mut [T::Wide]),
 ) {
-    let (mut buffers, mut results): ([Buffer<T>; N], Buffer<T>) = ([const { None }; N], None);
+    let mut buffers: [Buffer<T>; N] = [const { ArrayVec::new_const() }; N];
+    let mut results = Buffer::<T>::new();
     for (number, outputs) in output.chunks_mut(TILE).enumerate() {
         let mut operands: [&[T::Wide]; N] = [&[]; N];
         for ((operand, source), buffer) in operands.iter_mut().zip(&mut sources).zip(&mut buffers) {
@@ -129,7 +138,7 @@ pub(super) fn for_tiles<T: Number, const N: usize>(
             compute(operands, bytemuck::cast_slice_mut(outputs));
             continue;
         }
-        let results = &mut results.get_or_insert_with(|| [Default::default(); TILE])[..outputs.len()];
+        let results = first(&mut results, outputs.len());
         compute(operands, results);
         vectorised(
             outputs.len(),

@@ -26,7 +26,13 @@ impl Mass {
 
     pub(super) fn merge(self, other: Self) -> Self {
         let max = self.max.max(other.max);
-        Self { max, sum: self.sum * (self.max - max).exp() + other.sum * (other.max - max).exp() }
+        // Most parts have the maximum or are empty, and short rows would spend their time on those exponentials.
+        let share = |part: Self| match part.max - max {
+            0.0 => part.sum,
+            _ if part.sum == 0.0 => 0.0,
+            distance => part.sum * distance.exp(),
+        };
+        Self { max, sum: share(self) + share(other) }
     }
 }
 

@@ -5,7 +5,8 @@ use std::sync::Mutex;
 
 use pyo3::exceptions::{PyException, PyTypeError};
 use pyo3::prelude::*;
-use pyo3::types::{PyCFunction, PyCapsule, PyDict, PyType};
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{IntoPyDict, PyCFunction, PyCapsule, PyDict, PyString, PyType};
 use pyo3::{ffi, intern};
 
 use super::abi::{EXCHANGE_CAPSULE, Exchange, MAJOR_VERSION, VERSIONED_CAPSULE, Versioned};
@@ -122,10 +123,12 @@ pub unsafe fn wrap(py: Python<'_>, tensor: NonNull<Versioned>) -> PyResult<Bound
 
 fn through_method<'py>(method: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
     let py = method.py();
-    let options = PyDict::new(py);
-    options.set_item(intern!(py, "stream"), py.None())?;
-    options.set_item(intern!(py, "max_version"), (MAJOR_VERSION, 0))?;
-    method.call((), Some(&options)).or_else(|refusal| {
+    static OPTIONS: PyOnceLock<Py<PyDict>> = PyOnceLock::new();
+    let options = OPTIONS.get_or_try_init(py, || {
+        let options = [("stream", None), ("max_version", Some((MAJOR_VERSION, 0)))];
+        options.map(|(name, value)| (PyString::intern(py, name), value)).into_py_dict(py).map(Bound::unbind)
+    })?;
+    method.call((), Some(options.bind(py))).or_else(|refusal| {
         // DLPack has a consumer ask again if the producer is older than its versions.
         if refusal.is_instance_of::<PyTypeError>(py) { method.call0() } else { Err(refusal) }
     })

@@ -17,7 +17,7 @@ fn operands(dtype: DType, [rows, depth, columns]: [usize; 3], transposed: [bool;
 on_each_device! {
     fn products_and_gradients_match_plain_loops(place) {
         on_ranks(place, 1, |runtime| {
-            for sizes @ [rows, depth, columns] in [[1, 1, 1], [5, 1, 3], [1, 9, 4], [33, 70, 19], [3, 0, 2], [0, 3, 2]] {
+            for sizes @ [rows, depth, columns] in [[1, 1, 1], [5, 1, 3], [1, 9, 4], [33, 70, 19], [130, 131, 5], [3, 0, 2], [0, 3, 2]] {
                 for (dtype, transposed) in FLOATS.into_iter().flat_map(|dtype| TRANSPOSES.map(|both| (dtype, both))) {
                     let [x, y, slope] = operands(dtype, sizes, transposed);
                     let [xs, ys, slopes] = [&x, &y, &slope].map(values);
