@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias, final
 from ._paddle import ParallelStrategy
 from ._programs import TensorLike
 
-_Reduction: TypeAlias = Literal["sum", "max", "min", "prod", "avg"]
+_Reduction: TypeAlias = Literal["sum", "max", "min", "prod", "avg", "band", "bor", "bxor"]
 _Path: TypeAlias = str | os.PathLike[str]
 
 __version__: str

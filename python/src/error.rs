@@ -22,6 +22,13 @@ pub fn invalid(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::Invalid, message)
 }
 
+impl Raised {
+    /// Whether it is the error for a bad argument.
+    pub fn is_invalid(&self, py: Python<'_>) -> bool {
+        self.0.is_instance_of::<classes::InvalidError>(py)
+    }
+}
+
 impl From<Error> for Raised {
     fn from(error: Error) -> Self {
         let message = error.to_string();

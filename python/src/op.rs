@@ -8,7 +8,7 @@ use pyo3::types::{PyBool, PyFloat, PyList, PyString, PyTuple};
 use ringops::internal::{in_place_slots, required_outputs};
 use ringops::{AllocatorKind, Attr, DType, OpDesc, Registry};
 
-use crate::dlpack::{Array, ArrayMut, Tensor};
+use crate::dlpack::{Array, ArrayMut, Tensor, mark_written};
 use crate::error::{Outcome, invalid};
 use crate::job::Job;
 
@@ -78,7 +78,7 @@ impl Operator {
         });
         in_place.inspect(|(input, _)| drop(read.remove(input)));
 
-        let (shapes, made, stream) = job.get().0.rank.run(job.py(), |runtime| {
+        let outcome = job.get().0.rank.run(job.py(), |runtime| {
             Array::hand_all_to(runtime, read.values(), written.values())?;
             let context = runtime.device_context();
             let empty =
@@ -98,7 +98,11 @@ impl Operator {
             let shapes =
                 made.iter_mut().fold(call, |call, (slot, tensor)| call.output(slot, tensor)).run()?;
             Ok((shapes, made, context.stream().clone()))
-        })?;
+        });
+        for (slot, array) in &written {
+            outputs[*slot].iter().try_for_each(|tensor| mark_written(array, tensor, &outcome))?;
+        }
+        let (shapes, made, stream) = outcome?;
 
         let shape = |slot| {
             shapes.get(slot).ok_or_else(|| invalid(format!("{} gives no output {slot} here", self.0.name())))

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use pyo3::prelude::*;
 use ringops::{InOut, Reduction, Result, Runtime};
 
-use crate::dlpack::{Array, ArrayMut};
+use crate::dlpack::{Array, ArrayMut, Operand, Usage};
 use crate::error::{Outcome, invalid};
 use crate::member::Member;
 
@@ -65,35 +65,47 @@ impl Ring {
         })
     }
 
-    /// A call that writes `out`, or else `tensor`.
+    /// A call that writes `out`, or else `tensor`. In place, the rank at `source` only reads it.
     #[inline]
     fn update(
         &self,
         tensor: &Object<'_>,
         out: Option<&Object<'_>>,
+        (usage, source): (Usage, Option<usize>),
         call: impl FnOnce(&ringops::Ring<'_>, InOut<'_>) -> Result<()> + Send,
     ) -> Outcome<()> {
         if let Some(out) = out {
-            return self.transform(tensor, out, |ring, input, output| call(ring, output.output_for(input)?));
+            return self
+                .transform(tensor, out, usage, |ring, input, output| call(ring, output.output_for(input)?));
         }
-        let mut data = ArrayMut::borrow(tensor, "tensor")?;
-        self.run(tensor.py(), |runtime, ring| {
-            data.hand_to(runtime)?;
-            call(ring, data.view_mut().into())
-        })
+        let (mut data, mut is_written) = (Operand::output(tensor, "tensor", usage)?, true);
+        let outcome = self.run(tensor.py(), |runtime, ring| {
+            is_written = source != Some(ring.rank());
+            data.array.hand_to(runtime)?;
+            call(ring, data.array.view_mut().into())
+        });
+        if is_written {
+            data.finish(tensor, &outcome)?;
+        }
+        outcome
     }
 
     fn transform(
         &self,
         tensor: &Object<'_>,
         out: &Object<'_>,
+        usage: Usage,
         call: impl FnOnce(&ringops::Ring<'_>, &Array, &mut ArrayMut) -> Result<()> + Send,
     ) -> Outcome<()> {
-        let (input, mut output) = (Array::borrow(tensor, "tensor")?, ArrayMut::borrow(out, "out")?);
-        self.run(tensor.py(), |runtime, ring| {
-            input.hand_to(runtime).and_then(|()| output.hand_to(runtime))?;
-            call(ring, &input, &mut output)
-        })
+        let (input, mut output) =
+            (Operand::input(tensor, "tensor", usage)?, Operand::output(out, "out", usage)?);
+        input.expect_dtype_of(&output)?;
+        let outcome = self.run(tensor.py(), |runtime, ring| {
+            input.array.hand_to(runtime).and_then(|()| output.array.hand_to(runtime))?;
+            call(ring, &input.array, &mut output.array)
+        });
+        output.finish(out, &outcome)?;
+        outcome
     }
 }
 
@@ -120,24 +132,24 @@ impl Ring {
     /// Gives every rank the elementwise reduction of all tensors, in `out` or else in place.
     #[pyo3(signature = (tensor, op = "sum", *, out = None))]
     fn all_reduce(&self, tensor: &Object<'_>, op: &str, out: Option<&Object<'_>>) -> Outcome<()> {
-        self.update(tensor, out, |ring, data| ring.all_reduce(data, reduction(op)?))
+        self.update(tensor, out, (Usage::Reduces, None), |ring, data| ring.all_reduce(data, reduction(op)?))
     }
 
     /// Gives `root` the reduction, in `out` or else in place. What the others get is unspecified.
     #[pyo3(signature = (tensor, root, op = "sum", *, out = None))]
     fn reduce(&self, tensor: &Object<'_>, root: usize, op: &str, out: Option<&Object<'_>>) -> Outcome<()> {
-        self.update(tensor, out, |ring, data| ring.reduce(data, reduction(op)?, root))
+        self.update(tensor, out, (Usage::Reduces, None), |ring, data| ring.reduce(data, reduction(op)?, root))
     }
 
     /// Gives every rank the tensor of `root`, in `out` or else in place.
     #[pyo3(signature = (tensor, root, *, out = None))]
     fn broadcast(&self, tensor: &Object<'_>, root: usize, out: Option<&Object<'_>>) -> Outcome<()> {
-        self.update(tensor, out, |ring, data| ring.broadcast(data, root))
+        self.update(tensor, out, (Usage::Moves, Some(root)), |ring, data| ring.broadcast(data, root))
     }
 
     /// Joins all tensors in `out`, in ring order. `tensor` may be this rank's own block of `out`.
     fn all_gather(&self, tensor: &Object<'_>, out: &Object<'_>) -> Outcome<()> {
-        self.transform(tensor, out, |ring, input, output| {
+        self.transform(tensor, out, Usage::Moves, |ring, input, output| {
             let (block, whole) = (input.view(), output.view());
             let is_own_block = input.overlaps(output)
                 && (block.dtype(), block.numel() * ring.size()) == (whole.dtype(), whole.numel())
@@ -153,7 +165,7 @@ impl Ring {
     /// Cuts the reduction of all tensors into equal blocks, and gives each rank its own in `out`.
     #[pyo3(signature = (tensor, out, op = "sum"))]
     fn reduce_scatter(&self, tensor: &Object<'_>, out: &Object<'_>, op: &str) -> Outcome<()> {
-        self.transform(tensor, out, |ring, input, output| {
+        self.transform(tensor, out, Usage::Reduces, |ring, input, output| {
             output
                 .apart_from(input)
                 .and_then(|(input, output)| ring.reduce_scatter(input, output, reduction(op)?))
@@ -163,14 +175,14 @@ impl Ring {
     /// Cuts the tensor of `root` into equal blocks, and gives each rank its own in `out`. Every rank
     /// passes a tensor of that size.
     fn scatter(&self, tensor: &Object<'_>, out: &Object<'_>, root: usize) -> Outcome<()> {
-        self.transform(tensor, out, |ring, input, output| {
+        self.transform(tensor, out, Usage::Moves, |ring, input, output| {
             output.apart_from(input).and_then(|(input, output)| ring.scatter(input, output, root))
         })
     }
 
     /// Cuts each tensor into equal blocks. Block `j` of `out` is rank `j`'s block for this rank.
     fn all_to_all(&self, tensor: &Object<'_>, out: &Object<'_>) -> Outcome<()> {
-        self.transform(tensor, out, |ring, input, output| {
+        self.transform(tensor, out, Usage::Moves, |ring, input, output| {
             output.apart_from(input).and_then(|(input, output)| ring.all_to_all(input, output))
         })
     }
@@ -193,23 +205,28 @@ impl Ring {
         sends: Vec<(Object<'_>, usize)>,
         recvs: Vec<(Object<'_>, usize)>,
     ) -> Outcome<()> {
-        let inputs =
-            sends.iter().map(|(tensor, peer)| Ok((Array::borrow(tensor, "a tensor to send")?, *peer)));
+        let inputs = sends.iter().map(|(tensor, _)| Operand::input(tensor, "a tensor to send", Usage::Moves));
         let outputs =
-            recvs.iter().map(|(tensor, peer)| Ok((ArrayMut::borrow(tensor, "a tensor to receive")?, *peer)));
+            recvs.iter().map(|(tensor, _)| Operand::output(tensor, "a tensor to receive", Usage::Moves));
         let (inputs, mut outputs) =
             (inputs.collect::<Outcome<Vec<_>>>()?, outputs.collect::<Outcome<Vec<_>>>()?);
-        self.run(py, |runtime, ring| {
+        let [targets, sources] =
+            [&sends, &recvs].map(|side| Vec::from_iter(side.iter().map(|&(_, peer)| peer)));
+        let outcome = self.run(py, |runtime, ring| {
             let (read, written) =
-                (inputs.iter().map(|(array, _)| array), outputs.iter().map(|(array, _)| array));
+                (inputs.iter().map(|input| &input.array), outputs.iter().map(|output| &output.array));
             Array::hand_all_to(runtime, read, written)?;
             let mut exchange = ring.exchange();
-            inputs.iter().try_for_each(|(array, peer)| exchange.send(array.view(), *peer).map(drop))?;
-            outputs
-                .iter_mut()
-                .try_for_each(|(array, peer)| exchange.recv(array.view_mut(), *peer).map(drop))?;
+            for (input, peer) in inputs.iter().zip(targets) {
+                exchange.send(input.array.view(), peer)?;
+            }
+            for (output, peer) in outputs.iter_mut().zip(sources) {
+                exchange.recv(output.array.view_mut(), peer)?;
+            }
             exchange.run()
-        })
+        });
+        outputs.iter().zip(&recvs).try_for_each(|(output, (tensor, _))| output.finish(tensor, &outcome))?;
+        outcome
     }
 
     /// Returns once every member has called it.

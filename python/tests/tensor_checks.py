@@ -30,7 +30,7 @@ def total(size, *shape, dtype="float32"):
 
 class Numpy:
     make, read, take = map(staticmethod, [np.array, np.asarray, np.from_dlpack])
-    expand = staticmethod(np.broadcast_to)
+    expand, permute = staticmethod(np.broadcast_to), staticmethod(np.transpose)
 
 
 class Torch:
@@ -39,7 +39,7 @@ class Torch:
 
         self.make = lambda array: torch.tensor(array, device=device)
         self.read = lambda tensor: tensor.cpu().numpy()
-        self.take, self.expand = torch.from_dlpack, torch.broadcast_to
+        self.take, self.expand, self.permute = torch.from_dlpack, torch.broadcast_to, torch.permute
 
 
 class Paddle:
@@ -48,6 +48,7 @@ class Paddle:
 
         self.make, self.read, self.take = paddle.to_tensor, paddle.Tensor.numpy, paddle.from_dlpack
         self.expand = lambda row, shape: paddle.as_strided(row, shape, [0, 1])
+        self.permute = paddle.transpose
 
 
 def check_library(name, device="cpu", engine=None):
@@ -111,9 +112,15 @@ def reductions(library, ring):
     assert library.read(flags).tolist() == [True, False, True]
     with raises(ringops.InvalidError, "op is sum, .* not `mean`"):
         ring.all_reduce(flags, "mean")
-    for dtype in ["int16", "complex64"]:
-        with raises(ringops.InvalidError, f"tensor: dtype `{dtype}` is not one of"):
-            ring.all_reduce(library.make(np.zeros(2, dtype)))
+    masks = everyone.astype("int16")
+    for op, reference in {"band": np.bitwise_and, "bor": np.bitwise_or, "bxor": np.bitwise_xor}.items():
+        ring.all_reduce(tensor := library.make(masks[ring.rank]), op)
+        np.testing.assert_array_equal(library.read(tensor), reference.reduce(masks))
+    numbers = (everyone + 1j * everyone[:, ::-1]).astype("complex64")
+    ring.all_reduce(tensor := library.make(numbers[ring.rank]))
+    np.testing.assert_array_equal(library.read(tensor), numbers.sum(0))
+    with raises(ringops.InvalidError, "complex64 has no order"):
+        ring.all_reduce(tensor, "max")
 
 
 def layouts(library, ring):
@@ -134,7 +141,7 @@ def layouts(library, ring):
     for awkward, reason in [
         (tensor[:, 1:3], r"sliced \(shape \[4, 2\], strides \[6, 1\]"),
         (tensor[::2], "sliced"),
-        (tensor.T, "transposed"),
+        (library.permute(library.make(own.reshape(2, 2, 6)), [1, 0, 2]), "transposed"),
         (library.expand(tensor[0], [4, 6]), "expanded"),
     ]:
         with raises(ringops.InvalidError, f"tensor: it is {reason}.*contiguous"):
@@ -186,3 +193,35 @@ def results(library, ring):
     tensor = library.make(values(ring.rank, 7))
     ringops.Op("c_allreduce_sum")({"X": tensor}, {"Out": tensor})
     np.testing.assert_array_equal(library.read(tensor), total(ring.size, 7))
+
+
+def check_autograd(name):
+    """A backward pass must raise if a call has overwritten what it saved, and only then."""
+    library = {"torch": lambda: Torch("cpu"), "paddle": Paddle}[name]()
+    ring = ringops.world()
+    rank, peer = ring.rank, 1 - ring.rank
+
+    def tensor():
+        return library.make(values(rank, 4))
+
+    def refused(saved):
+        with raises(ringops.InvalidError, "root"):
+            ring.reduce(saved, 2)
+
+    for call, writes in [
+        (ring.all_reduce, True),
+        (lambda saved: ring.all_reduce(saved[1:]), True),
+        (lambda saved: ring.all_to_all(tensor(), saved), True),
+        (lambda saved: ring.exchange([(tensor(), peer)], [(saved, peer)]), True),
+        (lambda saved: ringops.Op("scale", scale=2.0)({"X": tensor()}, {"Out": saved}), True),
+        (lambda saved: ring.broadcast(saved, 0), rank != 0),
+        (lambda saved: ring.all_reduce(saved, out=tensor()), False),
+        (refused, False),
+    ]:
+        weight, saved = tensor(), tensor()
+        weight.requires_grad = True
+        loss = (weight * saved).sum()
+        call(saved)
+        with raises(Exception, "inplace") if writes else contextlib.nullcontext():
+            loss.backward()
+            np.testing.assert_array_equal(library.read(weight.grad), values(rank, 4))

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from conftest import let_nccl_share_the_gpu
-from tensor_checks import check_library, raises, total, values
+from tensor_checks import check_autograd, check_library, raises, total, values
 
 import ringops
 
@@ -20,6 +20,57 @@ def test_a_library(launch, unified, library, nproc):
 @pytest.mark.paddle
 def test_paddle(launch, unified):
     launch(check_library, 2, "paddle", python=os.environ["PADDLE_PYTHON"])
+
+
+def test_torchs_autograd_sees_what_a_call_overwrites(launch):
+    launch(check_autograd, 2, "torch")
+
+
+@pytest.mark.paddle
+def test_paddles_autograd_sees_what_a_call_overwrites(launch):
+    launch(check_autograd, 2, "paddle", python=os.environ["PADDLE_PYTHON"])
+
+
+def everyday_arrays():
+    ring = ringops.world()
+    rank, peer = ring.rank, 1 - ring.rank
+    for dtype in ["uint16", "uint32", "uint64", "complex128"]:
+        ring.all_reduce(array := values(rank, 5, dtype=dtype))
+        np.testing.assert_array_equal(array, total(2, 5, dtype=dtype))
+
+    for shape in [(2, 3), (4, 4)]:
+        for order in ["FF", "FC", "CF"]:
+            array, out = np.array(values(rank, *shape), order=order[rank]), np.zeros((2, *shape), "f4", "F")
+            ring.all_gather(array, out)
+            ring.all_reduce(array)
+            np.testing.assert_array_equal(out, [values(0, *shape), values(1, *shape)])
+            np.testing.assert_array_equal(array, total(2, *shape))
+    out.flags.writeable = False
+    with raises(ringops.InvalidError, "tensor is read-only"):
+        ring.all_reduce(out)
+
+    for dtype in ["f8,u1", "U3", "datetime64[s]"]:
+        arrays = [values(each, 2, 3, dtype="int64").astype(dtype) for each in range(2)]
+        own, both, got = (
+            np.asfortranarray(arrays[rank]),
+            np.zeros((2, 2, 3), dtype),
+            np.zeros((2, 3), dtype, "F"),
+        )
+        ring.all_gather(own, both)
+        ring.exchange([(own, peer)], [(got, peer)])
+        ring.broadcast(own, 1)
+        assert [both.tolist(), got.tolist()] == [np.stack(arrays).tolist(), arrays[peer].tolist()]
+        assert own.tolist() == arrays[1].tolist()
+        with raises(ringops.InvalidError, "tensor is not lent"):
+            ring.all_reduce(own)
+    with raises(ringops.InvalidError, "tensor holds .*f8.*, but out holds .*u8"):
+        ring.all_gather(np.zeros(1, "f8,f8"), np.zeros(2, "u8,u8"))
+    with raises(ringops.InvalidError, "tensor is not lent"):
+        ring.broadcast(np.zeros(1, "f8,O"), 0)
+
+
+def test_numpys_everyday_arrays(launch):
+    launch(everyday_arrays, 2)
 
 
 class Legacy:
@@ -51,7 +102,6 @@ def unusual_producers():
         (fixed, "tensor is read-only"),
         (Copying(out), "handed over as a copy"),
         (out[::-1], "reversed"),
-        (np.zeros((2, 3), order="F"), "transposed"),
         (misaligned, "no address of float32"),
         (np.zeros((1,) * 10), "dimensions"),
         (np.zeros(3, ">f4"), "tensor is not lent by its library: .*byte order"),
@@ -105,6 +155,16 @@ def torchs_own_kinds():
         ring.all_reduce(out, out=negated)
     ring.all_reduce(negated.resolve_neg(), out=out)
     assert out.item() == -4
+    with raises(ringops.InvalidError, "conjugate"):
+        ring.all_reduce(torch.tensor([1j]).conj())
+    bits = torch.arange(256, dtype=torch.uint8)
+    for dtype in [torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz]:
+        pairs = [side.contiguous().view(dtype) for side in torch.meshgrid(bits, bits, indexing="ij")]
+        # Versions of torch differ in whether e4m3fn saturates.
+        limit = 448 if dtype is torch.float8_e4m3fn else torch.inf
+        expected = (pairs[0].float() + pairs[1].float()).clamp(-limit, limit).to(dtype)
+        ring.all_reduce(pairs[ring.rank])
+        torch.testing.assert_close(pairs[ring.rank].float(), expected.float(), rtol=0, atol=0, equal_nan=True)
     parameter = torch.nn.Parameter(torch.tensor(values(ring.rank, 9)), requires_grad=False)
     ring.all_reduce(parameter)
     assert parameter.tolist() == total(2, 9).tolist()

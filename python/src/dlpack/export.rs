@@ -1,4 +1,4 @@
-//! Our tensors, lent to other libraries.
+//! Our tensors, exported to other libraries.
 
 use std::ffi::c_void;
 use std::ptr::{self, NonNull};
@@ -42,24 +42,24 @@ pub struct Tensor {
 
 /// What a capsule points to. `managed` comes first, and points into the rest.
 #[repr(C)]
-struct Loan<M> {
+struct Export<M> {
     managed: M,
     _axes: [Vec<i64>; 2],
     _memory: Arc<Unforked<Memory>>,
 }
 
-unsafe extern "C" fn end_loan<M>(managed: *mut c_void) {
-    // SAFETY: DLPack calls this once, with the pointer that `lend` made.
-    let loan = unsafe { Box::from_raw(managed.cast::<Loan<M>>()) };
+unsafe extern "C" fn delete_export<M>(managed: *mut c_void) {
+    // SAFETY: DLPack calls this once, with the pointer that `export` made.
+    let export = unsafe { Box::from_raw(managed.cast::<Export<M>>()) };
     // Otherwise, a borrowed buffer would stay alive until the next call into this module.
-    Python::try_attach(|_| drop(loan));
+    Python::try_attach(|_| drop(export));
 }
 
 unsafe extern "C" fn drop_legacy_capsule(capsule: *mut ffi::PyObject) {
-    // SAFETY: under this name, the capsule still owns the loan that it was made with.
+    // SAFETY: under this name, the capsule still owns the export that it was made with.
     unsafe {
         if ffi::PyCapsule_IsValid(capsule, LEGACY_CAPSULE.as_ptr()) == 1 {
-            end_loan::<Managed>(ffi::PyCapsule_GetPointer(capsule, LEGACY_CAPSULE.as_ptr()));
+            delete_export::<Managed>(ffi::PyCapsule_GetPointer(capsule, LEGACY_CAPSULE.as_ptr()));
         }
     }
 }
@@ -87,7 +87,7 @@ impl Tensor {
         Ok(Self { view, memory: Arc::new(Unforked::new(memory)) })
     }
 
-    fn lend<M>(&self, manage: impl FnOnce(abi::Tensor) -> M) -> NonNull<M> {
+    fn export<M>(&self, manage: impl FnOnce(abi::Tensor) -> M) -> NonNull<M> {
         let shape: Vec<_> = self.view.dims().iter().map(|&length| length as i64).collect();
         let stride = |axis: usize| {
             shape[axis + 1..].iter().fold(1, |inner: i64, &length| inner.saturating_mul(length))
@@ -103,8 +103,8 @@ impl Tensor {
             strides: strides.as_ptr(),
             byte_offset: 0,
         });
-        let loan = Loan { managed, _axes: [shape, strides], _memory: Arc::clone(&self.memory) };
-        NonNull::from(Box::leak(Box::new(loan))).cast()
+        let export = Export { managed, _axes: [shape, strides], _memory: Arc::clone(&self.memory) };
+        NonNull::from(Box::leak(Box::new(export))).cast()
     }
 }
 
@@ -116,7 +116,7 @@ impl Tensor {
         PyTuple::new(py, self.view.dims())
     }
 
-    /// numpy's name for the type of its elements, or "bfloat16".
+    /// The name that numpy or torch has for the type of its elements.
     #[getter]
     fn dtype(&self) -> &'static str {
         self.view.dtype().name()
@@ -172,16 +172,18 @@ impl Tensor {
             .into());
         }
         if max_version.is_some_and(|(major, _)| major >= MAJOR_VERSION) {
-            let managed = Managed { head: [MAJOR_VERSION, 0], context, deleter: Some(end_loan::<Versioned>) };
-            // SAFETY: the loan is new.
+            let managed =
+                Managed { head: [MAJOR_VERSION, 0], context, deleter: Some(delete_export::<Versioned>) };
+            // SAFETY: the export is new.
             return Ok(unsafe {
-                import::wrap(py, self.lend(|tensor| Versioned { managed, flags: 0, tensor }))
+                import::wrap(py, self.export(|tensor| Versioned { managed, flags: 0, tensor }))
             }?);
         }
-        let loan = self.lend(|head| Managed { head, context, deleter: Some(end_loan::<Managed>) }).cast();
-        // SAFETY: the loan is new, and the destructor suits it.
+        let export =
+            self.export(|head| Managed { head, context, deleter: Some(delete_export::<Managed>) }).cast();
+        // SAFETY: the export is new, and the destructor suits it.
         let capsule = unsafe {
-            PyCapsule::new_with_pointer_and_destructor(py, loan, LEGACY_CAPSULE, Some(drop_legacy_capsule))
+            PyCapsule::new_with_pointer_and_destructor(py, export, LEGACY_CAPSULE, Some(drop_legacy_capsule))
         };
         Ok(capsule?.into_any())
     }

@@ -10,12 +10,14 @@ use pyo3::types::{IntoPyDict, PyCFunction, PyCapsule, PyDict, PyString, PyType};
 use pyo3::{ffi, intern};
 
 use super::abi::{EXCHANGE_CAPSULE, Exchange, MAJOR_VERSION, VERSIONED_CAPSULE, Versioned};
+use super::autograd::Autograd;
 use crate::error::{Raised, invalid};
 
 /// What a class of tensors offers.
 #[derive(Clone, Copy)]
-struct Offers {
-    exchange: Option<&'static Exchange>,
+pub struct Offers {
+    pub autograd: Option<Autograd>,
+    pub exchange: Option<&'static Exchange>,
     /// torch can negate a tensor by setting a bit, which DLPack does not carry.
     is_neg: bool,
 }
@@ -24,14 +26,11 @@ struct Offers {
 static CLASSES: Mutex<Vec<(Py<PyType>, Offers)>> = Mutex::new(Vec::new());
 const CLASSES_KEPT: usize = 16;
 
-/// Returns the capsule, and the table that it came through. Without one, the tensor is ready for
-/// the GPU's default stream.
-pub fn capsule_of<'py>(
-    object: &Bound<'py, PyAny>,
-    name: &str,
-) -> PyResult<(Bound<'py, PyAny>, Option<&'static Exchange>)> {
+/// Returns the capsule, and what the object's class offers. Without an exchange table, the tensor is
+/// ready for the GPU's default stream.
+pub fn capsule_of<'py>(object: &Bound<'py, PyAny>, name: &str) -> PyResult<(Bound<'py, PyAny>, Offers)> {
     let py = object.py();
-    let Offers { exchange, is_neg } = offers_of(&object.get_type(), name)?;
+    let offers @ Offers { exchange, is_neg, .. } = offers_of(&object.get_type(), name)?;
     if is_neg && object.call_method0(intern!(py, "is_neg"))?.is_truthy()? {
         let why = "is a negated view, so its memory holds the opposite signs; pass x.resolve_neg()";
         return Err(Raised::from(invalid(format!("{name} {why}"))).into());
@@ -44,7 +43,7 @@ pub fn capsule_of<'py>(
             PyTypeError::new_err(format!("{name} must be a tensor with `__dlpack__`, not {class}"))
         })?),
     };
-    Ok((capsule.map_err(|refusal| as_invalid(py, refusal, name))?, exchange))
+    Ok((capsule.map_err(|refusal| as_invalid(py, refusal, name))?, offers))
 }
 
 /// Each library refuses a tensor with an exception of its own choice.
@@ -75,7 +74,7 @@ fn offers_of(class: &Bound<'_, PyType>, name: &str) -> PyResult<Offers> {
         // SAFETY: DLPack has the table live as long as the process, and start with its version.
         unsafe { (table.cast::<u32>().read() == MAJOR_VERSION).then(|| table.cast::<Exchange>().as_ref()) }
     });
-    let offers = Offers { exchange, is_neg: class.hasattr("is_neg")? };
+    let offers = Offers { autograd: Autograd::of(class)?, exchange, is_neg: class.hasattr("is_neg")? };
     if let Some(mut classes) = CLASSES.try_lock().ok().filter(|classes| classes.len() < CLASSES_KEPT) {
         classes.push((class.clone().unbind(), offers));
     }

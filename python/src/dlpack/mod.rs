@@ -4,18 +4,24 @@
 //! can be dropped on any thread without waiting for the GIL.
 
 mod abi;
+mod autograd;
 mod export;
 mod import;
+mod operand;
 
 use std::ops::Deref;
 use std::slice;
 
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
-use ringops::{InOut, Place, Result, Runtime, TensorView, TensorViewMut};
+use ringops::{DType, InOut, Place, Result, Runtime, TensorView, TensorViewMut};
 
 use self::abi::{Exchange, LEGACY_CAPSULE, MAJOR_VERSION, VERSIONED_CAPSULE};
+use self::autograd::Autograd;
+pub use self::autograd::mark_written;
 pub use self::export::Tensor;
+use self::import::Offers;
+pub use self::operand::{Operand, Usage};
 use crate::error::{Outcome, invalid};
 use crate::stream::{CallerStream, TensorOwner};
 
@@ -26,6 +32,7 @@ pub struct Array {
     /// On a GPU, the stream after whose work the data is ready: the library's current one if its
     /// exchange table says, and else the default stream.
     stream: Option<CallerStream>,
+    autograd: Option<Autograd>,
     /// Holds the capsule, which is never renamed, and so still deletes the tensor.
     owner: TensorOwner,
 }
@@ -39,12 +46,19 @@ impl Array {
     /// A class with DLPack's C exchange table, as torch's has from 2.11 on, is much quicker than
     /// the method. For an older torch, a capsule from `torch.utils.dlpack.to_dlpack` is too.
     pub fn borrow(object: &Bound<'_, PyAny>, name: &str) -> Outcome<Self> {
-        let (capsule, exchange) = import::capsule_of(object, name)?;
+        let (capsule, Offers { exchange, autograd, .. }) = import::capsule_of(object, name)?;
         let (tensor, flags) = open(&capsule).map_err(|why| invalid(format!("{name} {why}")))?;
         let view = view_of(tensor).map_err(|why| invalid(format!("{name}: {why}")))?;
+        if matches!(view.dtype(), DType::Complex64 | DType::Complex128)
+            && matches!(autograd, Some(Autograd::Torch))
+            && object.call_method0("is_conj")?.is_truthy()?
+        {
+            let why = "is a conjugated view, so its memory holds other values; pass x.resolve_conj()";
+            return Err(invalid(format!("{name} {why}")).into());
+        }
         let on_gpu = view.place() != Place::Cpu;
         let stream = on_gpu.then(|| current_stream(object.py(), exchange, tensor.device)).transpose()?;
-        Ok(Self { view, flags, stream, owner: TensorOwner::new(capsule.unbind()) })
+        Ok(Self { view, flags, stream, autograd, owner: TensorOwner::new(capsule.unbind()) })
     }
 
     #[inline]
