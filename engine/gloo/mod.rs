@@ -11,6 +11,7 @@
 mod addresses;
 mod bridge;
 mod copies;
+mod halves;
 mod layout;
 mod mesh;
 mod reductions;
@@ -85,10 +86,16 @@ unsafe impl Engine for GlooEngine {
         reduction: Reduction,
         root: Option<usize>,
     ) -> Result<()> {
+        if halves::suits(self, buffers.dtype, reduction) {
+            return halves::reduce(self, call, buffers, reduction, root);
+        }
         reductions::reduce(self, call, buffers, reduction, root)
     }
 
     fn reduce_scatter(&mut self, call: &Call<'_>, buffers: &Buffers, reduction: Reduction) -> Result<()> {
+        if halves::suits(self, buffers.dtype, reduction) {
+            return halves::reduce_scatter(self, call, buffers, reduction);
+        }
         reductions::reduce_scatter(self, call, buffers, reduction)
     }
 

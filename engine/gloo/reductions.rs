@@ -7,6 +7,7 @@ use crate::engine::pairwise::Pairwise;
 use crate::engine::{Buffers, Call, Engine, Transfer};
 use crate::error::Result;
 use crate::kernels::Reduction;
+use crate::tensor::DType;
 
 /// From this size on, all local members carry a stripe of an all-reduce across the network.
 const STRIPES_FROM_BYTES: usize = 128 << 10;
@@ -14,9 +15,9 @@ const STRIPES_FROM_BYTES: usize = 128 << 10;
 const STRIPE_BYTES: usize = 512 << 10;
 
 /// An average of the hosts' averages is right only if they have equally many ranks.
-fn has_two_levels(engine: &GlooEngine, buffers: &Buffers, reduction: Reduction) -> bool {
+pub(super) fn has_two_levels(engine: &GlooEngine, dtype: DType, reduction: Reduction) -> bool {
     !engine.reduces_in_rank_order()
-        && !reduction.needs_wider_partials(buffers.dtype)
+        && !reduction.needs_wider_partials(dtype)
         && (reduction != Reduction::Avg || engine.layout.is_even)
 }
 
@@ -50,7 +51,7 @@ pub(super) fn reduce(
     reduction: Reduction,
     root: Option<usize>,
 ) -> Result<()> {
-    if !has_two_levels(engine, buffers, reduction) {
+    if !has_two_levels(engine, buffers.dtype, reduction) {
         return in_one_level(engine, call, |pairwise, blocks| {
             pairwise.reduce(blocks, buffers, reduction, root)
         });
@@ -156,7 +157,7 @@ pub(super) fn reduce_scatter(
     buffers: &Buffers,
     reduction: Reduction,
 ) -> Result<()> {
-    if !has_two_levels(engine, buffers, reduction) {
+    if !has_two_levels(engine, buffers.dtype, reduction) {
         return in_one_level(engine, call, |pairwise, blocks| {
             pairwise.reduce_scatter(blocks, buffers, reduction)
         });

@@ -7,6 +7,12 @@ use crate::support::{NUMBERS, assert_same, noise, tensor};
 pub const REDUCTIONS: [Reduction; 5] =
     [Reduction::Sum, Reduction::Max, Reduction::Min, Reduction::Prod, Reduction::Avg];
 
+/// The dtypes that only rings take.
+pub const RARE: [DType; 10] = {
+    use DType::*;
+    [I16, U16, U32, U64, Complex64, Complex128, F8E4M3FN, F8E4M3FNUZ, F8E5M2, F8E5M2FNUZ]
+};
+
 /// The value at an index of a rank's input.
 pub type Values = fn(usize, usize) -> f64;
 
@@ -46,7 +52,7 @@ impl Comparison {
             output
         });
         if got.view().as_bytes().unwrap() != expected.view().as_bytes().unwrap() {
-            eprintln!("rank {}: {what} differs from shm's", self.shm.rank());
+            eprintln!("rank {}: {what} of {dtype} differs from shm's", self.shm.rank());
         }
         assert_same(&got, &expected);
     }
@@ -56,6 +62,11 @@ impl Comparison {
     pub fn check_reductions(&self, dtype: DType, count: usize, reduction: Reduction, values: Values) {
         let (rank, size) = (self.shm.rank(), self.shm.size());
         let whole = tensor(dtype, &[count.next_multiple_of(size)], |index| values(rank, index));
+        self.check_reductions_of(&whole, count, reduction);
+    }
+
+    fn check_reductions_of(&self, whole: &Tensor, count: usize, reduction: Reduction) {
+        let (rank, size, dtype) = (self.shm.rank(), self.shm.size(), whole.dtype());
         let input = whole.view().partial(0, count).unwrap();
         self.check(&format!("all_reduce({reduction})"), dtype, count, &|ring, output| {
             ring.all_reduce((input, output), reduction).unwrap();
@@ -71,8 +82,26 @@ impl Comparison {
                 .unwrap();
         });
         self.check(&format!("reduce_scatter({reduction})"), dtype, count.div_ceil(size), &|ring, output| {
-            ring.reduce_scatter(&whole, output, reduction).unwrap();
+            ring.reduce_scatter(whole, output, reduction).unwrap();
         });
+    }
+
+    /// Every reduction that each dtype but bool has, of random bits.
+    pub fn check_any_bits(&self, count: usize) {
+        let length = count.next_multiple_of(self.shm.size());
+        for dtype in NUMBERS.into_iter().chain(RARE) {
+            let byte = |index| (256.0 * noise(self.shm.rank(), index)) as u8;
+            let bytes = Vec::from_iter((0..length * dtype.size()).map(byte));
+            let whole = Tensor::from_bytes(dtype, &[length], &bytes).unwrap();
+            let reductions = match dtype.name() {
+                name if name.contains("int") => {
+                    [&REDUCTIONS[..], &[Reduction::BitAnd, Reduction::BitOr, Reduction::BitXor]].concat()
+                }
+                name if name.contains("complex") => vec![Reduction::Sum, Reduction::Prod, Reduction::Avg],
+                _ => REDUCTIONS.to_vec(),
+            };
+            reductions.into_iter().for_each(|reduction| self.check_reductions_of(&whole, count, reduction));
+        }
     }
 
     pub fn check_every_reduction(&self, count: usize, values: Values) {

@@ -83,6 +83,11 @@ fn any_hosts_have_the_bits_of_shm_under_the_flag() {
 }
 
 #[test]
+fn hosts_have_the_bits_of_shm_in_every_dtype_under_the_flag() {
+    compare(&[0, 0, 1], deterministic, &|rings| rings.check_any_bits(67));
+}
+
+#[test]
 fn hosts_copy_as_shm_does() {
     LAYOUTS.into_iter().for_each(|hosts| compare(hosts, |options| options, &check_every_copy));
 }
@@ -106,20 +111,40 @@ fn hosts_reduce_in_two_levels() {
 }
 
 #[test]
+fn hosts_of_three_ranks_keep_their_partial_sums_of_halves_in_float32() {
+    /// Each host's sum overflows float16 or loses its odd part, and float32 holds every sum.
+    fn cancelling(rank: usize, index: usize) -> f64 {
+        let sign = if rank < 3 { 1.0 } else { -1.0 };
+        if rank % 3 == 2 { (9.0 * noise(rank, index)).floor() } else { sign * 49_152.0 }
+    }
+    compare(&[0, 0, 0, 1, 1, 1], |options| options, &|rings| {
+        for (dtype, count) in
+            [(DType::F16, 0), (DType::F16, 1000), (DType::BF16, 1000), (DType::BF16, 530_001)]
+        {
+            rings.check_reductions(dtype, count, Reduction::Sum, cancelling);
+        }
+        rings.check_reductions(DType::F16, 1000, Reduction::Avg, |rank, index| {
+            3.0 * cancelling(rank, index) / 4.0
+        });
+    });
+}
+
+#[test]
 fn a_ring_keeps_the_flag_that_its_first_member_had() {
-    // 2048 + 1 is no f16, so the first host's partial sum loses what rank order keeps.
+    // 2^53 + 1 is no f64, so rank order loses what the second host's partial sum keeps.
     let sums = on_hosts(&[0, 0, 1, 1], |options| {
         let runtime = options.start().unwrap();
         runtime.create_ring(1, &[0, 1, 2, 3]).unwrap();
         runtime.set_flag(Flag::DeterministicReduce, runtime.rank() == 0);
         runtime.create_ring(2, &[0, 1, 2, 3]).unwrap();
         [1, 2].map(|ring_id| {
-            let mut data = tensor(DType::F16, &[1], |_| [2048.0, 1.0, -2048.0, 0.0][runtime.rank()]);
+            let mut data =
+                tensor(DType::F64, &[1], |_| [2_f64.powi(53), 0.0, 1.0, -(2_f64.powi(53))][runtime.rank()]);
             runtime.ring(ring_id).unwrap().all_reduce(&mut data, Reduction::Sum).unwrap();
             values(&data)[0]
         })
     });
-    assert_eq!(sums, [[0.0, 1.0]; 4]);
+    assert_eq!(sums, [[1.0, 0.0]; 4]);
 }
 
 #[test]

@@ -9,6 +9,7 @@ mod collectives;
 mod gloo;
 #[cfg(feature = "gloo")]
 mod gloo_failures;
+mod reductions;
 mod shared_gpu;
 
 use ringops::RuntimeOptions;

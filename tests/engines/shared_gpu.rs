@@ -4,7 +4,7 @@ use std::os::unix::process::parent_id;
 
 use ringops::{DType, ErrorKind, Place, Reduction, Runtime, RuntimeOptions, Task, Tensor};
 
-use crate::collectives::{Comparison, deterministic, random, special};
+use crate::collectives::{Comparison, RARE, deterministic, random, special};
 use crate::support::{TIMEOUT, assert_mentions, assert_same, on_threads, processes, tensor};
 
 /// Of f32: several slots and a part of one.
@@ -46,6 +46,7 @@ fn check_reductions(rings: &Comparison) {
     }
     rings.check_every_reduction(1001, random);
     rings.check_every_reduction(1001, special);
+    rings.check_any_bits(20_001);
     // More than the staging memory holds.
     rings.check_reductions(DType::F64, 9_000_001, Reduction::Sum, random);
 }
@@ -55,6 +56,28 @@ fn check_reductions(rings: &Comparison) {
 fn gpu_reductions_on_nccl_have_the_bits_of_shm_under_the_flag() {
     // Two ranks swap all their data; three cut it into shares.
     compare("nccl", &[2, 3], |options| on_gpu(deterministic(options), "nccl"), check_reductions);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_nccl_takes_every_dtype_on_one_rank() {
+    compare(
+        "alone",
+        &[1],
+        |options| on_gpu(options, "nccl"),
+        |rings| {
+            rings.check_reductions(DType::F16, 1001, Reduction::Avg, random);
+            for reduction in [Reduction::Sum, Reduction::Avg] {
+                for dtype in RARE {
+                    let bytes = Vec::from_iter((1..=3 * dtype.size() as u8).map(|byte| byte | 0x40));
+                    let input = Tensor::from_bytes(dtype, &[3], &bytes).unwrap();
+                    rings.check("all_reduce", dtype, 3, &|ring, out| {
+                        ring.all_reduce((&input, out), reduction).unwrap()
+                    });
+                }
+            }
+        },
+    );
 }
 
 #[test]

@@ -37,7 +37,7 @@ fn a_mistake_is_named_with_its_line() {
         ("fetch =", "fetches =", &["line 3:", "`fetches`", "did you mean `fetch`?"]),
         ("dtype = \"float32\"", "dtyp = \"float32\"", &["line 6:", "did you mean `dtype`?"]),
         ("dtype = \"float32\", ", "", &["line 6:", "`x` has no `dtype`"]),
-        ("\"float32\"", "\"uint16\"", &["line 6:", "uint16", "bfloat16"]),
+        ("\"float32\"", "\"uint128\"", &["line 6:", "uint128", "bfloat16"]),
         ("[-1, 4]", "[-2, 4]", &["line 6:", "negative"]),
         ("[-1, 4]", "[1, 1, 1, 1, 1, 1, 1, 1, 1, 1]", &["line 6:", "limit of 9"]),
         ("[-1, 4]", "[99999999999999999999]", &["line 6:", "does not fit"]),

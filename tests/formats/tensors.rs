@@ -2,7 +2,7 @@
 
 use std::io::{Cursor, Write};
 
-use ringops::{DType, Program, Result, Tensor, f16, load_tensors, save_tensors};
+use ringops::{Complex, DType, Program, Result, Tensor, f16, load_tensors, save_tensors};
 use safetensors::SafeTensors;
 
 use crate::*;
@@ -24,7 +24,9 @@ fn load_safetensors(header: &str, data: &[u8]) -> Result<usize> {
 fn saved_tensors_come_back_here_and_in_the_safetensors_crate() {
     use DType::*;
     let mut tensors = Vec::new();
-    for dtype in [Bool, I8, U8, I32, I64, F16, BF16, F32, F64] {
+    for dtype in
+        [Bool, I8, U8, I32, I64, F16, BF16, F32, F64, I16, U16, U32, U64, Complex64, F8E4M3FN, F8E5M2FNUZ]
+    {
         for dims in [&[][..], &[0, 2], &[3, 1]] {
             let len = dims.iter().product::<usize>() * dtype.size();
             let range = if dtype == Bool { 2 } else { 251 };
@@ -77,7 +79,7 @@ fn a_safetensors_header_is_checked_against_the_data() {
     assert_refused(load_safetensors(&header("F32", 2, 8), &[0; 9]), &["1 bytes follow"]);
     assert_refused(load_safetensors(&header("F32", 2, 4), &[0; 4]), &["bad safetensors header"]);
     assert_refused(load_safetensors(&header("U8", 1 << 46, 1 << 46), &[0]), &["`w`", "truncated"]);
-    assert_refused(load_safetensors(&header("I16", 1, 2), &[0; 2]), &["`w`", "dtype I16"]);
+    assert_refused(load_safetensors(&header("F8_E8M0", 2, 2), &[0; 2]), &["`w`", "dtype F8_E8M0"]);
     assert_refused(load_safetensors(&header("BOOL", 2, 2), &[1, 2]), &["`w`", "neither 0 nor 1"]);
 }
 
@@ -107,10 +109,23 @@ fn archives_are_read_stored_or_compressed() {
 }
 
 #[test]
+fn complex_and_short_arrays_are_read() {
+    let counting = Vec::from_iter((0..24_u8).map(|real| Complex::new(f32::from(real), 0.0)));
+    assert_eq!(npy(&fixture("arrays/complex.npy")).unwrap().as_slice::<Complex<f32>>().unwrap(), counting);
+    let data = [1.5_f64, -2.0].map(f64::to_be_bytes).concat();
+    let swapped = npy_file("{'descr': '>c16', 'fortran_order': False, 'shape': (1,), }", &data);
+    let tensor = with_file("swapped.npy", swapped, npy).unwrap();
+    assert_eq!(tensor.as_slice::<Complex<f64>>().unwrap(), [Complex::new(1.5, -2.0)]);
+    let path = tempfile::tempdir().unwrap().path().join("t.safetensors");
+    assert_refused(save_tensors(path, [("z", tensor.view())]), &["`z`", "no dtype complex128"]);
+    assert_eq!(load_tensors(fixture("arrays/int16.npz")).unwrap()["short"].as_slice::<i16>().unwrap(), [0]);
+}
+
+#[test]
 fn numpy_files_that_cannot_be_read_are_refused_by_name() {
-    assert_refused(npy(&fixture("arrays/complex.npy")), &["complex.npy", "complex64"]);
+    let long = npy_file("{'descr': '<f16', 'fortran_order': False, 'shape': (1,), }", &[0; 16]);
+    assert_refused(with_file("long.npy", long, npy), &["long.npy", "float128"]);
     assert_refused(npy(&fixture("arrays/fields.npy")), &["named fields"]);
-    assert_refused(load_tensors(fixture("arrays/int16.npz")), &["int16.npz", "`short`", "`int16`"]);
     assert_refused(Program::new().load_inputs(fixture("arrays/plain.npy")), &["NAME="]);
     let huge = npy_file("{'descr': '<f8', 'fortran_order': True, 'shape': (1048576, 1048576), }", &[0; 8]);
     assert_refused(with_file("huge.npy", huge, npy), &["huge.npy", "truncated"]);

@@ -199,8 +199,8 @@ pub fn values(tensor: &Tensor) -> Vec<f64> {
 pub fn reduce_exactly(values: impl ExactSizeIterator<Item = f64>, reduction: Reduction) -> f64 {
     let count = values.len() as f64;
     match reduction {
-        Reduction::Max => values.fold(f64::MIN, f64::max),
-        Reduction::Min => values.fold(f64::MAX, f64::min),
+        Reduction::Max => values.reduce(|a, b| if b > a || b.is_nan() { b } else { a }).unwrap(),
+        Reduction::Min => values.reduce(|a, b| if b < a || b.is_nan() { b } else { a }).unwrap(),
         Reduction::Prod => values.product(),
         Reduction::Avg => values.sum::<f64>() / count,
         _ => values.sum(),

@@ -150,7 +150,7 @@ fn one_rank_that_fails_keeps_all_from_writing() {
 #[test]
 fn only_a_tensor_that_the_program_names_needs_a_known_dtype() {
     let folder = folder();
-    let header = r#"{"step":{"dtype":"I16","shape":[2],"data_offsets":[0,4]},
+    let header = r#"{"step":{"dtype":"F8_E8M0","shape":[4],"data_offsets":[0,4]},
                      "x":{"dtype":"F32","shape":[1,2],"data_offsets":[4,12]}}"#;
     let (len, data) =
         ((header.len() as u64).to_le_bytes(), [0.0_f32, 1.5, 2.5].map(f32::to_le_bytes).concat());
@@ -161,7 +161,7 @@ fn only_a_tensor_that_the_program_names_needs_a_known_dtype() {
     folder.fail(1, archive, &["no rank uses", "which the program does not have"]);
     assert_eq!(printed, "y: float32[1, 2] =\n  [[1.5, 2.5]]\n");
     folder.write_program("step.toml", "y = c_allreduce_sum step");
-    assert_refused(&folder, &format!("step.toml {inputs} --fetch y"), &["tensor `step`", "I16"]);
+    assert_refused(&folder, &format!("step.toml {inputs} --fetch y"), &["tensor `step`", "F8_E8M0"]);
     let cut = folder.path("mixed.safetensors");
     std::fs::File::options().write(true).open(cut).unwrap().set_len(8 + header.len() as u64 + 2).unwrap();
     assert_refused(&folder, &format!("sum.toml {inputs} --fetch y"), &["tensor `step`", "truncated"]);
