@@ -101,6 +101,19 @@ def test_a_checkpoint_has_checksums_even_if_torch_is_told_to_leave_them_out(tmp_
     assert torch.equal(loaded.weight, saved.weight)
 
 
+def test_state_dicts_of_version_1_load():
+    """Every release has to read these two as they stand here."""
+    centres, velocity = torch.arange(10.0).view(5, 2), torch.arange(10.0).view(5, 2) % 3
+    group = {"lr": 0.5, "momentum": 0.25, "weight_decay": 0.0, "nesterov": False, "params": [0]}
+    head = PartialFC(2, 5)
+    optimizer = SparseSGD(head.parameters(), 1.0)
+    head.load_state_dict({"weight": centres, "_extra_state": torch.tensor([0, 5, 5])})
+    optimizer.load_state_dict({"state": {0: {"momentum_buffer": velocity.clone()}}, "param_groups": [group]})
+    head.weight.grad = torch.zeros(5, 2)
+    optimizer.step()
+    assert torch.equal(head.weight, centres - 0.5 * 0.25 * velocity)
+
+
 def test_a_checkpoint_holds_settings_of_any_number_type(tmp_path):
     head = PartialFC(2, 5)
     head.save_checkpoint(tmp_path, SparseSGD(head.parameters(), torch.tensor(0.25)))
