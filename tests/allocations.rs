@@ -1,17 +1,18 @@
-//! A plan with known sizes allocates in its first run only. The counter is the process's, so this
+//! A plan with known sizes allocates in its first run only. The allocator is the process's, so this
 //! binary has one test.
 
 #[path = "support/heap.rs"]
 mod heap;
 mod support;
 
-use std::sync::Barrier;
+use std::hint::black_box;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::Instant;
+use std::sync::{Barrier, Mutex};
 
 use ringops::{DType, Executor, Place, Plan, PlanOptions, Runtime};
 use support::sketch::sketch;
-use support::{TIMEOUT, noise, on_ranks, tensor};
+use support::{noise, on_ranks, tensor};
 
 /// It has no large matrix product, for which the library that computes it allocates a packing buffer.
 const PROGRAM: &str = "
@@ -32,9 +33,28 @@ const PROGRAM: &str = "
 const TRANSFERS: [&str; 2] =
     ["send_v2 dx peer=1; send_v2 dw peer=1", "a = recv_v2 out_shape=[4,6]; b = recv_v2 out_shape=[8,6]"];
 
-/// The allocations, on any thread of either rank, from the end of a new plan's first run to the end
-/// of its second.
-fn in_second_run(runtime: &Runtime, optimize: bool, together: &Barrier) -> usize {
+/// The stacks of the allocations that any thread makes while both ranks run `body`, for one of them.
+fn traced(together: &Barrier, body: impl FnOnce()) -> Vec<String> {
+    let set_tracing = |value| {
+        together.wait();
+        heap::IS_TRACING.store(value, SeqCst);
+        together.wait();
+    };
+    set_tracing(true);
+    body();
+    set_tracing(false);
+    let stacks = std::mem::take(&mut *heap::STACKS.lock().unwrap());
+    let stacks = stacks.iter().map(ToString::to_string).filter(|stack| !is_from_a_slow_wait(stack)).collect();
+    together.wait();
+    stacks
+}
+
+/// A rank that waits for milliseconds, as on a busy machine, allocates to look for the cause.
+fn is_from_a_slow_wait(stack: &str) -> bool {
+    stack.contains("find_fault")
+}
+
+fn in_second_run(runtime: &Runtime, optimize: bool, together: &Barrier) -> Vec<String> {
     let program = sketch(&format!("{PROGRAM} {}", TRANSFERS[runtime.rank()]));
     let plan =
         Plan::with_options(runtime, &program, &["dx", "loss"], PlanOptions::default().optimize(optimize));
@@ -42,32 +62,28 @@ fn in_second_run(runtime: &Runtime, optimize: bool, together: &Barrier) -> usize
     let random = |dims: &[usize]| tensor(DType::F32, dims, |index| noise(runtime.rank(), index) / 8.0);
     let (x, label) = (random(&[4, 6]), tensor(DType::I64, &[4], |index| 4.0 * index as f64));
     executor.feed("w", &random(&[8, 6])).unwrap();
-    let [first, second] = [(); 2].map(|()| {
+    let mut run = || {
         executor
             .feed("x", &x)
             .and_then(|()| executor.feed("label", &label))
             .and_then(|()| executor.run())
             .unwrap();
-        together.wait();
-        let count = heap::ALLOCATIONS.load(SeqCst);
-        together.wait();
-        count
-    });
-    second - first
+    };
+    run();
+    traced(together, run)
 }
 
 #[test]
 fn the_second_run_allocates_nothing() {
-    let together = Barrier::new(2);
+    let (together, seen, unwanted) = (Barrier::new(2), AtomicUsize::new(0), Mutex::new(Vec::new()));
     on_ranks(Place::Cpu, 2, |runtime| {
+        seen.fetch_add(traced(&together, || drop(black_box(Box::new(1)))).len(), SeqCst);
         for optimize in [true, false] {
-            // A rank that waits for milliseconds allocates to look for the cause, as on a busy machine.
-            let start = Instant::now();
-            while let count @ 1.. = in_second_run(runtime, optimize, &together) {
-                let mut late = [u8::from(start.elapsed() > TIMEOUT)];
-                runtime.world().unwrap().all_reduce(&mut late[..], ringops::Reduction::Max).unwrap();
-                assert_eq!(late, [0], "{count} allocations with optimize = {optimize}");
-            }
+            let stacks = in_second_run(runtime, optimize, &together);
+            unwanted.lock().unwrap().extend(stacks);
         }
     });
+    assert_eq!(seen.into_inner(), 4, "each rank allocates once on purpose, under each value of the flag");
+    let unwanted = unwanted.into_inner().unwrap();
+    assert!(unwanted.is_empty(), "{} allocations, the first at\n{}", unwanted.len(), unwanted[0]);
 }

@@ -295,23 +295,34 @@ def test_an_installed_package_needs_no_import(tmp_path):
     assert printed == b"ringops.torch._group\n"
 
 
-def two_hosts(device):
-    """A build without Gloo has only CUDA between hosts, and tells torch so."""
+def start_on_two_hosts():
     os.environ["RINGOPS_HOST"] = os.environ["RANK"]
     dist.init_process_group("ringops", timeout=TIMEOUT)
-    rig = Rig(device, None)
-    if torch.device("cpu") not in dist.group.WORLD._device_types:
-        with pytest.raises(ringops.UnavailableError, match="group 0 spans hosts, .* need the gloo engine"):
-            sums(Rig("cpu", None))
-        if device == "cpu":
-            return
-    sums(rig)
+
+
+def two_hosts(device):
+    start_on_two_hosts()
+    sums(rig := Rig(device, None))
     dist.all_gather_object(ranks := [None] * 2, rig.rank)
     assert ranks == [0, 1]
     dist.barrier()
     dist.destroy_process_group()
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.gloo), pytest.param("cuda:0", marks=pytest.mark.gpu)]
+)
 def test_ranks_on_two_hosts_meet(launch, device):
     launch(two_hosts, 2, device, env=GPU_ENGINES["nccl"])
+
+
+def two_hosts_without_gloo():
+    start_on_two_hosts()
+    assert torch.device("cpu") not in dist.group.WORLD._device_types
+    with pytest.raises(ringops.UnavailableError, match="group 0 spans hosts, .* need the gloo engine"):
+        sums(Rig("cpu", None))
+
+
+@pytest.mark.without_gloo
+def test_a_build_without_gloo_has_only_cuda_between_hosts(launch):
+    launch(two_hosts_without_gloo, 2)

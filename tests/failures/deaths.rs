@@ -73,6 +73,8 @@ impl Story {
     }
 
     fn meet_fate(self) {
+        // Huge pages would be freed at once.
+        rustix::thread::disable_transparent_huge_pages(true).unwrap();
         let _ballast = hint::black_box(vec![1_u8; self.ballast]);
         await_cue();
         say(SystemTime::now());
@@ -225,7 +227,12 @@ fn a_stopped_rank_is_named_at_the_deadline() {
 #[ignore = "takes 8 GiB"]
 fn slow_a_killed_rank_is_named_before_its_memory_is_freed() {
     let story = Story { ballast: 8 << 30, ..Story::new(Phase::SmallCollective, Fate::Killed, 1, true) };
-    assert!(story.play().unwrap() < Duration::from_secs(1));
+    let Some((mut ranks, _)) = story.stage() else { return };
+    for survivor in [0, 2] {
+        let (error, _): (Error, SystemTime) = ranks.hear(survivor);
+        assert_fails::<()>(Err(error), ErrorKind::PeerLost, &["rank 1 died"]);
+    }
+    assert!(!ranks.has_ended(story.victim));
 }
 
 fn on_gpu(phase: Phase, fate: Fate, victim: usize, unified: bool) -> Story {

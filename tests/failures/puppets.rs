@@ -77,6 +77,12 @@ impl Puppets {
         self.0[rank].0.id()
     }
 
+    /// Whether the kernel has finished tearing the process down.
+    #[allow(dead_code, reason = "not every binary that includes this file asks")]
+    pub fn has_ended(&mut self, rank: usize) -> bool {
+        self.0[rank].0.try_wait().unwrap().is_some()
+    }
+
     pub fn cue(&mut self, ranks: impl IntoIterator<Item = usize>) {
         ranks.into_iter().for_each(|rank| self.tell(rank, ""));
     }

@@ -1,8 +1,7 @@
 //! What is usable after a failure, and how a failed rank ends.
 
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::Barrier;
-use std::time::Instant;
+use std::sync::{Barrier, Mutex, mpsc};
 
 use ringops::{DType, Error, ErrorKind, Place, Reduction, Result, Runtime};
 
@@ -101,22 +100,24 @@ fn survivors_that_leave_pass_the_first_cause_on() {
 fn dropping_a_failed_runtime_waits_for_nobody() {
     for (place, failing) in [Place::Cpu, vendor::PLACE].into_iter().flat_map(|place| [(place, 1), (place, 2)])
     {
-        let (both, fabric) = (Barrier::new(2), vendor::Fabric::default());
-        let times = under_both_flags(2, |options| {
+        let ((dropped, has_dropped), fabric) = (mpsc::channel(), vendor::Fabric::default());
+        let has_dropped = Mutex::new(has_dropped);
+        under_both_flags(2, |options| {
+            // So no deadline of its own can end rank 0's wait.
+            let options = options.timeout(100 * TIMEOUT);
             let runtime = vendor::register(options, &fabric).place(place).start().unwrap();
             let group = runtime.new_group(&[0, 1]).unwrap();
             [1, 2].into_iter().for_each(|ring_id| drop(sum_on(&runtime, ring_id, &[0, 1], 1).unwrap()));
             sum_on(&runtime, failing, &[0, 1], 1 + runtime.rank()).unwrap_err();
-            let start = Instant::now();
             if runtime.rank() == 0 {
                 // Nothing will ever be sent, and rank 1 stays until this one has gone.
                 std::mem::forget(group.recv(DType::F32, &[1], 1).unwrap());
                 drop(group);
                 drop(runtime);
+                dropped.send(()).unwrap();
+            } else {
+                has_dropped.lock().unwrap().recv_timeout(TIMEOUT).expect("rank 0 waits for rank 1");
             }
-            both.wait();
-            start.elapsed()
         });
-        assert!(times.iter().all(|&time| time < TIMEOUT / 2), "{times:?}");
     }
 }

@@ -1,6 +1,6 @@
 //! What the link between hosts takes from a job.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{fs, thread};
 
 use ringops::Runtime;
@@ -24,21 +24,22 @@ fn relay_sleeps() -> Vec<u64> {
 
 #[test]
 fn only_a_job_on_several_hosts_has_relay_threads_and_idle_ones_sleep() {
+    /// The rank naps as a busy relay does, so that a loaded machine slows both alike.
+    const NAPS: u64 = 150;
     let body = |runtime: &Runtime| {
-        let (start, before) = (Instant::now(), relay_sleeps());
-        thread::sleep(Duration::from_secs(3));
-        let rate = |(after, before): (u64, u64)| (after - before) as f64 / start.elapsed().as_secs_f64();
-        say(Vec::from_iter(relay_sleeps().into_iter().zip(before).map(rate)));
+        let before = relay_sleeps();
+        (0..NAPS).for_each(|_| thread::sleep(Duration::from_millis(20)));
+        say(Vec::from_iter(relay_sleeps().into_iter().zip(before).map(|(after, before)| after - before)));
         runtime.finish().unwrap();
     };
     for (layout, relays) in [(EVEN, [1; 4]), (&[0; 4], [0; 4])] {
         let Some((_cluster, mut puppets)) = launch(|| Cluster::pretend(layout), mute, TIMEOUT, body) else {
             continue;
         };
-        let rates = [0, 1, 2, 3].map(|rank| puppets.hear::<Vec<f64>>(rank));
-        assert_eq!(rates.each_ref().map(Vec::len), relays);
-        // A busy relay polls 50 times a second, and a standby thread 20 times.
-        assert!(rates.iter().flatten().all(|&rate| rate < 40.0), "{rates:?}");
+        let sleeps = [0, 1, 2, 3].map(|rank| puppets.hear::<Vec<u64>>(rank));
+        assert_eq!(sleeps.each_ref().map(Vec::len), relays);
+        // A busy relay would wake once for each nap, and a standby thread does twice for five.
+        assert!(sleeps.iter().flatten().all(|&count| count < NAPS * 4 / 5), "{sleeps:?}");
     }
 }
 

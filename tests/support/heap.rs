@@ -3,14 +3,23 @@
 #![allow(dead_code, reason = "each binary reads its own counters")]
 
 use std::alloc::{GlobalAlloc, Layout, System};
-use std::sync::atomic::AtomicUsize;
+use std::backtrace::Backtrace;
+use std::cell::Cell;
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
-/// How many allocations all threads have made.
-pub static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
+/// While this is set, every thread adds the stack of each allocation to [`STACKS`].
+pub static IS_TRACING: AtomicBool = AtomicBool::new(false);
+pub static STACKS: Mutex<Vec<Backtrace>> = Mutex::new(Vec::new());
 /// The bytes in use, and the most that have been.
 pub static BYTES: AtomicUsize = AtomicUsize::new(0);
 pub static PEAK_BYTES: AtomicUsize = AtomicUsize::new(0);
+
+thread_local! {
+    /// Taking a stack allocates too.
+    static IS_TAKING_STACK: Cell<bool> = const { Cell::new(false) };
+}
 
 struct Counting;
 
@@ -20,7 +29,11 @@ static HEAP: Counting = Counting;
 // SAFETY: every call is passed on unchanged.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.fetch_add(1, Relaxed);
+        if IS_TRACING.load(Relaxed) && !IS_TAKING_STACK.replace(true) {
+            let stack = Backtrace::force_capture();
+            STACKS.lock().unwrap().push(stack);
+            IS_TAKING_STACK.set(false);
+        }
         PEAK_BYTES.fetch_max(BYTES.fetch_add(layout.size(), Relaxed) + layout.size(), Relaxed);
         // SAFETY: the caller keeps the same contract.
         unsafe { System.alloc(layout) }

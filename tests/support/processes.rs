@@ -9,6 +9,10 @@ use ringops::{RuntimeOptions, internal};
 /// Tells a child which of the test's calls to [`spawn`] it is a rank of.
 const CALL_VARIABLE: &str = "RINGOPS_TEST_CALL";
 
+/// What a child prints after its body. A test binary also succeeds if it runs no test, or if the
+/// test takes another way than it did in the parent.
+const FINISHED: &str = "ringops test rank finished\n";
+
 thread_local! {
     static CALLS: Cell<usize> = const { Cell::new(0) };
 }
@@ -25,6 +29,7 @@ pub fn spawn(size: usize, share_gpu: bool, body: impl FnOnce(RuntimeOptions)) ->
     if let Ok(wanted) = env::var(CALL_VARIABLE) {
         if wanted == call {
             body(RuntimeOptions::from_env().unwrap());
+            print!("{FINISHED}");
             std::process::exit(0);
         }
         return None;
@@ -44,16 +49,16 @@ pub fn spawn(size: usize, share_gpu: bool, body: impl FnOnce(RuntimeOptions)) ->
     Some((0..size).map(start).collect())
 }
 
-/// Runs `body` in `size` processes, and asserts that all succeed.
+/// Runs `body` in `size` processes, and asserts that it returns in all.
 pub fn run(size: usize, share_gpu: bool, body: impl FnOnce(RuntimeOptions)) {
     let finish = |child: Child| thread::spawn(|| child.wait_with_output().unwrap());
     let waiters: Vec<_> = spawn(size, share_gpu, body).into_iter().flatten().map(finish).collect();
     let mut failures = String::new();
     for (rank, output) in waiters.into_iter().map(|waiter| waiter.join().unwrap()).enumerate() {
-        print!("{}", String::from_utf8_lossy(&output.stdout));
-        if !output.status.success() {
-            failures +=
-                &format!("\nrank {rank}, {}: {}", output.status, String::from_utf8_lossy(&output.stderr));
+        let [printed, complaint] = [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text));
+        print!("{}", printed.replace(FINISHED, ""));
+        if !(output.status.success() && printed.contains(FINISHED)) {
+            failures += &format!("\nrank {rank} did not finish, {}: {complaint}", output.status);
         }
     }
     assert!(failures.is_empty(), "{failures}");
