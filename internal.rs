@@ -7,14 +7,16 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use crate::bootstrap::{COUNT_VARIABLES, JOB_VARIABLE, RankConfig, rendezvous};
+pub use crate::comm::Work;
 use crate::device::cuda::CudaDevice;
 pub use crate::engine::nccl::shared_gpu_environment;
 use crate::error::list;
 pub use crate::kernels::cpu::reduce::reduce_slices;
 use crate::monitor::Monitor;
 pub use crate::monitor::interrupt::interrupt_waits_when;
+pub use crate::monitor::threads::find_callers_with;
 use crate::operator::OpDef;
-pub use crate::runtime::hub::{ExtraIssuer, Hub, Link, LinkOptions, Ticket};
+pub use crate::runtime::{LazyRing, LazyRingOptions, Mailbox, Payload};
 use crate::{Error, Op, Program, Registry, Result, Runtime, RuntimeOptions, Stream};
 
 /// Reads a program as [`Program::load`] would from a file with this extension and these contents.
@@ -61,7 +63,7 @@ impl Aborter {
 /// Fails if a rank has died or failed, or all others have left. `what` completes "rank 0 waits ...".
 pub fn check_peers(runtime: &Runtime, what: &str) -> Result<()> {
     let monitor = &runtime.monitor;
-    monitor.find_lost_rank(&|| what.to_owned(), &|| monitor.table.others(), false)
+    monitor.find_lost_rank(monitor.table.others(), &|| what.to_owned(), &|| monitor.table.others(), false)
 }
 
 /// Makes the calc stream's later work wait for what is queued on `stream`. The host does not wait.

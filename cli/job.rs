@@ -11,8 +11,8 @@ use super::launcher::{Launch, Share};
 use super::report::{Reporter, is_launched};
 use crate::bootstrap::Endpoint;
 use crate::device::cuda::gpu_count;
+use crate::engine::BUILT_IN_ENGINES;
 use crate::monitor::{MAX_HOST_RANKS, MAX_RANKS};
-use crate::runtime::options::BUILT_IN_ENGINES;
 use crate::{Flags, Result, Runtime, RuntimeOptions};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -91,8 +91,9 @@ impl Job {
     }
 
     pub(super) fn options(&self) -> Result<RuntimeOptions> {
-        let mut options =
-            RuntimeOptions::from_env()?.timeout(self.timeout.unwrap_or(RuntimeOptions::DEFAULT_TIMEOUT));
+        let mut options = RuntimeOptions::from_env()?
+            .single_threaded()
+            .timeout(self.timeout.unwrap_or(RuntimeOptions::DEFAULT_TIMEOUT));
         if self.device == DeviceKind::Cuda {
             let gpu = options.local_gpu()?;
             options = options.place(gpu);

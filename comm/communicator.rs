@@ -1,18 +1,21 @@
-//! An engine under the control channel's watch. Both paths hold one of these for each ring.
+//! One rank's end of a ring: an engine whose every call is posted for the other ranks to compare.
 
 #![forbid(unsafe_code)]
 
-use std::sync::{Arc, Mutex, Weak};
+use std::cell::Cell;
+use std::sync::{Arc, Mutex, MutexGuard, TryLockError, Weak};
+use std::time::Duration;
 
+use super::{RingSpec, WorkSource, check_position};
 use crate::device::{Stream, lock};
 use crate::engine::fallback::FallbackEngine;
 use crate::engine::{Backend, Call, Engine, Interrupter, Transfer};
-use crate::error::{Result, count_of_ranks, ensure, error};
+use crate::error::{Error, Result, ensure, error};
 use crate::monitor::{
-    Abortable, CallKind, LANE_DEPTH, Label, Lane, Monitor, RankSet, RingControl, RingShape, Signature,
-    WaitKind,
+    Abortable, LANE_DEPTH, Label, Lane, Membership, Monitor, Peers, RankSet, RingControl, RingShape,
+    Signature, WaitKind,
 };
-use crate::runtime::RingSpec;
+use crate::tensor::ShapeCode;
 
 pub(crate) struct Communicator {
     pub(crate) control: Arc<RingControl>,
@@ -21,6 +24,8 @@ pub(crate) struct Communicator {
     pub(crate) calc: Stream,
     spans_hosts: bool,
     shared: Arc<Shared>,
+    /// Keeps the rank in its job. It is dropped last.
+    _membership: Arc<Membership>,
 }
 
 /// What the monitor's threads reach too.
@@ -50,20 +55,11 @@ impl Abortable for Shared {
     }
 }
 
-/// What a call posts on the control channel.
+/// What a call posts for the other ranks to compare. A ragged collective has both parts.
 #[derive(Clone, Copy)]
-pub(super) enum Posted<'a> {
-    Collective(&'a Signature),
-    Transfers(&'a [Transfer]),
-}
-
-/// Who makes a call, and where it runs.
-#[derive(Clone, Copy)]
-pub(super) struct Origin<'a> {
-    pub(super) stream: &'a Stream,
-    pub(super) label: &'a Label,
-    /// From a CPU comm stream's thread.
-    pub(super) background: bool,
+pub(super) struct Posted<'a> {
+    pub(super) collective: Option<&'a Signature>,
+    pub(super) transfers: &'a [Transfer],
 }
 
 impl Communicator {
@@ -83,27 +79,31 @@ impl Communicator {
 
     /// Returns once every member has joined.
     pub(crate) fn connect(
-        monitor: &Arc<Monitor>,
+        membership: &Arc<Membership>,
         backend: &dyn Backend,
         calc: Stream,
         id: &[u8],
         spec: &RingSpec<'_>,
     ) -> Result<Self> {
-        let &RingSpec { position, size, .. } = spec;
+        let (monitor, &RingSpec { position, size, .. }) = (&membership.monitor, spec);
         check_position(monitor, position, size)?;
         let (header, engine_id) = id
             .split_first_chunk::<24>()
             .ok_or_else(|| error!(Invalid, "{} bytes are no ring's id", id.len()))?;
         let [offset, made_for, in_rank_order]: [u64; 3] = bytemuck::cast(*header);
-        if made_for != size as u64 {
+        let control = if made_for == size as u64 {
+            let shape = RingShape { offset, size, queued: calc.device().is_some() };
+            RingControl::join(&monitor.table, shape, spec.name.clone(), position)
+        } else {
             let (name, rank) = (&spec.name, monitor.table.rank);
-            return Err(error!(
+            Err(error!(
                 Mismatch,
                 "ranks disagree on the size of {name}: its first member has {made_for}, but rank {rank} has {size}"
-            ));
-        }
-        let shape = RingShape { offset, size, queued: calc.device().is_some() };
-        let control = Arc::new(RingControl::join(&monitor.table, shape, spec.name.clone(), position)?);
+            ))
+        };
+        // The other members are waiting for this one, and it has no ring to tell them through.
+        let control = Arc::new(control.inspect_err(|cause| monitor.abort(cause))?);
+        *lock(&control.timeout) = spec.timeout;
         monitor.watch(&control);
         let joined = || (0..size).filter_map(|position| control.rank_at(position));
         let waiting_for = || {
@@ -111,18 +111,23 @@ impl Communicator {
             spec.candidates(monitor).iter().filter(|&rank| !present.contains(rank)).collect()
         };
         let what = || format!("to join {}", spec.name);
-        let all_needed = spec.is_known(monitor);
-        monitor.wait_at(
-            monitor.table.wakeup(),
-            WaitKind::Ranks { what: &what, waiting_for: &waiting_for, all_needed },
-            || joined().count() == size || control.check().is_err(),
-        )?;
+        let is_over = || joined().count() == size || control.check().is_err();
+        let wait = spec.wait_for(monitor, &what, &waiting_for);
+        monitor
+            .wait_at(monitor.table.wakeup(), WaitKind::Members(&wait), is_over)
+            .map_err(|cause| control.fail(cause))?;
         // Once all have joined, a failure concerns a quicker member's call, and so ours too.
         if joined().count() < size {
             control.check()?;
         }
 
-        let call = Call { stream: &calc, monitor, kind: WaitKind::Connecting(&control), digest: None };
+        let call = Call {
+            stream: &calc,
+            monitor,
+            kind: WaitKind::Connecting(&control),
+            digest: None,
+            shapes: Cell::default(),
+        };
         let engine = backend.connect(&call, engine_id, position, size);
         let engine = engine.map_err(|cause| monitor.fail_with_root_cause(&control, cause))?;
         let engine = FallbackEngine::wrap(engine, &call, position, size, in_rank_order != 0);
@@ -131,7 +136,14 @@ impl Communicator {
         let shared = Arc::new(Shared { state, interrupter });
         let _ = control.engine.set(Arc::downgrade(&shared) as Weak<dyn Abortable>);
         let spans_hosts = joined().any(|rank| !monitor.table.is_local(rank));
-        Ok(Self { control, monitor: Arc::clone(monitor), calc, spans_hosts, shared })
+        Ok(Self {
+            control,
+            monitor: Arc::clone(monitor),
+            calc,
+            spans_hosts,
+            shared,
+            _membership: Arc::clone(membership),
+        })
     }
 
     /// Whether a CUDA graph can repeat its calls. Peers would miss their signatures.
@@ -140,38 +152,41 @@ impl Communicator {
     }
 
     /// On a device, blocks until the stream of the last call is idle.
-    pub(crate) fn settle(&self) -> Result<()> {
+    pub(crate) fn synchronize(&self) -> Result<()> {
         let last_stream = lock(&self.shared.state).last_stream.clone();
         last_stream.map_or(Ok(()), |stream| self.monitor.synchronize(&stream))
     }
 
-    /// Posts a call and has the engine run it. On a device it is only queued.
+    /// Posts a call and has the engine run it. On a device it is only queued on `stream`.
     #[inline(always)]
     pub(super) fn submit(
         &self,
-        origin: Origin<'_>,
+        stream: &Stream,
+        label: &Label,
         posted: Posted<'_>,
         run: impl FnOnce(&mut dyn Engine, &Call<'_>) -> Result<()>,
     ) -> Result<()> {
-        let (control, monitor, stream) = (&self.control, &self.monitor, origin.stream);
-        let mut state = lock(&self.shared.state);
+        let (control, monitor) = (&self.control, &self.monitor);
+        let mut state = self.try_lock().map_or_else(|| self.wait_for_lock(), Ok)?;
         control.check()?;
         let State { engine: Some(engine), calls, last_stream } = &mut *state else {
             return Err(error!(Invalid, "{} was aborted", control.name));
         };
         let on_device = stream.device().is_some();
-        if on_device || matches!(posted, Posted::Transfers(_)) {
+        if on_device || !posted.transfers.is_empty() {
             self.make_room(posted)?;
         }
         *calls += 1;
-        let digest = self.post(posted, *calls, origin.label).map_err(|cause| control.fail(cause))?;
-        // In a scatter, only the root's peers hear from it, and it hears from none.
-        let compared = engine.compares_digests()
-            && !matches!(posted, Posted::Collective(Signature { kind: CallKind::Scatter, .. }));
-        if self.spans_hosts && (on_device || !compared) {
+        self.post(posted, *calls, label).map_err(|cause| control.fail(cause))?;
+        let is_compared = engine.compares_digests();
+        if self.spans_hosts && (on_device || !is_compared) {
             // The peers will wait for this signature, so it travels beside the data.
             monitor.table.flush_relay();
         }
+        let kind = if on_device { WaitKind::Launch(control) } else { WaitKind::Call(control) };
+        let digest = posted.collective.map(Signature::digest);
+        let shapes = Cell::new(posted.collective.map_or(ShapeCode::FLAT, |signature| signature.info.shape));
+        let call = Call { stream, monitor, kind, digest, shapes };
         if on_device {
             // A ring's calls run in the order issued, whichever stream they name.
             if last_stream.as_ref().is_none_or(|last| !last.is(stream))
@@ -179,7 +194,6 @@ impl Communicator {
             {
                 monitor.follow(stream, &last, &stream.event()?)?;
             }
-            let call = Call { stream, monitor, kind: WaitKind::Launch(control), digest };
             let launch =
                 || run(&mut **engine, &call).map_err(|cause| monitor.fail_with_root_cause(control, cause));
             return if control.size == 1 {
@@ -188,28 +202,57 @@ impl Communicator {
                 monitor.track_launch(stream, control, *calls, launch)
             };
         }
-        let kind = if origin.background { WaitKind::Background(control) } else { WaitKind::Call(control) };
-        let call = Call { stream, monitor, kind, digest };
         run(&mut **engine, &call).map_err(|cause| control.fail(cause))?;
-        if !compared {
-            call.wait(|| control.agrees(*calls)).map_err(|cause| control.fail(cause))?;
+        if !is_compared || call.shapes.get() == ShapeCode::MIXED {
+            self.compare_lanes(&call, *calls, Peers::All)?;
+        } else if posted.transfers.iter().any(|transfer| transfer.info.shape != ShapeCode::FLAT) {
+            // Within a host, a transfer's shape travels only in the lanes.
+            self.compare_lanes(&call, *calls, Peers::OnThisHost)?;
         }
-        match posted {
-            Posted::Collective(_) => control.finish_collective(),
-            Posted::Transfers(_) => control.finish(*calls),
+        if posted.transfers.is_empty() {
+            control.finish_collective()
+        } else {
+            control.finish(*calls)
         }
         Ok(())
     }
 
+    /// Waits until `peers` have posted their side of the ring's call `number`, and compares them.
+    #[inline(never)]
+    fn compare_lanes(&self, call: &Call<'_>, number: u64, peers: Peers) -> Result<()> {
+        if self.spans_hosts && peers == Peers::All {
+            self.monitor.table.flush_relay();
+        }
+        call.wait(|| self.control.agrees_with(number, peers)).map_err(|cause| self.control.fail(cause))
+    }
+
+    #[inline(always)]
+    fn try_lock(&self) -> Option<MutexGuard<'_, State>> {
+        match self.shared.state.try_lock() {
+            Ok(state) => Some(state),
+            Err(TryLockError::Poisoned(state)) => Some(state.into_inner()),
+            Err(TryLockError::WouldBlock) => None,
+        }
+    }
+
+    /// Waits for another thread's call on the ring, which has a deadline.
+    #[cold]
+    fn wait_for_lock(&self) -> Result<MutexGuard<'_, State>> {
+        let mut state = None;
+        self.monitor.wait_polling(WaitKind::Work, || {
+            state = self.try_lock();
+            self.control.check().map(|()| state.is_some())
+        })?;
+        Ok(state.unwrap_or_else(|| lock(&self.shared.state)))
+    }
+
     /// Lets earlier calls finish until the lanes can take this one.
-    fn make_room(&self, posted: Posted<'_>) -> Result<()> {
+    fn make_room(&self, Posted { collective, transfers }: Posted<'_>) -> Result<()> {
         let wait = |lane, entries| {
             let room = || self.control.has_room(lane, entries);
             if self.control.size == 1 || room() { Ok(()) } else { self.monitor.wait_for_room(room) }
         };
-        let Posted::Transfers(transfers) = posted else {
-            return wait(Lane::Collective, 1);
-        };
+        collective.map_or(Ok(()), |_| wait(Lane::Collective, 1))?;
         transfers.iter().try_for_each(|transfer| {
             let mut entries = transfers.len();
             if entries > LANE_DEPTH {
@@ -220,35 +263,35 @@ impl Communicator {
         })
     }
 
-    /// Returns a collective's digest.
     #[inline(always)]
-    fn post(&self, posted: Posted<'_>, call: u64, label: &Label) -> Result<Option<u64>> {
-        match posted {
-            Posted::Collective(signature) => {
-                self.control.post(Lane::Collective, call, signature, label).map(|()| Some(signature.digest()))
-            }
-            Posted::Transfers(transfers) => {
-                let post = |transfer: &Transfer| {
-                    self.control.post(transfer.lane(), call, &transfer.signature(), label)
-                };
-                transfers.iter().try_for_each(post).map(|()| None)
-            }
-        }
+    fn post(&self, Posted { collective, transfers }: Posted<'_>, call: u64, label: &Label) -> Result<()> {
+        collective.map_or(Ok(()), |signature| self.control.post(Lane::Collective, call, signature, label))?;
+        let post = |transfer: &Transfer| {
+            self.control.post(transfer.lane(), call, &transfer.signature(collective), label)
+        };
+        transfers.iter().try_for_each(post)
     }
 }
 
-pub(crate) fn check_position(monitor: &Monitor, position: usize, size: usize) -> Result<()> {
-    let ranks = monitor.table.size;
-    ensure!((1..=ranks).contains(&size), "a job of {} cannot have a ring of {size}", count_of_ranks(ranks));
-    ensure!(position < size, "there is no position {position} in a ring of {size}");
-    Ok(())
+impl WorkSource for Communicator {
+    fn monitor(&self) -> &Monitor {
+        &self.monitor
+    }
+
+    fn check(&self) -> Result<()> {
+        self.control.check()
+    }
+
+    fn overdue(&self, timeout: Duration) -> Error {
+        self.monitor.overdue(&self.control, timeout)
+    }
 }
 
 impl Drop for Communicator {
     fn drop(&mut self) {
         if self.calc.device().is_some() {
             let healthy = self.control.check().is_ok()
-                && self.settle().inspect_err(|cause| self.monitor.report_later(cause)).is_ok();
+                && self.synchronize().inspect_err(|cause| self.monitor.report_later(cause)).is_ok();
             if !healthy {
                 // Its calls are quarantined before the engine's own buffers are dropped.
                 self.monitor.check_in_flight();

@@ -9,7 +9,8 @@ use super::Ring;
 use super::communicator::Posted;
 use crate::engine::{Call, Engine, Transfer};
 use crate::error::{Result, ensure};
-use crate::tensor::{InOut, Tensor, TensorView, TensorViewMut};
+use crate::monitor::{CallKind, Signature};
+use crate::tensor::{DType, InOut, ShapeCode, Tensor, TensorView, TensorViewMut};
 
 thread_local! {
     /// The last exchange's list, so that the next one allocates nothing.
@@ -86,7 +87,20 @@ impl<'r, 't> Exchange<'r, 't> {
 
     /// Runs them all, which leaves the exchange empty.
     pub fn run(&mut self) -> Result<()> {
-        let outcome = self.transfer();
+        self.run_and_clear(None)
+    }
+
+    /// Runs them as this rank's part of a ragged collective, which all members make. Each pair of
+    /// ranks compares the blocks that it exchanges.
+    #[doc(hidden)]
+    pub fn run_as(&mut self, kind: CallKind, root: Option<usize>) -> Result<()> {
+        root.map_or(Ok(()), |root| self.ring.check_member("the root", root))?;
+        self.run_and_clear(Some(&Signature { is_ragged: true, root, ..Signature::new(kind, DType::U8, 0) }))
+    }
+
+    #[inline]
+    fn run_and_clear(&mut self, collective: Option<&Signature>) -> Result<()> {
+        let outcome = self.transfer(collective);
         self.transfers.clear();
         self.own_sends.clear();
         self.own_receives.clear();
@@ -94,7 +108,7 @@ impl<'r, 't> Exchange<'r, 't> {
         outcome
     }
 
-    fn transfer(&mut self) -> Result<()> {
+    fn transfer(&mut self, collective: Option<&Signature>) -> Result<()> {
         let (ring, sends, receives) = (self.ring, self.own_sends.len(), self.own_receives.len());
         ensure!(
             sends == receives,
@@ -106,8 +120,10 @@ impl<'r, 't> Exchange<'r, 't> {
             }
             ring.stream().copy(from, to)?;
         }
-        ring.submit(Posted::Transfers(&self.transfers), |engine, call| {
-            engine.exchange(call, &self.transfers)
+        ring.submit(Posted { collective, transfers: &self.transfers }, |engine, call| {
+            engine.exchange(call, &self.transfers)?;
+            // A collective ends on no rank unless all have made it, though some exchange nothing.
+            collective.map_or(Ok(()), |_| engine.barrier(call))
         })?;
         if !self.staged.is_empty() {
             ring.synchronize()?;
@@ -120,12 +136,10 @@ impl<'r, 't> Exchange<'r, 't> {
 
     #[inline]
     fn add(&mut self, sends: bool, peer: usize, data: &TensorView<'_>) {
+        let info = self.ring.type_info(data.dtype(), ShapeCode::of(data.dims()));
         self.transfers.push(Transfer {
-            sends,
-            peer,
-            address: data.address(),
-            dtype: data.dtype(),
-            count: data.numel(),
+            info,
+            ..Transfer::new(sends, peer, data.address(), data.dtype(), data.numel())
         });
     }
 
@@ -175,9 +189,11 @@ impl<'r, 't> Exchange<'r, 't> {
             }
             call.stream().copy(input.partial(root * block, block)?, output)?;
         } else {
-            self.add(false, root, output.view());
+            self.add(false, root, &output.view().partial(0, block)?);
         }
-        engine.exchange(call, &self.transfers)
+        engine.exchange(call, &self.transfers)?;
+        // The root has heard from nobody, and the others only from the root.
+        engine.barrier(call)
     }
 }
 

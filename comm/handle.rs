@@ -1,41 +1,46 @@
-//! A ring as one of the two stores keeps it, and the ordering of its streams.
+//! A communicator with a comm stream, and the ordering of that stream and the calc stream.
 
 #![forbid(unsafe_code)]
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use super::communicator::Communicator;
-use crate::device::Stream;
-use crate::error::Result;
+use super::Communicator;
+use crate::device::{Event, Stream};
+use crate::error::{Result, error};
 use crate::monitor::Monitor;
-use crate::runtime::legacy::LegacyComm;
-use crate::runtime::manager::ContextState;
 
+/// What the legacy table, the context manager and process groups keep for a ring.
 #[derive(Clone)]
-pub(crate) enum CommHandle {
-    Legacy(Arc<LegacyComm>),
-    Context(Arc<ContextState>),
-    /// In neither store: a hub's link, with the stream that stands as its comm stream for a call.
-    Linked(Arc<Communicator>, Stream),
+pub(crate) struct CommHandle(Arc<Parts>);
+
+struct Parts {
+    communicator: Arc<Communicator>,
+    comm_stream: Stream,
+    /// A context's own: one for the comm stream to wait on, and one for the calc stream.
+    events: Option<[Event; 2]>,
 }
 
 impl CommHandle {
+    /// Without `events`, each wait between the streams takes one from the device's pool.
+    pub(crate) fn new(communicator: Communicator, comm_stream: Stream, events: Option<[Event; 2]>) -> Self {
+        communicator.control.comm_stream.get_or_init(|| comm_stream.clone());
+        Self(Arc::new(Parts { communicator: Arc::new(communicator), comm_stream, events }))
+    }
+
+    /// The same communicator, with a framework's device stream as its comm stream.
+    pub(crate) fn on_stream(&self, comm_stream: Stream) -> Self {
+        Self(Arc::new(Parts { communicator: Arc::clone(&self.0.communicator), comm_stream, events: None }))
+    }
+
     #[inline]
-    pub(crate) fn communicator(&self) -> &Communicator {
-        match self {
-            Self::Legacy(comm) => &comm.communicator,
-            Self::Context(context) => &context.communicator,
-            Self::Linked(communicator, _) => communicator,
-        }
+    pub(crate) fn communicator(&self) -> &Arc<Communicator> {
+        &self.0.communicator
     }
 
     #[inline]
     pub(crate) fn comm_stream(&self) -> &Stream {
-        match self {
-            Self::Legacy(comm) => &comm.stream,
-            Self::Context(context) => context.device_context.stream(),
-            Self::Linked(_, stream) => stream,
-        }
+        &self.0.comm_stream
     }
 
     #[inline]
@@ -58,20 +63,27 @@ impl CommHandle {
     /// The comm stream waits for the calc stream. On the CPU, that work is already done.
     pub(crate) fn wait_compute(&self) -> Result<()> {
         let (comm, calc) = (self.comm_stream(), self.calc_stream());
-        match self {
-            _ if calc.device().is_none() => Ok(()),
-            Self::Legacy(_) | Self::Linked(..) => self.monitor().follow(comm, calc, &calc.event()?),
-            Self::Context(context) => self.monitor().follow(comm, calc, &context.compute_event),
-        }
+        if calc.device().is_some() { self.follow(comm, calc, 0) } else { Ok(()) }
     }
 
     /// The calc stream waits for the comm stream. On the CPU, that blocks the calling thread.
     pub(crate) fn wait_comm(&self) -> Result<()> {
         let (comm, calc) = (self.comm_stream(), self.calc_stream());
-        match self {
-            _ if !comm.is_started() => self.monitor().synchronize(comm),
-            Self::Legacy(_) | Self::Linked(..) => self.monitor().follow(calc, comm, &comm.event()?),
-            Self::Context(context) => self.monitor().follow(calc, comm, &context.comm_event),
+        if comm.is_started() { self.follow(calc, comm, 1) } else { self.monitor().synchronize(comm) }
+    }
+
+    fn follow(&self, stream: &Stream, other: &Stream, event: usize) -> Result<()> {
+        match &self.0.events {
+            Some(events) => self.monitor().follow(stream, other, &events[event]),
+            None => self.monitor().follow(stream, other, &other.event()?),
         }
+    }
+
+    /// Runs calls on the CPU comm stream's thread. A failure fails the ring, since later calls are
+    /// already queued.
+    pub(crate) fn in_background(&self, calls: impl FnOnce() -> Result<()>) -> Result<()> {
+        catch_unwind(AssertUnwindSafe(calls))
+            .unwrap_or_else(|_| Err(error!(Invalid, "a call on the comm stream panicked")))
+            .map_err(|cause| self.communicator().control.fail(cause))
     }
 }

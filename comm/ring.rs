@@ -1,18 +1,18 @@
-//! The calls on a ring. They check their arguments and are the same on both paths.
+//! The typed calls on a ring. They check their arguments, and are the same whichever store holds it.
 
 #![forbid(unsafe_code)]
 
 use std::marker::PhantomData;
+use std::time::Duration;
 
-use super::communicator::{Origin, Posted};
+use super::communicator::Posted;
 use super::{CommHandle, Exchange};
-use crate::device::{AllocatorKind, Place, Stream};
+use crate::device::{AllocatorKind, Place, Stream, lock};
 use crate::engine::{Buffers, Call, Engine};
 use crate::error::{Result, count_of_ranks, ensure};
 use crate::kernels::Reduction;
-use crate::monitor::{CallKind, Label, Signature};
-use crate::runtime::Runtime;
-use crate::tensor::{DType, Flat, InOut, Tensor, TensorView, TensorViewMut};
+use crate::monitor::{CallKind, Label, Signature, TypeInfo};
+use crate::tensor::{DType, Flat, InOut, ShapeCode, Tensor, TensorView, TensorViewMut};
 
 /// How a [`Ring`]'s calls are issued.
 #[derive(Clone, Copy, PartialEq)]
@@ -30,8 +30,14 @@ pub(crate) enum Issue {
 /// A group of ranks, and the calls that they make together.
 ///
 /// Calls run in the order issued, and all members must make the same collectives. A ring from
-/// [`Runtime::ring`] finishes each call before it returns; the one that an operator gets queues
+/// [`Runtime::ring`](crate::Runtime::ring) finishes each call before it returns; the one that an operator gets queues
 /// it, on a device. Host tensors can be used on any place, at the cost of copies and a wait.
+///
+/// A ring from the runtime is a `Ring<'static>`: it can move to another thread and outlive the
+/// runtime, and the rank stays in the job until the last of them is dropped.
+///
+/// Ranks' tensors must have one dtype, and shapes that are equal up to axes of length 1 and merged
+/// adjacent axes: `[6]` meets `[2, 3]`, but `[3, 2]` does not.
 ///
 /// After an error that involves other ranks, the ring stays failed and returns that error.
 ///
@@ -52,46 +58,62 @@ pub(crate) enum Issue {
 /// ```
 #[derive(Clone)]
 pub struct Ring<'a> {
-    pub(super) home: CommHandle,
+    pub(super) handle: CommHandle,
     issue: Issue,
     label: Label,
-    runtime: PhantomData<&'a Runtime>,
+    /// See [`TypeInfo::opaque_dtype`].
+    opaque_dtype: u16,
+    /// An operator's ring only queues its calls on a device, so it must not outlive the operator's run.
+    lifetime: PhantomData<&'a ()>,
 }
 
 impl Ring<'_> {
     #[inline]
-    pub(crate) fn new(home: CommHandle, issue: Issue, label: Label) -> Self {
-        Self { home, issue, label, runtime: PhantomData }
+    pub(crate) fn new(handle: CommHandle, issue: Issue, label: Label) -> Self {
+        Self { handle, issue, label, opaque_dtype: 0, lifetime: PhantomData }
     }
 
     #[inline]
-    pub(crate) fn blocking(home: CommHandle) -> Self {
-        Self::new(home, Issue::Blocking, Label::default())
+    pub(crate) fn blocking(handle: CommHandle) -> Self {
+        Self::new(handle, Issue::Blocking, Label::default())
     }
 
     /// This rank's position in the ring.
     #[inline]
     pub fn rank(&self) -> usize {
-        self.home.communicator().control.position
+        self.handle.communicator().control.position
     }
 
     /// The number of members.
     #[inline]
     pub fn size(&self) -> usize {
-        self.home.communicator().control.size
+        self.handle.communicator().control.size
     }
 
     /// The members' ranks in the job, in ring order.
     pub fn members(&self) -> Vec<usize> {
-        (0..self.size()).filter_map(|position| self.home.communicator().control.rank_at(position)).collect()
+        (0..self.size()).filter_map(|position| self.handle.communicator().control.rank_at(position)).collect()
+    }
+
+    /// Changes how long this rank's calls on the ring may wait without progress.
+    pub fn set_timeout(&self, timeout: Duration) {
+        *lock(&self.handle.communicator().control.timeout) = Some(timeout);
+    }
+
+    /// A ring whose calls on bytes stand for elements of a type that has no [`DType`]. Ranks compare
+    /// `tag`, a hash of that type's name.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_opaque_dtype(&self, tag: u16) -> Self {
+        Self { opaque_dtype: tag % 0x7fff + 1, ..self.clone() }
     }
 
     /// The stream that the calls run on.
     #[inline]
     pub fn stream(&self) -> &Stream {
         match self.issue {
-            Issue::Blocking | Issue::Calc => self.home.calc_stream(),
-            Issue::Comm | Issue::Background => self.home.comm_stream(),
+            Issue::Blocking | Issue::Calc => self.handle.calc_stream(),
+            Issue::Comm | Issue::Background => self.handle.comm_stream(),
         }
     }
 
@@ -133,8 +155,8 @@ impl Ring<'_> {
         )
     }
 
-    /// Cuts the input of `root` into equal blocks, and gives each rank its own. Every rank passes
-    /// an input of that size.
+    /// Cuts the input of `root` into equal blocks, and gives each rank its own. The other ranks'
+    /// inputs are not read: they are empty or of the same size.
     pub fn scatter<'t>(
         &self,
         input: impl Into<TensorView<'t>>,
@@ -159,7 +181,8 @@ impl Ring<'_> {
         self.exchange().send(data, peer)?.run()
     }
 
-    /// Receives what the member at position `peer` sends next. Dtype and count must be the same.
+    /// Receives what the member at position `peer` sends next. Dtype and count must be the
+    /// same, and the shapes agree.
     pub fn recv<'t>(&self, data: impl Into<TensorViewMut<'t>>, peer: usize) -> Result<()> {
         self.exchange().recv(data, peer)?.run()
     }
@@ -174,36 +197,38 @@ impl Ring<'_> {
     pub fn barrier(&self) -> Result<()> {
         let on_device = self.place() != Place::Cpu;
         if on_device {
-            self.home.wait_comm()?;
-            self.home.monitor().synchronize(self.home.calc_stream())?;
+            self.handle.wait_comm()?;
+            self.handle.monitor().synchronize(self.handle.calc_stream())?;
         }
         let signature = Signature::new(CallKind::Barrier, DType::U8, 0);
-        self.submit(Posted::Collective(&signature), |engine, call| engine.barrier(call))?;
+        self.submit(Posted { collective: Some(&signature), transfers: &[] }, |engine, call| {
+            engine.barrier(call)
+        })?;
         if on_device { self.synchronize() } else { Ok(()) }
     }
 
     /// Makes the comm stream wait for the calc stream.
     pub(crate) fn wait_compute(&self) -> Result<()> {
-        self.home.wait_compute()
+        self.handle.wait_compute()
     }
 
     /// Makes the calc stream wait for the comm stream.
     pub(crate) fn wait_comm(&self) -> Result<()> {
-        self.home.wait_comm()
+        self.handle.wait_comm()
     }
 
     /// Blocks the host until the comm stream is idle.
     pub(crate) fn synchronize_comm(&self) -> Result<()> {
-        self.home.monitor().synchronize(self.home.comm_stream())
+        self.handle.monitor().synchronize(self.handle.comm_stream())
     }
 
     #[inline]
     pub(super) fn place(&self) -> Place {
-        self.home.calc_stream().place()
+        self.handle.calc_stream().place()
     }
 
     pub(super) fn synchronize(&self) -> Result<()> {
-        self.home.monitor().synchronize(self.stream())
+        self.handle.monitor().synchronize(self.stream())
     }
 
     /// Ends a call whose work has been submitted.
@@ -221,7 +246,7 @@ impl Ring<'_> {
         ensure!(
             position < self.size(),
             "{role} is {position}, but {} has {}",
-            self.home.communicator().control.name,
+            self.handle.communicator().control.name,
             count_of_ranks(self.size())
         );
         Ok(())
@@ -233,22 +258,24 @@ impl Ring<'_> {
         posted: Posted<'_>,
         run: impl FnOnce(&mut dyn Engine, &Call<'_>) -> Result<()>,
     ) -> Result<()> {
-        let background = self.issue == Issue::Background;
-        if !background && self.home.comm_stream().host_queue().is_some_and(|queue| !queue.is_idle()) {
+        if self.issue != Issue::Background
+            && self.handle.comm_stream().host_queue().is_some_and(|queue| !queue.is_idle())
+        {
             self.synchronize_comm()?;
         }
-        self.home.communicator().submit(
-            Origin { stream: self.stream(), label: &self.label, background },
-            posted,
-            run,
-        )
+        self.handle.communicator().submit(self.stream(), &self.label, posted, run)
+    }
+
+    #[inline(always)]
+    pub(super) fn type_info(&self, dtype: DType, shape: ShapeCode) -> TypeInfo {
+        TypeInfo { shape, opaque_dtype: if dtype == DType::U8 { self.opaque_dtype } else { 0 } }
     }
 
     /// A copy on the ring's place of a tensor on the host.
     pub(super) fn stage(&self, tensor: &TensorView<'_>) -> Result<Tensor> {
         let mut staged = Tensor::allocate(&self.stream().allocator(AllocatorKind::Device), *tensor.spec())?;
         // On the calc stream, which frees it too if the call is refused.
-        self.home.calc_stream().copy(*tensor, staged.view_mut())?;
+        self.handle.calc_stream().copy(*tensor, staged.view_mut())?;
         self.stream().after_allocation()?;
         Ok(staged)
     }
@@ -266,10 +293,17 @@ impl Ring<'_> {
             return self.through_copies(data, &|staged| self.collective::<KIND>(staged, reduction, root));
         }
         root.map_or(Ok(()), |root| self.check_member("the root", root))?;
-        let buffers = self.buffers(kind, data)?;
-        let count = if kind == CallKind::AllGather { buffers.count } else { input.count };
-        let signature = Signature { reduction, root, ..Signature::new(kind, buffers.dtype, count) };
-        let posted = Posted::Collective(&signature);
+        let buffers = self.buffers(kind, data, root)?;
+        let (count, shape) = match kind {
+            CallKind::AllGather if data.is_in_place() => {
+                (buffers.count, input.shape.block(input.count, self.size()))
+            }
+            CallKind::Scatter => (buffers.count * self.size(), output.shape),
+            _ => (input.count, input.shape),
+        };
+        let info = self.type_info(buffers.dtype, shape);
+        let signature = Signature { reduction, root, info, ..Signature::new(kind, buffers.dtype, count) };
+        let posted = Posted { collective: Some(&signature), transfers: &[] };
         let applied =
             reduction.map_or(Ok(Reduction::Sum), |reduction| reduction.applied_to(buffers.dtype))?;
         self.submit(posted, |engine, call| match kind {
@@ -286,10 +320,13 @@ impl Ring<'_> {
 
     /// Checks that the output suits the input.
     #[inline(always)]
-    fn buffers(&self, kind: CallKind, data: &Flat<'_>) -> Result<Buffers> {
+    fn buffers(&self, kind: CallKind, data: &Flat<'_>, root: Option<usize>) -> Result<Buffers> {
         let ((input, output), size) = (data.sides(), self.size());
         let mut buffers =
             Buffers { input: input.address, output: output.address, dtype: input.dtype, count: input.count };
+        if kind == CallKind::Scatter && input.count == 0 && root != Some(self.rank()) {
+            return Ok(Buffers { dtype: output.dtype, count: output.count, ..buffers });
+        }
         let gathers_in_place = kind == CallKind::AllGather && data.is_in_place();
         let splits = gathers_in_place
             || matches!(kind, CallKind::ReduceScatter | CallKind::Scatter | CallKind::AllToAll);
@@ -313,13 +350,15 @@ impl Ring<'_> {
 
     #[cold]
     fn through_copies(&self, data: &mut Flat<'_>, call: &dyn Fn(&mut Flat<'_>) -> Result<()>) -> Result<()> {
+        let shapes = [data.sides().0.shape, data.sides().1.shape];
         let (input, output) = data.views().split();
         let staged_input = input.map(|input| self.stage(&input)).transpose()?;
         let mut staged_output = self.stage(output.view())?;
-        call(&mut match &staged_input {
+        let staged = match &staged_input {
             Some(input) => Flat::new((input, &mut staged_output)),
             None => Flat::new(&mut staged_output),
-        })?;
+        };
+        call(&mut staged.shaped_like(shapes))?;
         self.synchronize()?;
         self.stream().copy(staged_output.view(), output)?;
         self.synchronize()

@@ -1,150 +1,123 @@
-//! Work on a ring's comm stream, and the task through which its tensor comes back.
+//! Work that owns its tensors, and hands the result back.
 
 #![forbid(unsafe_code)]
 
 use std::marker::PhantomData;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::Ordering;
+use std::pin::Pin;
 use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll};
 
-use super::{CommHandle, Issue, Ring};
-use crate::device::{HostCallback, lock};
-use crate::error::{Error, Result, ensure, error};
-use crate::monitor::{Label, Marker};
-use crate::runtime::Runtime;
+use super::{CommHandle, Issue, Ring, Work};
+use crate::device::lock;
+use crate::error::{Result, ensure, error};
+use crate::monitor::Label;
 use crate::tensor::{InOut, Tensor};
-
-impl CommHandle {
-    /// Queues a job on the ring's CPU comm stream. It must do its work in [`CommHandle::in_background`].
-    pub(crate) fn offload(&self, job: Arc<dyn HostCallback>) -> Result<Marker> {
-        let jobs = &self.communicator().control.jobs;
-        jobs.fetch_add(1, Ordering::AcqRel);
-        self.monitor().submit(self.comm_stream(), job).inspect_err(|_| {
-            jobs.fetch_sub(1, Ordering::AcqRel);
-        })
-    }
-
-    /// Runs an offloaded job's work. A failure fails the ring, since later jobs are already queued.
-    pub(crate) fn in_background(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
-        let control = &self.communicator().control;
-        let outcome = catch_unwind(AssertUnwindSafe(work))
-            .unwrap_or_else(|_| Err(error!(Invalid, "a job on the comm stream panicked")));
-        let outcome = outcome.map_err(|cause| control.fail(cause));
-        control.jobs.fetch_sub(1, Ordering::AcqRel);
-        outcome
-    }
-}
-
-type Work = dyn Fn(&Ring<'_>, InOut<'_>) -> Result<()> + Send + Sync;
-
-struct Job {
-    home: CommHandle,
-    work: Box<Work>,
-    tensors: Mutex<Tensors>,
-}
 
 struct Tensors {
     /// Absent for a call in place.
     input: Option<Tensor>,
     /// Absent once it has been handed back.
     output: Option<Tensor>,
-    failure: Option<Error>,
-}
-
-impl Job {
-    fn issue(&self, issue: Issue) -> Result<()> {
-        let ring = Ring::new(self.home.clone(), issue, Label::default());
-        match &mut *lock(&self.tensors) {
-            Tensors { input: Some(input), output: Some(output), .. } => {
-                (self.work)(&ring, (&*input, output).into())
-            }
-            Tensors { output, .. } => output.as_mut().map_or(Ok(()), |data| (self.work)(&ring, data.into())),
-        }
-    }
-}
-
-impl HostCallback for Job {
-    fn run(&self) {
-        let failure = self.home.in_background(|| self.issue(Issue::Background)).err();
-        lock(&self.tensors).failure = failure;
-    }
 }
 
 /// A call in flight. It holds the call's tensors; dropping it waits for the call.
-#[must_use = "the result comes back through `wait`"]
+///
+/// It is also a [`Future`] of the call's output, under any executor.
+#[must_use = "the result comes back through `wait` or `await`"]
 pub struct Task<'rt> {
-    job: Arc<Job>,
     /// Absent once waited for.
-    marker: Option<Marker>,
-    runtime: PhantomData<&'rt Runtime>,
+    work: Option<Work>,
+    tensors: Arc<Mutex<Tensors>>,
+    handle: CommHandle,
+    lifetime: PhantomData<&'rt ()>,
 }
 
 impl Task<'_> {
-    /// Starts `work` on the ring's comm stream or its calc stream, and orders it after nothing.
+    /// Starts `call` on the ring's comm stream or its calc stream, and orders it after nothing.
     pub(crate) fn start(
-        home: CommHandle,
+        handle: CommHandle,
         on_comm_stream: bool,
         input: Option<Tensor>,
         output: Tensor,
-        work: impl Fn(&Ring<'_>, InOut<'_>) -> Result<()> + Send + Sync + 'static,
+        call: impl FnOnce(&Ring<'_>, InOut<'_>) -> Result<()> + Send + 'static,
     ) -> Result<Self> {
-        let place = home.calc_stream().place();
+        let place = handle.calc_stream().place();
         for tensor in input.iter().chain([&output]) {
             ensure!(tensor.place() == place, "a task on {place} cannot take a tensor on {}", tensor.place());
         }
-        let tensors = Mutex::new(Tensors { input, output: Some(output), failure: None });
-        let job = Arc::new(Job { home, work: Box::new(work), tensors });
-        let stream = if on_comm_stream { job.home.comm_stream() } else { job.home.calc_stream() };
-        let marker = if stream.host_queue().is_some() {
-            job.home.offload(job.clone())?
-        } else {
-            job.issue(if on_comm_stream { Issue::Comm } else { Issue::Calc })?;
-            job.home.monitor().mark(stream)?
+        let tensors = Arc::new(Mutex::new(Tensors { input, output: Some(output) }));
+        let (stream, issue) = match handle.comm_stream() {
+            _ if !on_comm_stream => (handle.calc_stream(), Issue::Calc),
+            comm if comm.device().is_some() => (comm, Issue::Comm),
+            comm => (comm, Issue::Background),
         };
-        Ok(Self { job, marker: Some(marker), runtime: PhantomData })
+        let (ring, shared) = (Ring::new(handle.clone(), issue, Label::default()), Arc::clone(&tensors));
+        let issue_call = move |ring: &Ring<'_>| match &mut *lock(&shared) {
+            Tensors { input: Some(input), output: Some(output) } => call(ring, (&*input, output).into()),
+            Tensors { output, .. } => output.as_mut().map_or(Ok(()), |data| call(ring, data.into())),
+        };
+        let source = handle.communicator().clone();
+        let work = if issue == Issue::Background {
+            Work::submit(source, stream, move || ring.handle.in_background(|| issue_call(&ring)))?
+        } else {
+            issue_call(&ring)?;
+            Work::issued_on(source, stream)?
+        };
+        Ok(Self { work: Some(work), tensors, handle, lifetime: PhantomData })
     }
 
     /// Whether the call has ended, so that [`Task::wait`] will not block.
     pub fn is_done(&self) -> Result<bool> {
-        self.marker.as_ref().map_or(Ok(true), |marker| self.job.home.monitor().has_reached(marker))
+        let Some(work) = &self.work else { return Ok(true) };
+        work.start_deadline();
+        match work.outcome() {
+            Some(Err(cause)) if self.is_on_device() => Err(cause),
+            outcome => Ok(outcome.is_some()),
+        }
     }
 
     /// Blocks until the call is done and all ranks agree on it, and returns its output.
     pub fn wait(mut self) -> Result<Tensor> {
-        self.block()?;
-        self.output()
+        self.finish(|work| work.wait(None))
     }
 
     /// Returns the output for use on the calc stream, which waits for the call. On a device this
     /// does not block the host, and a failure surfaces at a later wait.
     pub fn join_calc_stream(mut self) -> Result<Tensor> {
-        let home = &self.job.home;
-        self.marker.take().map_or(Ok(()), |marker| home.monitor().order(home.calc_stream(), &marker))?;
-        self.output()
+        let calc = self.handle.calc_stream().clone();
+        self.finish(|work| work.precede(&calc))
     }
 
-    fn block(&mut self) -> Result<()> {
-        self.marker.take().map_or(Ok(()), |marker| self.job.home.monitor().wait_for(&marker))
+    fn finish(&mut self, wait: impl FnOnce(Work) -> Result<()>) -> Result<Tensor> {
+        self.work.take().map_or(Ok(()), wait)?;
+        lock(&self.tensors)
+            .output
+            .take()
+            .ok_or_else(|| error!(Invalid, "the task's output was already taken"))
     }
 
-    fn output(&self) -> Result<Tensor> {
-        // On a device, the call may have been abandoned while something else was waited for.
-        if self.job.home.calc_stream().device().is_some() {
-            self.job.home.communicator().control.check()?;
-        }
-        let mut tensors = lock(&self.job.tensors);
-        tensors.failure.take().map_or(Ok(()), Err)?;
-        tensors.output.take().ok_or_else(|| error!(Invalid, "the task's output was already taken"))
+    fn is_on_device(&self) -> bool {
+        self.handle.calc_stream().device().is_some()
+    }
+}
+
+impl Future for Task<'_> {
+    type Output = Result<Tensor>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<Tensor>> {
+        let polled = self.work.as_ref().map_or(Poll::Ready(Ok(())), |work| work.poll(context.waker()));
+        polled.map(|outcome| self.finish(|work| outcome.and(work.wait(None))))
     }
 }
 
 impl Drop for Task<'_> {
     fn drop(&mut self) {
         // The ring keeps the error for its next call. On a device, other calls failed with it.
-        if let Err(cause) = self.block()
-            && self.job.home.calc_stream().device().is_some()
+        if let Some(work) = self.work.take()
+            && let Err(cause) = work.wait(None)
+            && self.is_on_device()
         {
-            self.job.home.monitor().report_later(&cause);
+            self.handle.monitor().report_later(&cause);
         }
     }
 }

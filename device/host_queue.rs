@@ -1,5 +1,6 @@
 //! The CPU's comm stream: an in-order queue whose thread starts on first use.
 
+use std::cell::OnceCell;
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
@@ -8,6 +9,11 @@ use std::time::Duration;
 
 use super::lock;
 use crate::error::{Error, Result};
+
+thread_local! {
+    /// The queue that this thread serves.
+    static SERVED: OnceCell<Arc<Shared>> = const { OnceCell::new() };
+}
 
 /// Work for a [`HostQueue`]. It keeps its own result, and must not panic.
 pub(crate) trait HostCallback: Send + Sync {
@@ -26,6 +32,8 @@ struct Shared {
     backlog: Mutex<Backlog>,
     changed: Condvar,
     finished: AtomicU64,
+    /// The last sequence number that a caller has begun to wait for.
+    awaited: AtomicU64,
 }
 
 #[derive(Default)]
@@ -67,7 +75,20 @@ impl HostQueue {
         self.has_finished(self.last_sequence())
     }
 
-    /// Sleeps until the callback with this `sequence` number has finished, or for `limit`.
+    /// Notes that a caller waits for `sequence`, which starts the deadlines of the callbacks up to it.
+    pub(crate) fn mark_awaited(&self, sequence: u64) {
+        self.shared.awaited.fetch_max(sequence, Ordering::AcqRel);
+    }
+
+    /// On a queue's thread, whether a caller waits for the callback that is running.
+    pub(crate) fn is_current_awaited() -> Option<bool> {
+        let is_awaited = |queue: &Arc<Shared>| {
+            queue.awaited.load(Ordering::Acquire) > queue.finished.load(Ordering::Acquire)
+        };
+        SERVED.with(|served| served.get().map(is_awaited))
+    }
+
+    /// Sleeps until the callback with `sequence` has finished, or for `limit`.
     pub(crate) fn sleep_until(&self, sequence: u64, limit: Duration) {
         let backlog = lock(&self.shared.backlog);
         drop(self.shared.changed.wait_timeout_while(backlog, limit, |_| !self.has_finished(sequence)));
@@ -75,7 +96,8 @@ impl HostQueue {
 }
 
 impl Shared {
-    fn serve(&self) {
+    fn serve(self: Arc<Self>) {
+        SERVED.with(|served| drop(served.set(Arc::clone(&self))));
         let mut backlog = lock(&self.backlog);
         loop {
             if let Some(callback) = backlog.callbacks.pop_front() {

@@ -6,15 +6,20 @@ mod gloo;
 pub(crate) mod nccl;
 mod pairwise;
 pub(crate) mod peer;
+mod select;
 pub(crate) mod shm;
 pub(crate) mod spanning;
+
+use std::cell::Cell;
+
+pub(crate) use select::{BUILT_IN_ENGINES, Engines};
 
 use crate::device::Stream;
 use crate::error::Result;
 use crate::kernels::Reduction;
-use crate::monitor::{CallKind, Lane, Monitor, RingControl, Signature, WaitKind};
+use crate::monitor::{CallKind, Lane, Monitor, RingControl, Signature, TypeInfo, WaitKind};
 use crate::shmem::EventCount;
-use crate::tensor::DType;
+use crate::tensor::{DType, ShapeCode};
 
 /// Makes the engines of one kind. Register it with
 /// [`RuntimeOptions::register_engine`](crate::RuntimeOptions::register_engine).
@@ -160,9 +165,16 @@ pub struct Transfer {
     pub dtype: DType,
     /// The number of elements.
     pub count: usize,
+    pub(crate) info: TypeInfo,
 }
 
 impl Transfer {
+    /// A transfer that an engine makes as part of a collective.
+    #[inline]
+    pub(crate) fn new(sends: bool, peer: usize, address: u64, dtype: DType, count: usize) -> Self {
+        Self { sends, peer, address, dtype, count, info: TypeInfo::default() }
+    }
+
     /// The size of the data.
     #[inline]
     pub fn bytes(&self) -> usize {
@@ -173,8 +185,18 @@ impl Transfer {
         if self.sends { Lane::To(self.peer) } else { Lane::From(self.peer) }
     }
 
-    pub(crate) fn signature(&self) -> Signature {
-        Signature::new(if self.sends { CallKind::Send } else { CallKind::Recv }, self.dtype, self.count)
+    /// What is posted for it: as a block of the ragged `collective`, or else as a send or a receive.
+    pub(crate) fn signature(&self, collective: Option<&Signature>) -> Signature {
+        let kind = if self.sends { CallKind::Send } else { CallKind::Recv };
+        let call = collective.copied().unwrap_or(Signature::new(kind, self.dtype, 0));
+        Signature { dtype: self.dtype, count: self.count, info: self.info, ..call }
+    }
+
+    /// Equal on both sides if they agree on the data and on the call that it serves.
+    #[inline]
+    fn digest(&self, call: &Call<'_>) -> u64 {
+        let data = Signature { info: self.info, ..Signature::new(CallKind::Send, self.dtype, self.count) };
+        data.digest() ^ call.digest.unwrap_or(0).rotate_left(1)
     }
 }
 
@@ -185,6 +207,10 @@ pub struct Call<'a> {
     pub(crate) kind: WaitKind<'a>,
     /// The digest of a collective's signature; absent for plain sends and receives.
     pub(crate) digest: Option<u64>,
+    /// The union of the shapes of this rank and of those that it has heard from, directly or not.
+    /// An engine that compares digests passes it on with each message of a collective. If it ends as
+    /// [`ShapeCode::MIXED`], the caller compares the shapes in the ranks' lanes.
+    pub(crate) shapes: Cell<ShapeCode>,
 }
 
 impl Call<'_> {
@@ -201,12 +227,14 @@ impl Call<'_> {
 
     fn ring(&self) -> Option<&RingControl> {
         match self.kind {
-            WaitKind::Call(ring)
-            | WaitKind::Background(ring)
-            | WaitKind::Launch(ring)
-            | WaitKind::Connecting(ring) => Some(ring),
+            WaitKind::Call(ring) | WaitKind::Launch(ring) | WaitKind::Connecting(ring) => Some(ring),
             _ => None,
         }
+    }
+
+    #[inline(always)]
+    fn add_shape(&self, shape: ShapeCode) {
+        self.shapes.set(self.shapes.get().union(shape));
     }
 
     /// The rank in the job of the member at `position`.

@@ -135,7 +135,7 @@ impl<'a> Pairwise<'a> {
         for index in (self.own + 1..self.size()).chain(0..self.own) {
             for (sends, (address, count)) in [true, false].into_iter().zip(spans(index)) {
                 if count > 0 || !self.has_exchanged {
-                    self.transfers.push(Transfer { sends, peer: self.members[index], address, dtype, count });
+                    self.transfers.push(Transfer::new(sends, self.members[index], address, dtype, count));
                 }
             }
         }

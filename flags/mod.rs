@@ -47,6 +47,8 @@ lazy_static! {
 }
 
 impl Flag {
+    pub(crate) const COUNT: usize = TABLE.len();
+
     /// Every flag.
     pub fn all() -> impl Iterator<Item = Flag> {
         TABLE.iter().map(|row| row.flag)

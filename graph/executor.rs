@@ -75,13 +75,13 @@ struct CommState {
 }
 
 impl CommStep {
-    fn issue(&self, state: &mut CommState, home: &CommHandle, trace: Option<&Trace>) -> Result<()> {
+    fn issue(&self, state: &mut CommState, handle: &CommHandle, trace: Option<&Trace>) -> Result<()> {
         let step = &self.lowered.steps[self.index];
         let label = step.op.as_ref().map(|op| op.label).unwrap_or_default();
-        let cx = OpContext::on_comm_stream(self.ring_id, home, &label);
+        let cx = OpContext::on_comm_stream(self.ring_id, handle, &label);
         let mut run = || {
             state.layout.run((&self.lowered, step, &self.cells), &cx, &mut state.scratch, || {
-                Ok(Some(home.geometry()))
+                Ok(Some(handle.geometry()))
             })
         };
         Trace::span(trace, &step.site, Some(self.ring_id), cx.stream(), &mut run)
@@ -92,8 +92,8 @@ impl CommStep {
 impl HostCallback for CommStep {
     fn run(&self) {
         let mut state = lock(&self.state);
-        if let Some((home, trace)) = state.order.take() {
-            state.failure = home.in_background(|| self.issue(&mut state, &home, trace.as_deref())).err();
+        if let Some((handle, trace)) = state.order.take() {
+            state.failure = handle.in_background(|| self.issue(&mut state, &handle, trace.as_deref())).err();
         }
     }
 }
@@ -276,14 +276,14 @@ impl<'rt> Executor<'rt> {
                         .map_err(|cause| cause.within(&step.site))?;
                 }
                 Runner::Comm(job, marker) => {
-                    let home = resolve(job.ring_id).map_err(|cause| cause.within(&step.site))?;
-                    if let (None, Some(queue)) = (&marker, home.comm_stream().host_queue()) {
+                    let handle = resolve(job.ring_id).map_err(|cause| cause.within(&step.site))?;
+                    if let (None, Some(queue)) = (&marker, handle.comm_stream().host_queue()) {
                         queue.reserve(lowered.steps.len());
                     }
                     *marker = Some(if self.calc.device().is_some() {
-                        home.wait_compute()?;
-                        let issued = job.issue(&mut lock(&job.state), &home, trace);
-                        let end = runtime.monitor.mark(home.comm_stream())?;
+                        handle.wait_compute()?;
+                        let issued = job.issue(&mut lock(&job.state), &handle, trace);
+                        let end = runtime.monitor.mark(handle.comm_stream())?;
                         // A step that fails may have queued work, which `recover` must join.
                         if issued.is_err() {
                             *marker = Some(end);
@@ -291,8 +291,8 @@ impl<'rt> Executor<'rt> {
                         }
                         end
                     } else {
-                        lock(&job.state).order = Some((home.clone(), self.trace.clone()));
-                        home.offload(job.clone())?
+                        lock(&job.state).order = Some((handle.clone(), self.trace.clone()));
+                        runtime.monitor.submit(handle.comm_stream(), job.clone())?
                     });
                 }
             }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::lower::{Lowered, Step, Unsupported};
 use super::passes::buckets::Proposals;
@@ -194,7 +195,7 @@ impl fmt::Display for Plan<'_> {
 fn meet_peers(runtime: &Runtime, program: &Program, steps: &[Step]) -> Result<()> {
     let declared = program.rings_of(runtime.rank(), runtime.size())?;
     let starts_up =
-        runtime.ran_startup.get() || steps.iter().any(|step| step.operator::<CommInit>().is_some());
+        runtime.ran_startup.load(Relaxed) || steps.iter().any(|step| step.operator::<CommInit>().is_some());
     let sends_in_background =
         |step: &Step| matches!(step.ring, Some(RingUse::Comm(_))) && step.peer().is_some();
     let facts = [

@@ -62,11 +62,11 @@ impl Replay {
         let (calc, steps) = (plan.runtime.calc_stream(), &plan.lowered.steps);
         calc.device().and_then(CudaDevice::of).filter(|_| plan.may_replay)?;
         let ring_ids: BTreeSet<_> = steps.iter().filter_map(|step| Some(step.ring?.id())).collect();
-        let mut homes = ring_ids.iter().filter_map(|&ring_id| plan.runtime.find_ring(ring_id));
+        let mut handles = ring_ids.iter().filter_map(|&ring_id| plan.runtime.find_ring(ring_id));
         // The host counts the runs of a dropout.
         let is_possible = steps.iter().flat_map(|step| &step.op).all(is_builtin)
             && steps.iter().all(|step| step.operator::<Dropout>().is_none())
-            && homes.all(|home| home.communicator().is_recordable());
+            && handles.all(|handle| handle.communicator().is_recordable());
         let exposed: BTreeSet<_> = plan.inputs.values().chain(plan.results.values()).collect();
         is_possible.then(|| Self {
             stage: Stage::Watch,
@@ -94,7 +94,7 @@ impl Replay {
                 let gpu = CudaDevice::behind(&self.calc)?;
                 let before = gpu.host_steps();
                 steps()?;
-                if gpu.host_steps() == before && self.rings.iter().all(|(_, home)| home.is_some()) {
+                if gpu.host_steps() == before && self.rings.iter().all(|(_, handle)| handle.is_some()) {
                     self.stage = Stage::Record;
                 }
                 Ok(())
@@ -109,9 +109,10 @@ impl Replay {
                 (self.stage, *seen) = (Stage::Watch, now);
             }
         }
-        let identity = |home: &Option<CommHandle>| home.as_ref().map(|home| &raw const *home.communicator());
+        let identity =
+            |handle: &Option<CommHandle>| handle.as_ref().map(|handle| Arc::as_ptr(handle.communicator()));
         for (ring_id, seen) in &mut self.rings {
-            let now = runtime.find_ring(*ring_id).filter(|home| home.communicator().is_recordable());
+            let now = runtime.find_ring(*ring_id).filter(|handle| handle.communicator().is_recordable());
             if identity(&now) != identity(seen) {
                 // The graph goes first, since NCCL waits for it before it ends a communicator.
                 self.stage = Stage::Watch;

@@ -47,9 +47,9 @@ impl Monitor {
     /// Changes while bytes move on the ring of a call, or else at a rank that is waited for.
     pub(super) fn data_progress(&self, kind: WaitKind<'_>) -> u64 {
         let ranks = match kind {
-            WaitKind::Call(ring) | WaitKind::Background(ring) => return ring.data_progress(),
+            WaitKind::Call(ring)  => return ring.data_progress(),
             WaitKind::Ranks { waiting_for, .. } => waiting_for(),
-            WaitKind::PendingWait { pending, .. } => (pending.waiting_for)(),
+            WaitKind::Members(wait) => (wait.waiting_for)(),
             _ => return 0,
         };
         ranks.iter().map(|rank| self.table.record(rank).data_progress.load(Relaxed)).sum()
@@ -69,7 +69,7 @@ impl Monitor {
 
     /// `what` completes "waits for rank 1 ...". `peers` pairs the ranks that take part with their
     /// last call, where that is known. If none is `late`, those that do not wait too are at fault.
-    pub(super) fn timed_out(
+    pub(crate) fn timed_out(
         &self,
         timeout: Duration,
         mut late: RankSet,
@@ -87,10 +87,9 @@ impl Monitor {
         let (mut involved, mut before) = (late.iter().chain(peer_ranks).collect(), RankSet::default());
         while involved != before {
             before = involved;
-            involved
-                .extend(before.iter().filter_map(stall_of).flat_map(|(waiting_for, _)| waiting_for.iter()));
+            involved.extend(before.iter().filter_map(stall_of).flat_map(|stall| stall.waiting_for.iter()));
         }
-        // A rank whose peer stopped inside their call lacks nobody, so the chain breaks off at it.
+        // A rank whose peer stopped inside their call waits for nobody, so the chain breaks off at it.
         let others = |ranks: RankSet| ranks.iter().filter(|&rank| rank != table.rank);
         let breaks_off = others(involved).any(|rank| stall_of(rank).is_none());
         if breaks_off && !involved.iter().any(|rank| silent.contains(rank)) {
@@ -102,7 +101,7 @@ impl Monitor {
             let last_call = peers.iter().find(|(peer, call)| *peer == rank && !call.is_empty());
             let state = match (stall_of(rank), silent.contains(rank), last_call) {
                 _ if !table.has_joined(rank) => "has not started".to_owned(),
-                (Some((_, calls)), ..) => calls,
+                (Some(stall), ..) => stall.calls,
                 (None, true, Some((_, call))) => format!("is busy or stopped; it {call}"),
                 (None, true, None) => "is busy or stopped".to_owned(),
                 (None, false, Some((_, call))) => format!("waits too; it {call}"),
@@ -117,14 +116,14 @@ impl Monitor {
         error!(Timeout, "timed out after {timeout:?}: rank {rank} waits{whom} {what}{lines}")
     }
 
-    /// The ranks that are in no wait. This one keeps beating, since others listen at the same time.
+    /// The ranks that are in no wait. This one keeps its heartbeat up, since others are checking too.
     fn silent_ranks(&self) -> RankSet {
         let table = &self.table;
-        let before: Vec<_> = (0..table.size).map(|rank| table.beats_of(rank)).collect();
+        let before: Vec<_> = (0..table.size).map(|rank| table.heartbeats_of(rank)).collect();
         for _ in 0..PAUSES {
-            table.beat();
+            table.heartbeat();
             thread::sleep(PAUSE);
         }
-        (0..table.size).filter(|&rank| table.beats_of(rank) == before[rank]).collect()
+        (0..table.size).filter(|&rank| table.heartbeats_of(rank) == before[rank]).collect()
     }
 }

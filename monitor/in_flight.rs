@@ -20,9 +20,13 @@ pub(crate) struct Marker {
 }
 
 impl Marker {
-    /// Sleeps until a CPU comm stream has passed it. Unlike a wait, this does not count as a stall.
-    pub(crate) fn sleep(&self) {
-        self.stream.host_queue().inspect(|queue| queue.sleep_until(self.sequence, Duration::MAX));
+    pub(crate) fn is_on_device(&self) -> bool {
+        self.stream.device().is_some()
+    }
+
+    /// On a CPU comm stream, starts the deadlines of the calls before it.
+    pub(crate) fn mark_awaited(&self) {
+        self.stream.host_queue().inspect(|queue| queue.mark_awaited(self.sequence));
     }
 
     /// Whether a device has done the work before it. On a GPU, no event means all queued work.

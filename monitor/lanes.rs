@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Label, Signature};
 use crate::shmem::Shareable;
+use crate::tensor::ShapeCode;
 
 /// The most unfinished entries in a lane.
 pub(crate) const LANE_DEPTH: usize = 256;
@@ -65,7 +66,7 @@ impl Lane {
 
 /// What was posted for one call.
 #[derive(Clone, Copy)]
-pub(super) struct Posting {
+pub(super) struct CallRecord {
     /// Counts the owner's calls on the ring; a group's entries share it.
     pub(super) call: u64,
     pub(super) signature: Signature,
@@ -77,13 +78,14 @@ struct Entry {
     call: AtomicU64,
     packed: AtomicU64,
     count: AtomicU64,
-    name: [AtomicU64; 5],
+    shape: AtomicU64,
+    name: [AtomicU64; 4],
 }
 
 impl Entry {
     fn words(&self) -> [&AtomicU64; 8] {
-        let [a, b, c, d, e] = &self.name;
-        [&self.call, &self.packed, &self.count, a, b, c, d, e]
+        let [a, b, c, d] = &self.name;
+        [&self.call, &self.packed, &self.count, &self.shape, a, b, c, d]
     }
 }
 
@@ -135,24 +137,29 @@ impl Log {
         entry.call.store(call, Relaxed);
         entry.packed.store(signature.pack() | u64::from(label.position) << 40, Relaxed);
         entry.count.store(signature.count as u64, Relaxed);
+        entry.shape.store(signature.info.shape.0, Relaxed);
         entry.name.iter().zip(label.name).for_each(|(to, from)| to.store(from, Relaxed));
         self.posted.store(number + 1, Release);
     }
 
     /// A posted entry. It is intact if the entry is still unfinished afterwards.
-    pub(super) fn read(&self, number: u64, depth: usize) -> Posting {
+    pub(super) fn read(&self, number: u64, depth: usize) -> CallRecord {
         let entry = self.entry(number, depth);
         let packed = entry.packed.load(Relaxed);
-        let posting = Posting {
+        let record = CallRecord {
             call: entry.call.load(Relaxed),
-            signature: Signature::unpack(packed, entry.count.load(Relaxed)),
+            signature: Signature::unpack(
+                packed,
+                entry.count.load(Relaxed),
+                ShapeCode(entry.shape.load(Relaxed)),
+            ),
             label: Label {
                 name: entry.name.each_ref().map(|word| word.load(Relaxed)),
                 position: (packed >> 40) as u32,
             },
         };
         fence(Acquire);
-        posting
+        record
     }
 
     #[inline]

@@ -61,7 +61,10 @@ pub(super) struct RankRecord {
     /// How many job-wide meetings it has entered, and what it brought to the last two.
     pub(super) meetings: AtomicU64,
     pub(super) ballots: [AtomicU64; 2],
+    /// Why it was aborted.
     pub(super) failure: ErrorCell,
+    /// The first error of any of its rings. It may go on, but this is the likely cause if it does not.
+    pub(super) first_error: ErrorCell,
     pub(super) stall: StallRecord,
 }
 // SAFETY: only atomics.
@@ -177,6 +180,21 @@ impl RankTable {
         self.announce();
     }
 
+    pub(super) fn post_first_error(&self, cause: &Error) {
+        self.record(self.rank).first_error.put(self.rank, cause);
+    }
+
+    /// The error for a rank that went while it was needed.
+    pub(super) fn departure(&self, rank: usize, how: &str, wanted_by: &str) -> Error {
+        self.after_first_error(rank, error!(PeerLost, "rank {rank} {how} while {wanted_by}"))
+    }
+
+    /// Puts the first error that `rank` has met, if any, before the loss of that rank.
+    pub(crate) fn after_first_error(&self, rank: usize, loss: Error) -> Error {
+        let cause = self.record(rank).first_error.get();
+        cause.map(|cause| error!(PeerLost, "{cause}\n  after that, {loss}")).unwrap_or(loss)
+    }
+
     pub(crate) fn leave(&self) {
         self.record(self.rank).set_status(RankStatus::Left);
         self.announce();
@@ -205,7 +223,7 @@ impl RankTable {
                 }));
             }
         };
-        Some(error!(PeerLost, "rank {rank} {how} while {}", wanted_by()))
+        Some(self.departure(rank, how, &wanted_by()))
     }
 
     /// The error for a rank whose whole host is lost. `why` gets that host's ranks.

@@ -5,10 +5,12 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
-use super::lanes::{Log, Posting};
+use super::lanes::{CallRecord, Log};
 use super::ring_memory::RingMemory;
 use super::{Label, Lane, RankSet, RankTable, RingShape, Signature};
+use crate::device::Stream;
 use crate::error::{Error, Result, error};
+use crate::tensor::ShapeCode;
 
 /// What the monitor needs of a ring's engine.
 pub(crate) trait Abortable: Send + Sync {
@@ -25,8 +27,8 @@ pub(crate) struct RingControl {
     pub(crate) position: usize,
     pub(crate) size: usize,
     pub(crate) engine: OnceLock<Weak<dyn Abortable>>,
-    /// Jobs on the ring's CPU comm stream that have not ended.
-    pub(crate) jobs: AtomicU64,
+    /// Its comm stream on the CPU, whose queued calls have yet to be posted.
+    pub(crate) comm_stream: OnceLock<Stream>,
     /// Replaces the rank's timeout for calls on this ring.
     pub(crate) timeout: Mutex<Option<Duration>>,
     used: Box<[AtomicBool]>,
@@ -40,11 +42,21 @@ pub(crate) struct RingControl {
 struct Pairing<'a> {
     lane: Lane,
     number: u64,
-    ours: Posting,
+    ours: CallRecord,
     peer: usize,
     their_lane: Lane,
     theirs: &'a Log,
 }
+
+/// Whose side of a call is waited for.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Peers {
+    All,
+    OnThisHost,
+}
+
+/// A member's position, and what it has posted in one of its lanes.
+type Side = (usize, Lane, CallRecord);
 
 impl RingControl {
     /// Takes a position in a ring.
@@ -56,13 +68,13 @@ impl RingControl {
     ) -> Result<Self> {
         let (memory, size) = (RingMemory::open(table, shape)?, shape.size);
         let used = (0..Lane::count(size)).map(|_| AtomicBool::new(false)).collect();
-        let (engine, jobs, timeout, failure) = Default::default();
+        let (engine, comm_stream, timeout, failure) = Default::default();
         let ring = Self {
             name,
             position,
             size,
             engine,
-            jobs,
+            comm_stream,
             timeout,
             used,
             failure,
@@ -104,7 +116,7 @@ impl RingControl {
     }
 
     /// Whether `peer` has posted a send to us that we have posted no receive for.
-    pub(crate) fn has_offer_from(&self, peer: usize) -> bool {
+    pub(crate) fn has_unmatched_send(&self, peer: usize) -> bool {
         let posted = |position, lane| self.log(position, lane).posted.load(Acquire);
         posted(peer, Lane::To(self.position)) > posted(self.position, Lane::From(peer))
     }
@@ -189,38 +201,61 @@ impl RingControl {
 
     /// Whether every peer has posted its side of our calls up to `call`. A difference is an error.
     pub(crate) fn agrees(&self, call: u64) -> Result<bool> {
-        self.pairings(call).try_fold(true, |all, pairing| Ok(self.compare(&pairing)? && all))
+        self.agrees_with(call, Peers::All)
     }
 
-    fn compare(&self, pairing: &Pairing<'_>) -> Result<bool> {
-        if pairing.theirs.posted.load(Acquire) <= pairing.number {
-            return Ok(false);
+    /// As [`Self::agrees`], but only `peers` need to have posted.
+    pub(crate) fn agrees_with(&self, call: u64, peers: Peers) -> Result<bool> {
+        let mut all_have_posted = true;
+        // Two shapes that both agree with ours can still disagree with each other.
+        let mut other_shapes = Vec::<(u64, Side)>::new();
+        for Pairing { lane, number, ours, peer, their_lane, theirs } in self.pairings(call) {
+            if theirs.posted.load(Acquire) <= number {
+                all_have_posted &= peers == Peers::OnThisHost && !self.table.is_local(self.rank_of(peer));
+                continue;
+            }
+            let record = theirs.read(number, self.memory.depth(lane));
+            if theirs.has_finished(number) {
+                continue;
+            }
+            let (side, shape) = ((peer, their_lane, record), record.signature.info.shape);
+            self.compare((self.position, lane, ours), side)?;
+            if lane == Lane::Collective && shape != ours.signature.info.shape && shape != ShapeCode::FLAT {
+                other_shapes.retain(|&(earlier, (.., other))| {
+                    earlier == number && other.signature.info.shape != shape
+                });
+                other_shapes.iter().try_for_each(|&(_, other)| self.compare(other, side))?;
+                other_shapes.push((number, side));
+            }
         }
-        let theirs = pairing.theirs.read(pairing.number, self.memory.depth(pairing.lane));
-        let field = pairing.ours.signature.disagreement(&theirs.signature);
-        let Some(field) = field.filter(|_| !pairing.theirs.has_finished(pairing.number)) else {
-            return Ok(true);
-        };
-        let mut sides =
-            [(self.position, pairing.lane, pairing.ours), (pairing.peer, pairing.their_lane, theirs)];
-        sides.sort_by_key(|side| side.0);
-        let [first, second] = sides.map(|(position, lane, posting)| {
-            format!("rank {} is in {}", self.rank_of(position), self.describe(lane, &posting))
+        Ok(all_have_posted)
+    }
+
+    fn compare(&self, first: Side, second: Side) -> Result<()> {
+        let Some(field) = first.2.signature.disagreement(&second.2.signature) else { return Ok(()) };
+        let sides = if first.0 < second.0 { [first, second] } else { [second, first] };
+        let [first, second] = sides.map(|(position, lane, record)| {
+            format!(
+                "rank {} is in {}",
+                self.rank_of(position),
+                self.describe(lane, &record, field == "shape")
+            )
         });
         Err(error!(Mismatch, "ranks disagree on the {field} on {}: {first}, but {second}", self.name))
     }
 
-    fn describe(&self, lane: Lane, posting: &Posting) -> String {
-        let call = match lane {
-            Lane::Collective => posting.signature.to_string(),
-            Lane::To(peer) => format!("{} to rank {}", posting.signature, self.rank_of(peer)),
-            Lane::From(peer) => format!("{} from rank {}", posting.signature, self.rank_of(peer)),
+    fn describe(&self, lane: Lane, record: &CallRecord, with_shape: bool) -> String {
+        let transfer = match lane {
+            Lane::Collective => None,
+            Lane::To(peer) => Some(format!("to rank {}", self.rank_of(peer))),
+            Lane::From(peer) => Some(format!("from rank {}", self.rank_of(peer))),
         };
-        if posting.label.is_empty() { call } else { format!("{}, {call}", posting.label) }
+        let call = record.signature.describe(transfer.as_deref(), with_shape);
+        if record.label.is_empty() { call } else { format!("{}, {call}", record.label) }
     }
 
     fn whereabouts(&self, pairing: &Pairing<'_>) -> String {
-        format!("{} on {}", self.describe(pairing.lane, &pairing.ours), self.name)
+        format!("{} on {}", self.describe(pairing.lane, &pairing.ours, false), self.name)
     }
 
     /// Looks for a reason why our unfinished calls cannot finish, and fails the ring with it.
@@ -243,9 +278,7 @@ impl RingControl {
                 || format!("rank {} waits for it in {}", self.table.rank, self.whereabouts(&pairing));
             let closed = self.memory.member(pairing.peer).closed.load(Acquire) != 0;
             let gone = self.table.absence(rank, waiter);
-            match gone.or_else(|| {
-                closed.then(|| error!(PeerLost, "rank {rank} closed the ring while {}", waiter()))
-            }) {
+            match gone.or_else(|| closed.then(|| self.table.departure(rank, "closed the ring", &waiter()))) {
                 Some(cause) if !pairing.theirs.has_finished(pairing.number) => return Err(cause),
                 Some(_) => {}
                 None => present.insert(pairing.peer),
@@ -286,13 +319,25 @@ impl RingControl {
         Some((text, late.iter().map(|pairing| self.rank_of(pairing.peer)).collect()))
     }
 
-    /// Whether a call has started and not finished, or a comm stream's job has not ended.
+    /// Whether each of these ranks has an unfinished call on this ring. Whatever its other threads
+    /// issue here then queues behind that call.
+    pub(super) fn are_all_in_calls(&self, ranks: RankSet) -> bool {
+        (0..self.size).filter(|&position| ranks.contains(self.rank_of(position))).all(|position| {
+            let last_lane = self.memory.member(position).last_lane.load(Acquire).checked_sub(1);
+            last_lane.is_some_and(|lane| {
+                !self.log(position, Lane::from_index(lane as usize)).unfinished().is_empty()
+            })
+        })
+    }
+
+    /// Whether a call has started and not finished, or the comm stream has work.
     pub(super) fn is_busy(&self) -> bool {
         let running = |lane| {
             let log = self.log(self.position, lane);
             self.has_started(log, log.finished.load(Acquire))
         };
-        self.jobs.load(Acquire) > 0 || self.used_lanes().any(running)
+        self.comm_stream.get().and_then(Stream::host_queue).is_some_and(|queue| !queue.is_idle())
+            || self.used_lanes().any(running)
     }
 
     /// Changes whenever one of our calls on the ring gets any further.
@@ -322,7 +367,7 @@ impl RingControl {
             let state = if log.has_finished(number) { "last finished" } else { "last entered" };
             format!(
                 "{state} {} on {}",
-                self.describe(lane, &log.read(number, self.memory.depth(lane))),
+                self.describe(lane, &log.read(number, self.memory.depth(lane)), false),
                 self.name
             )
         };
@@ -345,6 +390,7 @@ impl RingControl {
         let first = self.check().err().unwrap_or(cause);
         let first = self.failure.get_or_init(|| first);
         self.memory.failure().put(self.table.rank, first);
+        self.table.post_first_error(first);
         self.table.flush_relay();
         first.clone()
     }

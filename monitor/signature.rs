@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::kernels::Reduction;
-use crate::tensor::DType;
+use crate::tensor::{DType, ShapeCode};
 
 /// The calls that a ring offers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -29,11 +29,13 @@ pub enum CallKind {
     Send,
     /// [`Ring::recv`](crate::Ring::recv)
     Recv,
+    /// [`Ring::gather`](crate::Ring::gather)
+    Gather,
 }
 
 impl CallKind {
     /// In the order of the variants.
-    pub(crate) const ALL: [(Self, &'static str); 10] = [
+    pub(crate) const ALL: [(Self, &'static str); 11] = [
         (Self::AllReduce, "all_reduce"),
         (Self::Reduce, "reduce"),
         (Self::ReduceScatter, "reduce_scatter"),
@@ -44,6 +46,7 @@ impl CallKind {
         (Self::Barrier, "barrier"),
         (Self::Send, "send"),
         (Self::Recv, "recv"),
+        (Self::Gather, "gather"),
     ];
 
     pub(crate) fn is_point_to_point(self) -> bool {
@@ -66,13 +69,25 @@ impl fmt::Display for CallKind {
     }
 }
 
-/// One call, as its ranks compare it.
+/// What the caller takes a buffer for, beyond its dtype and count. No engine depends on it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct TypeInfo {
+    pub(crate) shape: ShapeCode,
+    /// For bytes that stand for elements of a type that has no [`DType`], 15 bits that tell that
+    /// type from others. Otherwise 0.
+    pub(crate) opaque_dtype: u16,
+}
+
+/// One call, or one block of a ragged call, as its ranks compare it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Signature {
     pub(crate) kind: CallKind,
+    /// Whether each pair of ranks has a block of its own size, and so a signature of its own.
+    pub(crate) is_ragged: bool,
     pub(crate) dtype: DType,
     /// The elements of the input.
     pub(crate) count: usize,
+    pub(crate) info: TypeInfo,
     pub(crate) reduction: Option<Reduction>,
     /// A position in the ring.
     pub(crate) root: Option<usize>,
@@ -81,29 +96,37 @@ pub(crate) struct Signature {
 impl Signature {
     #[inline]
     pub(crate) fn new(kind: CallKind, dtype: DType, count: usize) -> Self {
-        Self { kind, dtype, count, reduction: None, root: None }
+        Self { kind, is_ragged: false, dtype, count, info: TypeInfo::default(), reduction: None, root: None }
     }
 
-    /// Everything but the count, in 40 bits.
+    /// Everything but the count and the shape, in 40 bits.
     #[inline]
     pub(super) fn pack(&self) -> u64 {
         let reduction = self.reduction.map_or(0, |reduction| reduction as u64 + 1);
         let root = self.root.map_or(0, |root| root as u64 + 1);
-        self.kind as u64 | (self.dtype as u64) << 8 | reduction << 16 | root << 24
+        self.kind as u64
+            | u64::from(self.is_ragged) << 4
+            | (self.dtype as u64) << 5
+            | reduction << 10
+            | root << 14
+            | u64::from(self.info.opaque_dtype) << 25
     }
 
-    pub(super) fn unpack(packed: u64, count: u64) -> Self {
-        let byte = |index: u32| (packed >> (8 * index)) as u8 as usize;
+    pub(super) fn unpack(packed: u64, count: u64, shape: ShapeCode) -> Self {
+        let field = |shift: u32, bits: u32| (packed >> shift & ((1 << bits) - 1)) as usize;
         Self {
-            kind: CallKind::ALL[byte(0) % CallKind::ALL.len()].0,
-            dtype: DType::ALL[byte(1) % DType::ALL.len()],
+            kind: CallKind::ALL[field(0, 4) % CallKind::ALL.len()].0,
+            is_ragged: field(4, 1) == 1,
+            dtype: DType::ALL[field(5, 5) % DType::ALL.len()],
             count: count as usize,
-            reduction: byte(2).checked_sub(1).and_then(|index| Reduction::ALL.get(index).copied()),
-            root: ((packed >> 24) as u16 as usize).checked_sub(1),
+            info: TypeInfo { shape, opaque_dtype: field(25, 15) as u16 },
+            reduction: field(10, 4).checked_sub(1).and_then(|index| Reduction::ALL.get(index).copied()),
+            root: field(14, 11).checked_sub(1),
         }
     }
 
     /// A hash that is far from any other signature's, so that it can be added to a sequence number.
+    /// It leaves the shape out, since shapes that differ can agree.
     #[inline]
     pub(crate) fn digest(&self) -> u64 {
         let mix = |value: u64| {
@@ -116,40 +139,48 @@ impl Signature {
     /// The first field in which a peer's call fails to meet this one.
     pub(super) fn disagreement(&self, theirs: &Self) -> Option<&'static str> {
         let fields = [
-            ("operator", self.kind.counterpart() == theirs.kind),
-            ("dtype", self.dtype == theirs.dtype),
+            ("operator", self.kind.counterpart() == theirs.kind && self.is_ragged == theirs.is_ragged),
+            ("dtype", self.dtype == theirs.dtype && self.info.opaque_dtype == theirs.info.opaque_dtype),
             ("count", self.count == theirs.count),
             ("reduction", self.reduction == theirs.reduction),
             ("root", self.root == theirs.root),
+            ("shape", self.info.shape.agrees_with(theirs.info.shape)),
         ];
         fields.into_iter().find(|(_, same)| !same).map(|(field, _)| field)
     }
-}
 
-impl fmt::Display for Signature {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}", self.kind)?;
-        if let Some(reduction) = self.reduction {
-            write!(f, "({reduction})")?;
-        }
-        if self.kind != CallKind::Barrier {
-            write!(f, " of {} {}", self.count, self.dtype)?;
-        }
-        self.root.map_or(Ok(()), |root| write!(f, " with root {root}"))
+    /// The call in words. `transfer` is "to rank 1" or "from rank 1" for what two ranks exchange.
+    pub(super) fn describe(&self, transfer: Option<&str>, with_shape: bool) -> String {
+        let Self { kind, dtype, count, info, .. } = self;
+        let data = match (transfer, self.is_ragged, info.opaque_dtype) {
+            _ if *kind == CallKind::Barrier => String::new(),
+            (None, true, _) => " of a block for each rank".to_owned(),
+            (_, _, 0) => format!(" of {count} {dtype}"),
+            (_, _, tag) => format!(" of {count} bytes of another dtype (#{tag:x})"),
+        };
+        let shape = info.shape.shape(*count).filter(|_| with_shape);
+        let parts = [
+            self.reduction.map(|reduction| format!("({reduction})")),
+            Some(data),
+            shape.map(|shape| format!(" in shape {shape}")),
+            transfer.map(|transfer| format!(" {transfer}")),
+            self.root.map(|root| format!(" with root {root}")),
+        ];
+        parts.into_iter().flatten().fold(kind.to_string(), |text, part| text + &part)
     }
 }
 
 /// The operator that makes a call, in a form that is cheap to post. Empty for a direct call.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Label {
-    pub(super) name: [u64; 5],
+    pub(super) name: [u64; 4],
     /// Its index in the program plus one, in 24 bits; 0 outside a program.
     pub(super) position: u32,
 }
 
 impl Label {
     pub(crate) fn new(name: &str, index: Option<usize>) -> Self {
-        let mut label = Self { name: [0; 5], position: index.map_or(0, |index| index as u32 + 1) };
+        let mut label = Self { name: [0; 4], position: index.map_or(0, |index| index as u32 + 1) };
         let bytes: &mut [u8] = bytemuck::cast_slice_mut(&mut label.name);
         bytes.iter_mut().zip(name.bytes()).for_each(|(to, from)| *to = from);
         label

@@ -1,158 +1,192 @@
 //! Finds ranks that wait for each other in a cycle.
 //!
-//! A rank is *stalled* while its issuing thread waits and each of its running calls lacks a peer.
-//! It then posts whom it lacks, under an epoch that changes whenever it gets any further, and
-//! counts a beat each time that it looks again. If all the ranks that it depends on beat twice in
-//! one epoch, none of them can move first. A stopped rank does not beat, so it is left to the
-//! deadline.
+//! A rank is *stalled* while a thread of it waits and each of its running calls needs a peer to
+//! make its own. It then publishes whom it waits for, under an epoch that changes whenever it makes
+//! progress, and counts a heartbeat each time that it checks again. If all the ranks that it depends
+//! on have two heartbeats in one epoch, none of their calls can end first. A stopped rank has no
+//! heartbeats, so it is left to the deadline.
 //!
-//! A rank on another host may only seem to lack us, because our news is still on its way. So each
-//! also posts in which epochs it has seen those that it lacks, and these must be their present ones.
+//! A rank on another host may only seem to wait for us, because our state is still on its way. So
+//! each also publishes in which epochs it has seen those that it waits for, and these must be current.
+//!
+//! Another thread could still break such a cycle with a new call. The cycle is a deadlock only if
+//! no rank has such a thread, or if that call would queue behind one that is stuck.
 
+use std::io::Write;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Mutex, MutexGuard};
+use std::time::{Duration, Instant};
 
+use super::stall_record::Stall;
 use super::{RankSet, RankTable};
-use crate::error::{Error, error};
+use crate::error::{Error, error, printable_lines};
 
 /// The most ranks that a message describes.
 pub(super) const RANKS_SHOWN: usize = 8;
+/// How long a cycle that another thread could break stands before it is printed.
+const WARN_AFTER: Duration = Duration::from_secs(1);
 
-/// A hash of the epochs of some ranks.
-fn view(ranks: RankSet, epoch: impl Fn(usize) -> u64) -> u64 {
+fn hash_epochs(ranks: RankSet, epoch: impl Fn(usize) -> u64) -> u64 {
     ranks
         .iter()
         .fold(1, |hash: u64, rank| (hash.rotate_left(29) ^ epoch(rank)).wrapping_mul(0x9e37_79b9_7f4a_7c15))
 }
 
-/// What a stalled rank is stalled on.
-#[derive(PartialEq)]
-pub(super) struct Stall {
-    pub(super) waiting_for: RankSet,
-    /// Completes "rank 0 ...".
-    pub(super) calls: String,
-    pub(super) progress: u64,
-}
-
+/// A stalled rank's counters at one time.
 #[derive(Clone, Copy)]
-struct Sighting {
+struct Snapshot {
     rank: usize,
     epoch: u64,
-    beats: u64,
+    heartbeats: u64,
 }
 
 /// One wait's search for a cycle. Dropping it ends the stall.
 pub(super) struct CycleSearch<'a> {
     table: &'a RankTable,
     /// A rank has one record, which only the holder of this lock writes.
-    turns: &'a Mutex<()>,
-    turn: Option<MutexGuard<'a, ()>>,
-    posted: Option<Stall>,
-    /// Taken at the last look, so before the wait's last attempt.
-    view: u64,
-    suspects: Vec<Sighting>,
+    writer_lock: &'a Mutex<()>,
+    writer: Option<MutexGuard<'a, ()>>,
+    /// With the rank's progress at the time.
+    published: Option<(Stall, u64)>,
+    /// Taken at the last check, so before the wait's last attempt.
+    seen_epochs: u64,
+    /// The ranks of a possible cycle, as they first appeared in their present epochs.
+    suspects: Vec<Snapshot>,
+    /// When this wait first seemed to be in a cycle.
+    suspected_since: Option<Instant>,
+    has_warned: bool,
 }
 
 impl<'a> CycleSearch<'a> {
-    pub(super) fn new(table: &'a RankTable, turns: &'a Mutex<()>) -> Self {
-        Self { table, turns, turn: None, posted: None, view: 0, suspects: Vec::new() }
+    pub(super) fn new(table: &'a RankTable, writer_lock: &'a Mutex<()>) -> Self {
+        let (writer, published, seen_epochs, suspects, suspected_since, has_warned) = Default::default();
+        Self { table, writer_lock, writer, published, seen_epochs, suspects, suspected_since, has_warned }
     }
 
-    /// Posts this rank's state, and returns the cycle once it is certain.
-    pub(super) fn look(&mut self, stall: Option<Stall>) -> Option<Error> {
-        if stall.is_some() && self.turn.is_none() {
-            self.turn = self.turns.try_lock().ok();
+    /// Whether it is worth finding out about the rank's other threads.
+    pub(super) fn suspects_a_cycle(&self) -> bool {
+        self.suspected_since.is_some()
+    }
+
+    /// Whether the rank's record describes this wait.
+    pub(super) fn is_published(&self) -> bool {
+        self.published.is_some()
+    }
+
+    /// Publishes this rank's stall and progress, and returns the deadlock once it is certain.
+    pub(super) fn check(&mut self, stall: Option<(Stall, u64)>) -> Option<Error> {
+        if stall.is_some() && self.writer.is_none() {
+            self.writer = self.writer_lock.try_lock().ok();
         }
-        self.post(stall);
-        self.table.beat();
-        let waiting_for = self.posted.as_ref().map(|stall| stall.waiting_for).unwrap_or_default();
-        self.view = view(waiting_for, |rank| self.table.record(rank).stall.epoch.load(SeqCst));
-        let seen = self.posted.as_ref().and_then(|_| self.dependencies()).unwrap_or_default();
-        let same =
-            |(now, before): (&Sighting, &Sighting)| (now.rank, now.epoch) == (before.rank, before.epoch);
-        if seen.len() != self.suspects.len() || !seen.iter().zip(&self.suspects).all(same) {
-            self.suspects = seen;
+        self.publish(stall);
+        self.table.heartbeat();
+        let waiting_for = self.published.as_ref().map(|(stall, _)| stall.waiting_for).unwrap_or_default();
+        self.seen_epochs = hash_epochs(waiting_for, |rank| self.table.record(rank).stall.epoch.load(SeqCst));
+        let current = self.published.as_ref().and_then(|_| self.dependencies()).unwrap_or_default();
+        let pairs = || current.iter().zip(&self.suspects);
+        let is_unchanged = current.len() == self.suspects.len()
+            && pairs().all(|(now, before)| (now.rank, now.epoch) == (before.rank, before.epoch));
+        let is_stuck = is_unchanged && pairs().all(|(now, before)| now.heartbeats >= before.heartbeats + 2);
+        if !is_unchanged {
+            self.suspects = current;
+        }
+        if self.suspects.is_empty() {
             return None;
         }
-        let certain = seen.iter().zip(&self.suspects).all(|(now, before)| now.beats >= before.beats + 2);
-        (certain && !seen.is_empty()).then(|| self.report())
+        let since = *self.suspected_since.get_or_insert_with(Instant::now);
+        is_stuck.then(|| self.judge(since.elapsed())).flatten()
     }
 
-    fn post(&mut self, stall: Option<Stall>) {
+    fn publish(&mut self, stall: Option<(Stall, u64)>) {
         let record = &self.table.record(self.table.rank).stall;
-        if self.turn.is_none() {
+        if self.writer.is_none() {
             return;
-        } else if stall == self.posted {
-            return record.view.store(self.view, SeqCst);
+        } else if stall == self.published {
+            return record.seen_epochs.store(self.seen_epochs, SeqCst);
         }
-        if self.posted.is_some() {
+        if self.published.is_some() {
             record.epoch.fetch_add(1, SeqCst);
         }
-        if let Some(stall) = &stall {
-            record.describe(stall.waiting_for, &stall.calls);
+        if let Some((stall, _)) = &stall {
+            record.write(stall);
             record.epoch.fetch_add(1, SeqCst);
         }
-        self.posted = stall;
+        self.published = stall;
     }
 
     /// This rank and all that it waits for, directly or not, if every one of them is stalled and
-    /// has seen that those it lacks are.
-    fn dependencies(&self) -> Option<Vec<Sighting>> {
+    /// has seen that those it waits for are.
+    fn dependencies(&self) -> Option<Vec<Snapshot>> {
         let mut ranks = vec![self.table.rank];
         let mut known = RankSet::from_iter([self.table.rank]);
-        let (mut sightings, mut views) = (Vec::new(), Vec::new());
+        let (mut snapshots, mut views) = (Vec::new(), Vec::new());
         let mut epochs = vec![0; self.table.size];
-        while let Some(&rank) = ranks.get(sightings.len()) {
+        while let Some(&rank) = ranks.get(snapshots.len()) {
             let (seen_in, record) = (epochs.get_mut(rank)?, &self.table.record(rank).stall);
-            let (beats, epoch) = (record.beats.load(SeqCst), record.epoch.load(SeqCst));
+            let (heartbeats, epoch) = (record.heartbeats.load(SeqCst), record.epoch.load(SeqCst));
             *seen_in = epoch;
             if epoch.is_multiple_of(2) {
                 return None;
             }
-            sightings.push(Sighting { rank, epoch, beats });
+            snapshots.push(Snapshot { rank, epoch, heartbeats });
             let waiting_for = record.waiting_for();
-            views.push((waiting_for, record.view.load(SeqCst)));
+            views.push((waiting_for, record.seen_epochs.load(SeqCst)));
             let first_new = ranks.len();
-            ranks.extend(waiting_for.iter().filter(|&lacked| !known.contains(lacked)));
+            ranks.extend(waiting_for.iter().filter(|&other| !known.contains(other)));
             known.extend(ranks[first_new..].iter().copied());
         }
-        views
-            .into_iter()
-            .all(|(waiting_for, seen)| seen == view(waiting_for, |rank| epochs[rank]))
-            .then_some(sightings)
+        let is_current = |(waiting_for, seen)| seen == hash_epochs(waiting_for, |rank| epochs[rank]);
+        views.into_iter().all(is_current).then_some(snapshots)
     }
 
-    fn report(&self) -> Error {
-        let shown: RankSet = self.suspects.iter().take(RANKS_SHOWN).map(|suspect| suspect.rank).collect();
-        let lines = shown
-            .iter()
-            .map(|rank| format!("\n  rank {rank} {}", self.table.record(rank).stall.calls.read()));
-        let rest = self.suspects.len().saturating_sub(RANKS_SHOWN);
-        let more = if rest > 0 { format!("\n  and {rest} more") } else { String::new() };
-        error!(Deadlock, "deadlock: ranks wait for each other{}{more}", lines.collect::<String>())
+    /// Returns the suspects' cycle if it is a deadlock. Otherwise their first rank prints it, once.
+    fn judge(&mut self, suspected_for: Duration) -> Option<Error> {
+        let read =
+            |suspect: &Snapshot| Some((suspect.rank, self.table.stall_in(suspect.rank, suspect.epoch)?));
+        let mut stalls: Vec<_> = self.suspects.iter().map(read).collect::<Option<_>>()?;
+        let is_certain = stalls.iter().all(|(_, stall)| stall.is_only_caller)
+            || stalls.iter().all(|(_, stall)| stall.is_behind_queued_calls);
+        let is_first = stalls.iter().all(|&(rank, _)| rank >= self.table.rank);
+        let hidden = stalls.split_off(RANKS_SHOWN.min(stalls.len())).len();
+        stalls.sort_by_key(|&(rank, _)| rank);
+        let lines = stalls.iter().map(|(rank, stall)| format!("\n  rank {rank} {}", stall.calls));
+        let lines: String = lines.chain((hidden > 0).then(|| format!("\n  and {hidden} more"))).collect();
+        if is_certain {
+            return Some(error!(Deadlock, "deadlock: ranks wait for each other{lines}"));
+        } else if is_first && suspected_for > WARN_AFTER && !std::mem::replace(&mut self.has_warned, true) {
+            let warning = format!(
+                "ringops: ranks wait for each other, and will time out unless another thread makes a call{lines}"
+            );
+            let _ = std::io::stderr().write_all((printable_lines(&warning) + "\n").as_bytes());
+        }
+        None
     }
 }
 
 impl Drop for CycleSearch<'_> {
     fn drop(&mut self) {
-        self.post(None);
+        self.publish(None);
     }
 }
 
 impl RankTable {
-    /// Whom a rank says that it waits for, and in what, if it is stalled.
-    pub(super) fn stall_of(&self, rank: usize) -> Option<(RankSet, String)> {
+    /// What a rank says that it waits for, if it is stalled.
+    pub(super) fn stall_of(&self, rank: usize) -> Option<Stall> {
         let record = &self.record(rank).stall;
-        (record.epoch.load(SeqCst) % 2 == 1).then(|| (record.waiting_for(), record.calls.read()))
+        (record.epoch.load(SeqCst) % 2 == 1).then(|| record.read())
     }
 
-    pub(super) fn beat(&self) {
-        self.record(self.rank).stall.beats.fetch_add(1, SeqCst);
+    fn stall_in(&self, rank: usize, epoch: u64) -> Option<Stall> {
+        self.stall_of(rank).filter(|_| self.record(rank).stall.epoch.load(SeqCst) == epoch)
+    }
+
+    pub(super) fn heartbeat(&self) {
+        self.record(self.rank).stall.heartbeats.fetch_add(1, SeqCst);
         self.wake_relay();
     }
 
     /// Grows while the rank is in a long wait, and stands still if it is stopped or elsewhere.
-    pub(super) fn beats_of(&self, rank: usize) -> u64 {
-        self.record(rank).stall.beats.load(SeqCst)
+    pub(super) fn heartbeats_of(&self, rank: usize) -> u64 {
+        self.record(rank).stall.heartbeats.load(SeqCst)
     }
 }

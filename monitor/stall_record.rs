@@ -1,68 +1,93 @@
-//! What a rank posts about its stall, for the [search for cycles](super::stall).
+//! What a rank publishes about its stall, for the [search for cycles](super::stall).
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicU64, fence};
+use std::sync::atomic::{AtomicU8, AtomicU64, fence};
 
 use serde::{Deserialize, Serialize};
 
 use super::cells::SharedText;
 use super::{MAX_RANKS, RankSet};
 
+/// A wait that only other ranks can end.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(super) struct Stall {
+    pub(super) waiting_for: RankSet,
+    /// Completes "rank 0 ...".
+    pub(super) calls: String,
+    /// No other thread of this rank could make a call.
+    pub(super) is_only_caller: bool,
+    /// Each rank that it waits for is in a call on the same ring, so no new call of theirs helps.
+    pub(super) is_behind_queued_calls: bool,
+}
+
 #[repr(C)]
 pub(super) struct StallRecord {
-    /// Odd while the rank is stalled.
+    /// Odd while the rank is stalled. It changes whenever the stall does.
     pub(super) epoch: AtomicU64,
-    pub(super) beats: AtomicU64,
-    /// The hash of the lacked ranks' epochs that it had before it last found itself still stalled.
-    pub(super) view: AtomicU64,
+    /// How often the rank has checked on a long wait.
+    pub(super) heartbeats: AtomicU64,
+    /// A hash of the epochs of the ranks that it waits for, as it saw them before its last check.
+    pub(super) seen_epochs: AtomicU64,
     waiting_for: [AtomicU64; MAX_RANKS / 64],
-    pub(super) calls: SharedText<500>,
+    flags: [AtomicU8; 2],
+    calls: SharedText<500>,
 }
 
 /// A [`StallRecord`]'s counters at one time.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-pub(super) struct Pulse {
+pub(super) struct StallCounters {
     epoch: u64,
-    beats: u64,
-    view: u64,
+    heartbeats: u64,
+    seen_epochs: u64,
 }
-
-/// The rest of a [`StallRecord`].
-pub(super) type StallCopy = (RankSet, String);
 
 impl StallRecord {
     pub(super) fn waiting_for(&self) -> RankSet {
         RankSet(self.waiting_for.each_ref().map(|word| word.load(Relaxed)))
     }
 
+    /// Valid if the epoch is the same odd number before and after.
+    pub(super) fn read(&self) -> Stall {
+        let [is_only_caller, is_behind_queued_calls] =
+            self.flags.each_ref().map(|flag| flag.load(Relaxed) != 0);
+        Stall {
+            waiting_for: self.waiting_for(),
+            calls: self.calls.read(),
+            is_only_caller,
+            is_behind_queued_calls,
+        }
+    }
+
     /// Only while the epoch is even.
-    pub(super) fn describe(&self, waiting_for: RankSet, calls: &str) {
-        self.view.store(0, SeqCst);
-        self.waiting_for.iter().zip(waiting_for.0).for_each(|(to, from)| to.store(from, Relaxed));
-        self.calls.write(calls);
+    pub(super) fn write(&self, stall: &Stall) {
+        self.seen_epochs.store(0, SeqCst);
+        self.waiting_for.iter().zip(stall.waiting_for.0).for_each(|(to, from)| to.store(from, Relaxed));
+        self.flags[0].store(stall.is_only_caller.into(), Relaxed);
+        self.flags[1].store(stall.is_behind_queued_calls.into(), Relaxed);
+        self.calls.write(&stall.calls);
     }
 
     /// Its counters, and the stall if that has begun since they stood at `sent`.
-    pub(super) fn copy_since(&self, sent: Pulse) -> (Pulse, Option<StallCopy>) {
+    pub(super) fn copy_since(&self, sent: StallCounters) -> (StallCounters, Option<Stall>) {
         let epoch = self.epoch.load(SeqCst);
-        let stall = (epoch % 2 == 1 && epoch != sent.epoch).then(|| (self.waiting_for(), self.calls.read()));
-        let pulse = Pulse { epoch, beats: self.beats.load(SeqCst), view: self.view.load(SeqCst) };
+        let stall = (epoch % 2 == 1 && epoch != sent.epoch).then(|| self.read());
+        let (heartbeats, seen_epochs) = (self.heartbeats.load(SeqCst), self.seen_epochs.load(SeqCst));
         fence(SeqCst);
         if self.epoch.load(SeqCst) == epoch {
-            (pulse, stall)
+            (StallCounters { epoch, heartbeats, seen_epochs }, stall)
         } else {
-            (Pulse { epoch: epoch.next_multiple_of(2), ..pulse }, None)
+            (StallCounters { epoch: epoch.next_multiple_of(2), heartbeats, seen_epochs }, None)
         }
     }
 
     /// Writes to the record of a rank on another host, in the order that it would.
-    pub(super) fn replay(&self, pulse: Pulse, stall: Option<&StallCopy>) {
-        if let Some((waiting_for, calls)) = stall {
-            self.epoch.store(pulse.epoch & !1, SeqCst);
-            self.describe(*waiting_for, calls);
+    pub(super) fn replay(&self, counters: StallCounters, stall: Option<&Stall>) {
+        if let Some(stall) = stall {
+            self.epoch.store(counters.epoch & !1, SeqCst);
+            self.write(stall);
         }
-        self.epoch.store(pulse.epoch, SeqCst);
-        self.view.store(pulse.view, SeqCst);
-        self.beats.store(pulse.beats, SeqCst);
+        self.epoch.store(counters.epoch, SeqCst);
+        self.seen_epochs.store(counters.seen_epochs, SeqCst);
+        self.heartbeats.store(counters.heartbeats, SeqCst);
     }
 }

@@ -1,18 +1,20 @@
 //! Every wait of a rank: spin, yield, then sleep, looking between naps for a reason to give up.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::{Duration, Instant};
 use std::{hint, thread};
 
 use super::deadline::Stopwatch;
 use super::pending_wait::PendingWait;
-use super::stall::{CycleSearch, Stall};
+use super::stall::CycleSearch;
+use super::stall_record::Stall;
+use super::threads::{StalledThread, another_thread_may_call};
 use super::watchdog::Watchdog;
 use super::{RankSet, RankTable, Relay, RingControl, interrupt};
-use crate::device::lock;
-use crate::error::{Error, ErrorKind, Result, error};
+use crate::device::{HostQueue, lock};
+use crate::error::{Error, ErrorKind, Result};
 use crate::shmem::{Arena, EventCount};
 
 const SPINS: u32 = 400;
@@ -26,21 +28,23 @@ const SLOW_LAUNCH: Duration = Duration::from_secs(1);
 /// What a wait is for.
 #[derive(Clone, Copy)]
 pub(crate) enum WaitKind<'a> {
-    /// The issuing thread is inside a blocking call on the ring.
+    /// Peers, inside a call that the host runs on the ring.
     Call(&'a RingControl),
-    /// A CPU comm stream's thread is inside a call on the ring.
-    Background(&'a RingControl),
     /// A device library is launching a call on the ring.
     Launch(&'a RingControl),
     /// A ring's engine is connecting, now that all members have joined.
     Connecting(&'a RingControl),
-    /// A CPU comm stream's job, which has its own deadline.
-    Job,
+    /// Calls that another thread runs, and that have their own deadlines.
+    Work,
+    /// The same, for a caller who will give up by itself and may then make other calls.
+    WorkWithLimit,
     /// Work on a device. The closure says whether calls in flight hold it up.
     Device(&'a dyn Fn() -> bool),
-    /// Other ranks, for an pending wait. Only the issuing thread looks for cycles.
-    PendingWait { pending: &'a PendingWait, background: bool },
-    /// Other ranks, outside any call. `what` completes "waits for rank 1 ...".
+    /// Some members of a ring, outside any call. Other ranks do not matter, and a failure is the
+    /// caller's to pass on.
+    Members(&'a MemberWait<'a>),
+    /// Other ranks, for something that the whole job does. A failure aborts the rank.
+    /// `what` completes "waits for rank 1 ...".
     Ranks {
         what: &'a dyn Fn() -> String,
         waiting_for: &'a dyn Fn() -> RankSet,
@@ -49,6 +53,19 @@ pub(crate) enum WaitKind<'a> {
     },
 }
 
+/// See [`WaitKind::Members`].
+pub(crate) struct MemberWait<'a> {
+    /// Completes "waits for rank 1 ...".
+    pub(crate) what: &'a dyn Fn() -> String,
+    pub(crate) waiting_for: &'a dyn Fn() -> RankSet,
+    /// The ranks whose death or failure ends the wait.
+    pub(crate) members: RankSet,
+    /// False if it is not known which of `waiting_for` are needed, so that one may leave.
+    pub(crate) all_needed: bool,
+    pub(crate) timeout: Duration,
+}
+
+/// One rank's watch over its waits, its rings and the other ranks.
 pub(crate) struct Monitor {
     pub(crate) table: Arc<RankTable>,
     pub(crate) arena: Arc<Arena>,
@@ -56,10 +73,10 @@ pub(crate) struct Monitor {
     pub(super) devices: Watchdog,
     /// Present if the job spans hosts.
     pub(crate) relay: Mutex<Option<Relay>>,
-    /// Threads that make calls beside the issuing one. While there are any, a wait is no stall.
-    pub(crate) extra_issuers: AtomicUsize,
+    /// Set if the program has promised that one thread at a time makes this rank's calls.
+    pub(crate) is_single_threaded: AtomicBool,
     /// Held by the thread that posts the rank's stall.
-    stall_turn: Mutex<()>,
+    stall_writer: Mutex<()>,
     pub(super) pending: Mutex<Vec<Weak<PendingWait>>>,
     rings: Mutex<Vec<Weak<RingControl>>>,
     crowded: AtomicBool,
@@ -68,15 +85,15 @@ pub(crate) struct Monitor {
 
 impl Monitor {
     pub(crate) fn new(table: RankTable, timeout: Duration) -> Arc<Self> {
-        let (devices, relay, extra_issuers, stall_turn, pending, rings, failure) = Default::default();
+        let (devices, relay, is_single_threaded, stall_writer, pending, rings, failure) = Default::default();
         Arc::new(Self {
             arena: Arena::new(&table.file),
             table: Arc::new(table),
             timeout,
             devices,
             relay,
-            extra_issuers,
-            stall_turn,
+            is_single_threaded,
+            stall_writer,
             pending,
             rings,
             crowded: AtomicBool::new(true),
@@ -107,7 +124,7 @@ impl Monitor {
         self.failure.get().cloned().or_else(|| self.rings().iter().find_map(|ring| ring.check().err()))
     }
 
-    /// Waits for news in shared memory, whose writer rings `event count`. Rings it too, before pausing.
+    /// Waits for news in shared memory, whose writer notifies `wakeup`. Notifies it too, before pausing.
     #[inline(always)]
     pub(crate) fn wait_at(
         &self,
@@ -172,21 +189,27 @@ impl Monitor {
                 return Ok(());
             }
         }
-        let mut search = CycleSearch::new(&self.table, &self.stall_turn);
+        let (mut search, mut stalled) = (CycleSearch::new(&self.table, &self.stall_writer), None);
         let (mut nap, mut watch) = (YIELD_FOR, Stopwatch::since(start));
         loop {
             watch.restart_on_change(self.data_progress(kind));
-            if let Err(cause) = self.find_fault(kind, watch.lap(), &mut search) {
-                let between_calls = matches!(kind, WaitKind::Ranks { .. } | WaitKind::PendingWait { .. });
-                // A rank may have done its part and ended since the last look.
-                if between_calls && attempt(Duration::ZERO)? {
+            // A comm stream's thread has no deadline until a caller waits for it, and that caller
+            // is the one who looks for cycles.
+            let in_background = HostQueue::is_current_awaited();
+            if in_background == Some(false) {
+                watch = Stopwatch::since(Instant::now());
+            }
+            let mut outcome = self.find_fault(kind, watch.lap());
+            if outcome.is_ok() && in_background.is_none() {
+                outcome = self.find_cycle(kind, watch.lap(), &mut search, &mut stalled);
+            }
+            if let Err(cause) = outcome {
+                // A rank may have done its part and ended since the last attempt.
+                if matches!(kind, WaitKind::Ranks { .. } | WaitKind::Members(_)) && attempt(Duration::ZERO)? {
                     return Ok(());
                 }
-                // Where no one ring keeps the error, the other ranks hear of it from the rank table.
-                // An pending wait's other ranks see a lost rank for themselves.
-                let is_seen =
-                    matches!(kind, WaitKind::PendingWait { .. }) && cause.kind() == ErrorKind::PeerLost;
-                if (between_calls && !is_seen) || cause.kind() == ErrorKind::Deadlock {
+                self.table.post_first_error(&cause);
+                if matches!(kind, WaitKind::Ranks { .. }) || cause.kind() == ErrorKind::Deadlock {
                     self.abort(&cause);
                 }
                 return Err(cause);
@@ -205,11 +228,25 @@ impl Monitor {
         }
     }
 
-    fn find_fault(&self, kind: WaitKind<'_>, waited: Duration, search: &mut CycleSearch<'_>) -> Result<()> {
+    /// Blocks until a CPU comm stream has run the callback with `sequence`.
+    pub(super) fn wait_for_queue(&self, queue: &HostQueue, sequence: u64) -> Result<()> {
+        queue.mark_awaited(sequence);
+        self.wait(WaitKind::Work, &mut |nap| {
+            if !nap.is_zero() {
+                queue.sleep_until(sequence, nap);
+            }
+            Ok(queue.has_finished(sequence))
+        })
+        // The callback uses the caller's tensors, and ends soon now that its ring has failed.
+        .inspect_err(|_| queue.sleep_until(sequence, self.timeout))
+    }
+
+    /// Looks for a mismatch, a lost rank or a passed deadline.
+    fn find_fault(&self, kind: WaitKind<'_>, waited: Duration) -> Result<()> {
         interrupt::check(self.table.rank).inspect_err(|cause| self.abort(cause))?;
         self.table.wake_relay();
         match kind {
-            WaitKind::Call(ring) | WaitKind::Background(ring) | WaitKind::Launch(ring) => {
+            WaitKind::Call(ring) | WaitKind::Launch(ring) => {
                 ring.inspect()?;
                 let timeout = self.timeout_of(ring);
                 // A launched call's deadline starts at the head of its stream, and the watchdog keeps it.
@@ -220,55 +257,45 @@ impl Monitor {
             WaitKind::Connecting(ring) => {
                 ring.inspect()?;
                 let what = || format!("to connect {}", ring.name);
-                if waited > self.timeout {
-                    let members = (0..ring.size).filter_map(|position| ring.rank_at(position));
-                    let members: Vec<_> = members.map(|rank| (rank, String::new())).collect();
-                    return Err(self.timed_out(self.timeout, RankSet::default(), &what(), &members));
+                let members: RankSet = (0..ring.size).filter_map(|position| ring.rank_at(position)).collect();
+
+                let timeout = self.timeout_of(ring);
+                if waited > timeout {
+                    let members: Vec<_> = members.iter().map(|rank| (rank, String::new())).collect();
+                    return Err(self.timed_out(timeout, RankSet::default(), &what(), &members));
                 }
             }
             WaitKind::Ranks { what, waiting_for, all_needed } => {
-                self.check_ranks(what, waiting_for, all_needed, waited, self.timeout)?;
+                let (members, timeout) = (self.table.others(), self.timeout);
+                self.check_members(&MemberWait { what, waiting_for, members, all_needed, timeout }, waited)?;
             }
-            WaitKind::PendingWait {
-                pending: PendingWait { what, waiting_for, all_needed, timeout }, ..
-            } => {
-                self.check_ranks(&|| what.clone(), waiting_for, *all_needed, waited, *timeout)?;
-            }
+            WaitKind::Members(wait) => self.check_members(wait, waited)?,
             WaitKind::Device(held) if waited > self.timeout && !held() => {
                 return Err(self.timed_out(self.timeout, RankSet::default(), "for work on its device", &[]));
             }
-            WaitKind::Job | WaitKind::Device(_) => {}
+            WaitKind::Work | WaitKind::WorkWithLimit | WaitKind::Device(_) => {}
         }
-        if let WaitKind::Background(_) | WaitKind::PendingWait { background: true, .. } = kind {
-            return Ok(());
-        }
-        self.check_in_flight();
-        search.look(self.stall(kind, waited)).map_or(Ok(()), Err)
+        Ok(())
     }
 
-    fn check_ranks(
-        &self,
-        what: &dyn Fn() -> String,
-        waiting_for: &dyn Fn() -> RankSet,
-        all_needed: bool,
-        waited: Duration,
-        timeout: Duration,
-    ) -> Result<()> {
+    fn check_members(&self, wait: &MemberWait<'_>, waited: Duration) -> Result<()> {
+        let &MemberWait { what, waiting_for, members, all_needed, timeout } = wait;
         self.failure.get().map_or(Ok(()), |cause| Err(cause.clone()))?;
-        self.find_lost_rank(what, waiting_for, all_needed)?;
+        self.find_lost_rank(members, what, waiting_for, all_needed)?;
         if waited > timeout { Err(self.timed_out(timeout, waiting_for(), &what(), &[])) } else { Ok(()) }
     }
 
+    /// Fails if one of `members` has died or failed, even after doing its part, or if one that is
+    /// still needed has left.
     pub(crate) fn find_lost_rank(
         &self,
+        members: RankSet,
         what: &dyn Fn() -> String,
         waiting_for: &dyn Fn() -> RankSet,
         all_needed: bool,
     ) -> Result<()> {
-        let lacked = waiting_for();
-        let may_leave = !all_needed && lacked.iter().any(|rank| !self.table.has_left(rank));
-        // A rank that has already done its part may still fail or die, which dooms the job too.
-        for rank in self.table.others().iter() {
+        let may_leave = !all_needed && waiting_for().iter().any(|rank| !self.table.has_left(rank));
+        for rank in members.iter().filter(|&rank| rank != self.table.rank) {
             let waiter = || format!("rank {} waits {}", self.table.rank, what());
             if let Some(cause) = self.table.absence(rank, waiter)
                 && (!self.table.has_left(rank) || (!may_leave && waiting_for().contains(rank)))
@@ -279,91 +306,59 @@ impl Monitor {
         Ok(())
     }
 
-    /// What this rank is stalled on, unless it can get further without help.
-    fn stall(&self, kind: WaitKind<'_>, waited: Duration) -> Option<Stall> {
+    /// Looks for a deadlock. `stalled` keeps this thread from counting as one that could break it.
+    fn find_cycle(
+        &self,
+        kind: WaitKind<'_>,
+        waited: Duration,
+        search: &mut CycleSearch<'_>,
+        stalled: &mut Option<StalledThread>,
+    ) -> Result<()> {
+        self.check_in_flight();
+        let mut stall = self.stall(kind, waited);
+        // Whichever thread publishes the stall, it covers the calls of all.
+        let is_covered = search.is_published() || matches!(kind, WaitKind::Call(_) | WaitKind::Work);
+        if stall.is_some() && is_covered {
+            stalled.get_or_insert_with(StalledThread::current);
+        } else {
+            *stalled = None;
+        }
+        if let Some((stall, _)) = &mut stall {
+            stall.is_only_caller = self.is_single_threaded.load(Relaxed)
+                || (search.suspects_a_cycle() && !another_thread_may_call());
+        }
+        search.check(stall).map_or(Ok(()), Err)
+    }
+
+    /// What this rank is stalled on and a count of its progress, unless it can go on without help.
+    fn stall(&self, kind: WaitKind<'_>, waited: Duration) -> Option<(Stall, u64)> {
         let rings = self.rings();
         let progress = rings.iter().map(|ring| ring.progress()).sum();
         let mut waits = self.pending_waits();
         match kind {
-            _ if self.extra_issuers.load(Acquire) > 0 => return None,
-            WaitKind::Connecting(_) => return None,
+            WaitKind::Connecting(_) | WaitKind::WorkWithLimit => return None,
             WaitKind::Launch(_) if waited < SLOW_LAUNCH => return None,
             WaitKind::Device(held) if !held() => return None,
-            WaitKind::Ranks { what, waiting_for, .. } => {
-                waits.push((
-                    what(),
-                    waiting_for().iter().filter(|&rank| !self.table.has_left(rank)).collect(),
-                ));
+            WaitKind::Ranks { what, waiting_for, .. }
+            | WaitKind::Members(&MemberWait { what, waiting_for, .. }) => {
+                let what = what();
+                waits.retain(|(pending, _)| *pending != what);
+                waits.push((what, waiting_for().iter().filter(|&rank| !self.table.has_left(rank)).collect()));
             }
             _ => {}
         }
+        let mut is_behind_queued_calls = waits.is_empty();
         for ring in rings.iter().filter(|ring| ring.is_busy() && ring.check().is_ok()) {
             let (call, waiting_for) = ring.front()?;
+            is_behind_queued_calls &= ring.are_all_in_calls(waiting_for);
             waits.push((format!("in {call}"), waiting_for));
         }
-        if waits.is_empty() || waits.iter().any(|(_, waiting_for): &(_, RankSet)| waiting_for.is_empty()) {
+        if waits.is_empty() || waits.iter().any(|(_, waiting_for)| waiting_for.is_empty()) {
             return None;
         }
-        let calls: Vec<_> =
-            waits.iter().map(|(what, waiting_for)| format!("for {waiting_for} {what}")).collect();
-        let waiting_for = waits.iter().flat_map(|(_, waiting_for)| waiting_for.iter()).collect();
-        Some(Stall { waiting_for, calls: format!("waits {}", calls.join(", and ")), progress })
+        let calls: Vec<_> = waits.iter().map(|(what, ranks)| format!("for {ranks} {what}")).collect();
+        let calls = format!("waits {}", calls.join(", and "));
+        let waiting_for = waits.iter().flat_map(|(_, ranks)| ranks.iter()).collect();
+        Some((Stall { waiting_for, calls, is_only_caller: false, is_behind_queued_calls }, progress))
     }
-
-    /// Returns when all ranks have come to the same `purpose`, with the union of their `votes`.
-    pub(crate) fn job_barrier(&self, purpose: JobBarrier, votes: u32) -> Result<u32> {
-        let union = self.gather(purpose, votes)?;
-        // A process may exit after the last meeting, and its links with it. Once all have come a
-        // second time, no host still needs news of the first, so the second may fail.
-        if matches!(purpose, JobBarrier::Finish) && self.table.spans_hosts() {
-            let _ = self.gather(purpose, votes);
-        }
-        Ok(union)
-    }
-
-    fn gather(&self, purpose: JobBarrier, votes: u32) -> Result<u32> {
-        let table = &self.table;
-        let own = table.record(table.rank);
-        let meeting = own.meetings.load(Relaxed) + 1;
-        // Nobody enters the meeting after next before everybody has read this one's ballots.
-        let ballot = |rank| &table.record(rank).ballots[meeting as usize % 2];
-        ballot(table.rank).store((purpose as u64) << 32 | u64::from(votes), Relaxed);
-        own.meetings.store(meeting, Release);
-        table.announce();
-        let waiting_for = || {
-            (0..table.size)
-                .filter(|&rank| table.record(rank).meetings.load(Acquire) < meeting)
-                .collect::<RankSet>()
-        };
-        let what = || JobBarrier::WORDS[purpose as usize].to_owned();
-        self.wait_at(
-            table.wakeup(),
-            WaitKind::Ranks { what: &what, waiting_for: &waiting_for, all_needed: true },
-            || waiting_for().is_empty(),
-        )?;
-        (0..table.size).try_fold(0, |union, rank| {
-            let theirs = ballot(rank).load(Relaxed);
-            match JobBarrier::WORDS.get((theirs >> 32) as usize) {
-                Some(other) if theirs >> 32 != purpose as u64 => Err(error!(
-                    Mismatch,
-                    "rank {} is about {}, but rank {rank} is about {other}",
-                    table.rank,
-                    what()
-                )),
-                _ => Ok(union | theirs as u32),
-            }
-        })
-    }
-}
-
-/// Why all of a job's ranks meet.
-#[derive(Clone, Copy)]
-pub(crate) enum JobBarrier {
-    Start,
-    Plan,
-    Finish,
-}
-
-impl JobBarrier {
-    const WORDS: [&'static str; 3] = ["to start the job", "to build a plan", "to finish"];
 }

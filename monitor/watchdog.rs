@@ -276,31 +276,17 @@ impl Monitor {
 
     /// Blocks until [`Self::has_reached`].
     pub(crate) fn wait_for(&self, marker: &Marker) -> Result<()> {
-        self.wait_for_unless(marker, &|| false)
-    }
-
-    /// Blocks until [`Self::has_reached`], or until `gives_up`.
-    pub(crate) fn wait_for_unless(&self, marker: &Marker, gives_up: &dyn Fn() -> bool) -> Result<()> {
         if let Some(queue) = marker.stream.host_queue() {
-            return self
-                .wait(WaitKind::Job, &mut |nap| {
-                    if !nap.is_zero() {
-                        queue.sleep_until(marker.sequence, nap);
-                    }
-                    Ok(queue.has_finished(marker.sequence) || gives_up())
-                })
-                // The callback uses the caller's tensors, and ends soon now that its ring has failed.
-                .inspect_err(|_| queue.sleep_until(marker.sequence, self.timeout));
+            return self.wait_for_queue(queue, marker.sequence);
         }
         let is_pending = || lock(&self.devices.state).in_flight.is_pending(&marker.stream, marker.sequence);
         // Calls have their own deadlines. That of the work behind them starts when they have ended.
         let mut is_over = false;
         let calls = self.wait_polling(WaitKind::Device(&|| true), || {
-            is_over = self.has_reached(marker)? || gives_up();
+            is_over = self.has_reached(marker)?;
             Ok(is_over || !is_pending())
         });
-        let rest =
-            || self.wait_polling(WaitKind::Device(&|| false), || Ok(self.has_reached(marker)? || gives_up()));
+        let rest = || self.wait_polling(WaitKind::Device(&|| false), || self.has_reached(marker));
         calls.and_then(|()| if is_over { Ok(()) } else { rest() }).inspect_err(|_| self.drain(marker))
     }
 

@@ -29,8 +29,8 @@ impl<'a> OpContext<'a> {
         Self { stream, label, rings: Rings::Runtime(runtime) }
     }
 
-    pub(crate) fn on_comm_stream(ring_id: u32, home: &'a CommHandle, label: &'a Label) -> Self {
-        Self { stream: home.comm_stream(), label, rings: Rings::Resolved(ring_id, home) }
+    pub(crate) fn on_comm_stream(ring_id: u32, handle: &'a CommHandle, label: &'a Label) -> Self {
+        Self { stream: handle.comm_stream(), label, rings: Rings::Resolved(ring_id, handle) }
     }
 
     /// The stream that the operator's work goes on.
@@ -52,14 +52,14 @@ impl<'a> OpContext<'a> {
             Rings::Runtime(runtime) => {
                 Ok(Ring::new(runtime.resolve(ring_id, self.label)?, Issue::Calc, *self.label))
             }
-            Rings::Resolved(own, home) => {
+            Rings::Resolved(own, handle) => {
                 ensure!(
                     own == ring_id,
                     "an operator on the comm stream of ring {own} cannot use ring {ring_id}"
                 );
                 let issue =
-                    if home.comm_stream().device().is_some() { Issue::Comm } else { Issue::Background };
-                Ok(Ring::new(home.clone(), issue, *self.label))
+                    if handle.comm_stream().device().is_some() { Issue::Comm } else { Issue::Background };
+                Ok(Ring::new(handle.clone(), issue, *self.label))
             }
         }
     }
@@ -82,7 +82,7 @@ impl<'a> OpContext<'a> {
     fn monitor(&self) -> &'a Monitor {
         match self.rings {
             Rings::Runtime(runtime) => &runtime.monitor,
-            Rings::Resolved(_, home) => home.monitor(),
+            Rings::Resolved(_, handle) => handle.monitor(),
         }
     }
 

@@ -116,7 +116,7 @@ impl Operator for Route {
         for Piece { peer, expert, rows } in receives {
             exchanges[expert / LANE_DEPTH].recv(out.take_front(rows * width)?, peer)?;
         }
-        exchanges.iter_mut().try_for_each(|exchange| exchange.run())
+        exchanges.iter_mut().try_for_each(|exchange| exchange.run_as(CallKind::AllToAll, None))
     }
 
     fn ring(&self) -> Option<RingUse> {

@@ -5,7 +5,7 @@ use arrayvec::ArrayVec;
 use super::def::Slot;
 use super::registry::slot_number;
 use super::{Args, Inference, MAX_SLOTS, Op, OpContext, Output, PerTensor, RingUse};
-use crate::device::Stream;
+use crate::device::{Stream, lock};
 use crate::error::{Error, Result, ensure};
 use crate::runtime::Runtime;
 use crate::tensor::{Shape, TensorSpec, TensorView, TensorViewMut};
@@ -123,24 +123,24 @@ impl<'a> Invocation<'a> {
         self.mistake.take().map_or(Ok(()), Err)?;
         let (op, runtime, calc) = (self.op, self.runtime, self.runtime.calc_stream());
         let ring_use = op.operator.ring();
-        let home = ring_use.map(|ring| runtime.resolve(ring.id(), &op.label)).transpose()?;
+        let handle = ring_use.map(|ring| runtime.resolve(ring.id(), &op.label)).transpose()?;
         let inputs = self.input_specs()?;
         let declared = self.outputs.slots.first().and_then(|output| Some(*output.as_ref()?.view().spec()));
         let mut inference =
-            Inference::new(&op.def, &inputs, home.as_ref().map(|home| home.geometry()), declared);
+            Inference::new(&op.def, &inputs, handle.as_ref().map(|handle| handle.geometry()), declared);
         op.infer(&mut inference)?;
 
-        let mut scratch = runtime.scratch.take();
+        let mut scratch = std::mem::take(&mut *lock(&runtime.scratch));
         if scratch.first().is_none_or(|tensor| tensor.place() != calc.place()) {
             scratch = Args::new_scratch(&calc);
         }
         // On the CPU, or with no peers, the comm stream would only add a handover.
-        let cx = match (ring_use, &home) {
-            (Some(RingUse::Comm(ring_id)), Some(home))
-                if calc.device().is_some() && home.geometry().1 > 1 =>
+        let cx = match (ring_use, &handle) {
+            (Some(RingUse::Comm(ring_id)), Some(handle))
+                if calc.device().is_some() && handle.geometry().1 > 1 =>
             {
-                home.wait_compute()?;
-                OpContext::on_comm_stream(ring_id, home, &op.label)
+                handle.wait_compute()?;
+                OpContext::on_comm_stream(ring_id, handle, &op.label)
             }
             _ => OpContext::on_calc_stream(runtime, &calc, &op.label),
         };
@@ -159,7 +159,7 @@ impl<'a> Invocation<'a> {
         let outcome = op.execute(&cx, &mut args).and(cx.synchronize());
         args.sized.iter().for_each(|&(index, shape)| shapes[index].1 = Some(shape));
         drop(args);
-        runtime.scratch.replace(scratch);
+        *lock(&runtime.scratch) = scratch;
         let known = shapes.into_iter().filter_map(|(name, shape)| Some((name, shape?)));
         outcome.map(|()| OutputShapes(known.collect()))
     }

@@ -1,10 +1,12 @@
 //! The pair of operators with which a startup program makes a ring.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use serde::{Deserialize, Serialize};
 
 use super::{Args, Attrs, Inference, OpContext, OpDef, Operator};
+use crate::comm::RingSpec;
 use crate::error::{Result, ensure, error};
-use crate::runtime::RingSpec;
 use crate::tensor::{DType, Shape, TensorSpec};
 
 pub(super) fn defs() -> Vec<OpDef> {
@@ -39,12 +41,12 @@ pub(crate) struct GenerateId {
 
 /// What passes from one operator to the other, as bytes.
 #[derive(Serialize, Deserialize)]
-struct Invitation {
+struct IdMessage {
     members: GenerateId,
     id: Vec<u8>,
 }
 
-fn roster(ring_id: u32, position: usize, size: usize) -> RingSpec<'static> {
+fn ring_spec(ring_id: u32, position: usize, size: usize) -> RingSpec<'static> {
     RingSpec::unlisted(format!("ring {ring_id}"), position, size)
 }
 
@@ -75,9 +77,9 @@ impl Operator for GenerateId {
     }
 
     fn run(&self, cx: &OpContext<'_>, args: &mut Args<'_>) -> Result<()> {
-        let roster = roster(self.ring_id, self.position, self.endpoints.len());
-        let id = cx.runtime()?.prepare_ring(self.ring_id, &self.group(), &roster)?;
-        let bytes = serde_json::to_vec(&Invitation { members: self.clone(), id }).unwrap_or_default();
+        let spec = ring_spec(self.ring_id, self.position, self.endpoints.len());
+        let id = cx.runtime()?.prepare_ring(self.ring_id, &self.group(), &spec)?;
+        let bytes = serde_json::to_vec(&IdMessage { members: self.clone(), id }).unwrap_or_default();
         cx.copy(&bytes[..], args.sized_output(0, TensorSpec::sized(DType::U8, &[bytes.len()])?)?)
     }
 }
@@ -128,15 +130,15 @@ impl Operator for CommInit {
     fn run(&self, cx: &OpContext<'_>, args: &mut Args<'_>) -> Result<()> {
         let (members, id) = serde_json::from_slice(args.input(0)?.as_bytes()?)
             .ok()
-            .map(|Invitation { members, id }| (members, id))
+            .map(|IdMessage { members, id }| (members, id))
             .unzip();
         let (group, runtime) = (self.check(members.as_ref())?.group(), cx.runtime()?);
-        runtime.ran_startup.set(true);
+        runtime.ran_startup.store(true, Relaxed);
         runtime.init_ring(
             self.ring_id,
             &group,
             &id.unwrap_or_default(),
-            &roster(self.ring_id, self.position, self.size),
+            &ring_spec(self.ring_id, self.position, self.size),
         )
     }
 }

@@ -73,7 +73,8 @@ impl Route {
     }
 
     fn traffic(&self, kind: CallKind, data: TensorSpec) -> Result<Vec<Traffic>> {
-        let traffic = Traffic::new(kind, data.flat_slice(self.slice.1)?).member(self.peer);
+        let data = if self.slice.1 == 1 { data } else { data.flat_slice(self.slice.1)? };
+        let traffic = Traffic::new(kind, data).member(self.peer);
         Ok(vec![traffic.setting("dynamic_shape", self.dynamic_shape.into())])
     }
 }
@@ -100,7 +101,7 @@ impl Operator for Send {
             ring.send(staged.into_view(), route.peer)?;
         }
         let (offset, numel) = route.range(x.numel());
-        ring.send(x.partial(offset, numel)?, route.peer)
+        ring.send(if route.slice.1 == 1 { x } else { x.partial(offset, numel)? }, route.peer)
     }
 
     fn ring(&self) -> Option<RingUse> {
@@ -166,7 +167,7 @@ impl Operator for Recv {
             args.output(0)?
         };
         let (offset, numel) = self.route.range(out.view().numel());
-        ring.recv(out.partial(offset, numel)?, peer)
+        ring.recv(if self.route.slice.1 == 1 { out } else { out.partial(offset, numel)? }, peer)
     }
 
     fn ring(&self) -> Option<RingUse> {

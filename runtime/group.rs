@@ -2,12 +2,14 @@
 
 #![forbid(unsafe_code)]
 
-use std::sync::Arc;
+use std::marker::PhantomData;
+use std::sync::{Arc, Mutex, Weak};
 
-use super::manager::ContextState;
-use super::{CommContext, RingSpec, Runtime};
-use crate::comm::{Ring, Task};
-use crate::device::AllocatorKind;
+use super::Runtime;
+use super::manager::Context;
+use super::resolver::RingStores;
+use crate::comm::{Ring, RingSpec, Task};
+use crate::device::{AllocatorKind, lock};
 use crate::error::{Result, ensure, list};
 use crate::kernels::Reduction;
 use crate::tensor::{DType, InOut, Shape, Tensor, TensorSpec};
@@ -28,19 +30,29 @@ use crate::tensor::{DType, InOut, Shape, Tensor, TensorSpec};
 /// # Ok::<(), ringops::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct ProcessGroup<'rt>(CommContext<'rt>);
+pub struct ProcessGroup<'rt> {
+    context: Arc<Context>,
+    /// Its runtime's, which it may outlive.
+    stores: Weak<Mutex<RingStores>>,
+    lifetime: PhantomData<&'rt ()>,
+}
 
 impl Runtime {
     /// Makes a process group of `members`, in that order. They all call this.
-    pub fn new_group(&self, members: &[usize]) -> Result<ProcessGroup<'_>> {
+    pub fn new_group(&self, members: &[usize]) -> Result<ProcessGroup<'static>> {
         let spec = RingSpec::listed(&self.monitor, format!("the group of ranks {}", list(members)), members)?;
-        let state = ContextState::create(self, self.store(), &format!("group/{}", list(members)), &spec)?;
-        Ok(ProcessGroup(CommContext { state, runtime: self }))
+        let context = Context::create(self, self.store(), &format!("group/{}", list(members)), &spec)?;
+        Ok(ProcessGroup { context, stores: Arc::downgrade(&self.rings), lifetime: PhantomData })
     }
 
     /// Makes a group of the members of `ring` that pass the same `color`, ordered by `key` and then
     /// by their old position. All members call this; one that passes no color gets no group.
-    pub fn split(&self, ring: &Ring<'_>, color: Option<u32>, key: i64) -> Result<Option<ProcessGroup<'_>>> {
+    pub fn split(
+        &self,
+        ring: &Ring<'_>,
+        color: Option<u32>,
+        key: i64,
+    ) -> Result<Option<ProcessGroup<'static>>> {
         let own = [color.map_or(-1, i64::from), key];
         let mut all = vec![[0; 2]; ring.size()];
         ring.all_gather((&own, all.as_flattened_mut()))?;
@@ -52,44 +64,46 @@ impl Runtime {
     }
 }
 
-impl<'rt> ProcessGroup<'rt> {
+impl ProcessGroup<'_> {
     /// Its rank, its size, and calls that block.
-    pub fn ring(&self) -> Ring<'rt> {
-        self.0.ring()
+    pub fn ring(&self) -> Ring<'static> {
+        Ring::blocking(self.context.handle.clone())
     }
 
     /// Makes it serve `ring_id` for operators and [`Runtime::ring`], ahead of both paths.
     pub fn register(&self, ring_id: u32) {
-        let _replaced = self.0.runtime.groups.borrow_mut().insert(ring_id, Arc::clone(&self.0.state));
+        if let Some(stores) = self.stores.upgrade() {
+            let _replaced = lock(&stores).groups.insert(ring_id, self.context.handle.clone());
+        }
     }
 
     /// As [`Ring::all_reduce`], in place.
-    pub fn all_reduce(&self, data: Tensor, reduction: Reduction) -> Result<Task<'rt>> {
+    pub fn all_reduce(&self, data: Tensor, reduction: Reduction) -> Result<Task<'static>> {
         reduction.applied_to(data.dtype())?;
         self.start(None, data, move |ring, data| ring.all_reduce(data, reduction))
     }
 
     /// As [`Ring::reduce`], in place.
-    pub fn reduce(&self, data: Tensor, reduction: Reduction, root: usize) -> Result<Task<'rt>> {
+    pub fn reduce(&self, data: Tensor, reduction: Reduction, root: usize) -> Result<Task<'static>> {
         self.ring().check_member("the root", root)?;
         reduction.applied_to(data.dtype())?;
         self.start(None, data, move |ring, data| ring.reduce(data, reduction, root))
     }
 
     /// As [`Ring::broadcast`], in place.
-    pub fn broadcast(&self, data: Tensor, root: usize) -> Result<Task<'rt>> {
+    pub fn broadcast(&self, data: Tensor, root: usize) -> Result<Task<'static>> {
         self.ring().check_member("the root", root)?;
         self.start(None, data, move |ring, data| ring.broadcast(data, root))
     }
 
     /// Joins all inputs along their first axis.
-    pub fn all_gather(&self, input: Tensor) -> Result<Task<'rt>> {
+    pub fn all_gather(&self, input: Tensor) -> Result<Task<'static>> {
         let shape = input.spec().shape.joined(0, self.ring().size())?;
         self.start_into(input, shape, |ring, data| ring.all_gather(data))
     }
 
     /// Cuts the reduction along its first axis, and gives each rank its block.
-    pub fn reduce_scatter(&self, input: Tensor, reduction: Reduction) -> Result<Task<'rt>> {
+    pub fn reduce_scatter(&self, input: Tensor, reduction: Reduction) -> Result<Task<'static>> {
         reduction.applied_to(input.dtype())?;
         let shape = input.spec().shape.divided(0, self.ring().size())?;
         self.start_into(input, shape, move |ring, data| {
@@ -98,7 +112,7 @@ impl<'rt> ProcessGroup<'rt> {
     }
 
     /// As [`Ring::all_to_all`], with blocks along the first axis.
-    pub fn all_to_all(&self, input: Tensor) -> Result<Task<'rt>> {
+    pub fn all_to_all(&self, input: Tensor) -> Result<Task<'static>> {
         let shape = input.spec().shape;
         shape.divided(0, self.ring().size())?;
         self.start_into(input, shape, |ring, data| {
@@ -106,14 +120,60 @@ impl<'rt> ProcessGroup<'rt> {
         })
     }
 
+    /// As [`Ring::all_to_all_ragged`].
+    pub fn all_to_all_ragged(
+        &self,
+        input: Tensor,
+        send_rows: &[usize],
+        recv_rows: &[usize],
+    ) -> Result<Task<'static>> {
+        self.ring().cut(&input.view(), send_rows)?;
+        ensure!(recv_rows.len() == send_rows.len(), "{recv_rows:?} is not one row count for each rank");
+        let (own, rows) = (self.ring().rank(), [send_rows.to_vec(), recv_rows.to_vec()]);
+        ensure!(
+            rows[0][own] == rows[1][own],
+            "this rank sends itself {} rows, but receives {}",
+            rows[0][own],
+            rows[1][own]
+        );
+        let total = recv_rows
+            .iter()
+            .fold(0_usize, |total, &rows| total.saturating_add(rows).min(Shape::MAX_NUMEL + 1));
+        let shape = input.spec().shape.with_dim(0, total)?;
+        self.start_into(input, shape, move |ring, data| {
+            data.separate()
+                .and_then(|(input, output)| ring.all_to_all_ragged(input, &rows[0], output, &rows[1]))
+        })
+    }
+
+    /// Joins all inputs along their first axis on `root`. The other ranks get an empty tensor.
+    pub fn gather(&self, input: Tensor, root: usize) -> Result<Task<'static>> {
+        let ring = self.ring();
+        ring.check_member("the root", root)?;
+        let shape = input.spec().shape.joined(0, if ring.rank() == root { ring.size() } else { 0 })?;
+        self.start_into(input, shape, move |ring, data| {
+            data.separate().and_then(|(input, output)| ring.gather(input, output, root))
+        })
+    }
+
+    /// Cuts the input of `root` along its first axis, and gives each rank its block. The other ranks'
+    /// inputs only give the dtype and the shape.
+    pub fn scatter(&self, input: Tensor, root: usize) -> Result<Task<'static>> {
+        self.ring().check_member("the root", root)?;
+        let shape = input.spec().shape.divided(0, self.ring().size())?;
+        self.start_into(input, shape, move |ring, data| {
+            data.separate().and_then(|(input, output)| ring.scatter(input, output, root))
+        })
+    }
+
     /// As [`Ring::send`]. The task gives the tensor back.
-    pub fn send(&self, data: Tensor, peer: usize) -> Result<Task<'rt>> {
+    pub fn send(&self, data: Tensor, peer: usize) -> Result<Task<'static>> {
         self.check_peer(peer)?;
         self.start(None, data, move |ring, data| ring.send(*data.input(), peer))
     }
 
     /// As [`Ring::recv`], into a new tensor.
-    pub fn recv(&self, dtype: DType, dims: &[usize], peer: usize) -> Result<Task<'rt>> {
+    pub fn recv(&self, dtype: DType, dims: &[usize], peer: usize) -> Result<Task<'static>> {
         self.check_peer(peer)?;
         self.start(None, self.allocate(TensorSpec::sized(dtype, dims)?)?, move |ring, data| {
             ring.recv(data.split().1, peer)
@@ -126,27 +186,27 @@ impl<'rt> ProcessGroup<'rt> {
     }
 
     fn allocate(&self, spec: TensorSpec) -> Result<Tensor> {
-        Tensor::allocate(self.0.device_context().allocator(AllocatorKind::Device), spec)
+        Tensor::allocate(self.context.device_context.allocator(AllocatorKind::Device), spec)
     }
 
     fn start_into(
         &self,
         input: Tensor,
         shape: Shape,
-        work: impl Fn(&Ring<'_>, InOut<'_>) -> Result<()> + Send + Sync + 'static,
-    ) -> Result<Task<'rt>> {
+        call: impl FnOnce(&Ring<'_>, InOut<'_>) -> Result<()> + Send + 'static,
+    ) -> Result<Task<'static>> {
         let output = self.allocate(TensorSpec::new(input.dtype(), shape))?;
-        self.start(Some(input), output, work)
+        self.start(Some(input), output, call)
     }
 
     fn start(
         &self,
         input: Option<Tensor>,
         output: Tensor,
-        work: impl Fn(&Ring<'_>, InOut<'_>) -> Result<()> + Send + Sync + 'static,
-    ) -> Result<Task<'rt>> {
-        let home = self.0.home();
-        home.wait_compute()?;
-        Task::start(home, true, input, output, work)
+        call: impl FnOnce(&Ring<'_>, InOut<'_>) -> Result<()> + Send + 'static,
+    ) -> Result<Task<'static>> {
+        let handle = self.context.handle.clone();
+        handle.wait_compute()?;
+        Task::start(handle, true, input, output, call)
     }
 }

@@ -2,25 +2,21 @@
 
 #![forbid(unsafe_code)]
 
-use std::collections::BTreeMap;
+use std::marker::PhantomData;
 use std::sync::Arc;
 
-use super::{RingSpec, Runtime};
+use super::Runtime;
 use crate::bootstrap::Store;
-use crate::comm::Communicator;
-use crate::comm::{CommHandle, Ring};
-use crate::device::{DeviceContext, Event};
+use crate::comm::{CommHandle, Ring, RingSpec};
+use crate::device::{DeviceContext, lock};
 use crate::error::{Result, error};
 
-pub(crate) struct ContextState {
-    pub(crate) communicator: Communicator,
-    pub(crate) device_context: DeviceContext,
-    /// Recorded on the calc stream for the comm stream to wait on, and the reverse.
-    pub(crate) compute_event: Event,
-    pub(crate) comm_event: Event,
+pub(super) struct Context {
+    pub(super) handle: CommHandle,
+    pub(super) device_context: DeviceContext,
 }
 
-impl ContextState {
+impl Context {
     /// Passes a new ring's id through `store`, under `key`, and connects.
     pub(super) fn create(
         runtime: &Runtime,
@@ -28,15 +24,11 @@ impl ContextState {
         key: &str,
         spec: &RingSpec<'_>,
     ) -> Result<Arc<Self>> {
-        let communicator = runtime.connect(&runtime.share_id(store, key, spec)?, spec)?;
+        let id = runtime.share_id(store, key, spec)?;
+        let communicator = runtime.connect(&*runtime.backend, runtime.calc_stream(), &id, spec)?;
         let stream = communicator.calc.sibling();
-        let (compute_event, comm_event) = (stream.event()?, stream.event()?);
-        Ok(Arc::new(Self {
-            communicator,
-            device_context: DeviceContext::new(stream),
-            compute_event,
-            comm_event,
-        }))
+        let handle = CommHandle::new(communicator, stream.clone(), Some([stream.event()?, stream.event()?]));
+        Ok(Arc::new(Self { handle, device_context: DeviceContext::new(stream) }))
     }
 }
 
@@ -56,14 +48,12 @@ impl From<&str> for Key {
     }
 }
 
-pub(super) type Contexts = BTreeMap<Key, Arc<ContextState>>;
-
 /// The contexts that serve rings while `FLAGS_dynamic_static_unified_comm` is on. A ring's key is
 /// its id in decimal.
 #[derive(Clone, Copy)]
 pub struct CommContextManager<'rt>(pub(super) &'rt Runtime);
 
-impl<'rt> CommContextManager<'rt> {
+impl CommContextManager<'_> {
     /// Makes the device with this index the runtime's place, for contexts created from now on.
     pub fn set_device_id(&self, index: u32) -> Result<()> {
         self.0.select_device(index)
@@ -80,56 +70,43 @@ impl<'rt> CommContextManager<'rt> {
 
     pub(crate) fn create(&self, store: &dyn Store, key: &str, spec: &RingSpec<'_>) -> Result<()> {
         if !self.has(key) {
-            let state = ContextState::create(self.0, store, &format!("context/{key}"), spec)?;
-            self.0.contexts.borrow_mut().insert(key.into(), state);
+            let context = Context::create(self.0, store, &format!("context/{key}"), spec)?;
+            let _replaced = lock(&self.0.rings).contexts.insert(key.into(), context);
         }
         Ok(())
     }
 
     /// Whether a context has this key.
     pub fn has(&self, key: &str) -> bool {
-        self.find(&key.into()).is_some()
+        lock(&self.0.rings).contexts.contains_key(&key.into())
     }
 
     /// The context with this key.
-    pub fn get(&self, key: &str) -> Result<CommContext<'rt>> {
-        let state = self
-            .find(&key.into())
-            .ok_or_else(|| error!(Invalid, "the context manager has no context `{key}`"))?;
-        Ok(CommContext { state, runtime: self.0 })
-    }
-
-    #[inline]
-    pub(super) fn find(&self, key: &Key) -> Option<Arc<ContextState>> {
-        self.0.contexts.borrow().get(key).cloned()
+    pub fn get(&self, key: &str) -> Result<CommContext<'static>> {
+        let context = lock(&self.0.rings).contexts.get(&key.into()).cloned();
+        let context = context.ok_or_else(|| error!(Invalid, "the context manager has no context `{key}`"))?;
+        Ok(CommContext(context, PhantomData))
     }
 
     /// Removes a context, and says whether there was one.
     pub fn release(&self, key: &str) -> bool {
-        let removed = self.0.contexts.borrow_mut().remove(&key.into());
+        let removed = lock(&self.0.rings).contexts.remove(&key.into());
         removed.is_some()
     }
 }
 
 /// A ring's communicator, with a device context and two events of its own.
 #[derive(Clone)]
-pub struct CommContext<'rt> {
-    pub(super) state: Arc<ContextState>,
-    pub(super) runtime: &'rt Runtime,
-}
+pub struct CommContext<'rt>(Arc<Context>, PhantomData<&'rt ()>);
 
-impl<'rt> CommContext<'rt> {
-    pub(super) fn home(&self) -> CommHandle {
-        CommHandle::Context(Arc::clone(&self.state))
-    }
-
+impl CommContext<'_> {
     /// Its rank, size and calls.
-    pub fn ring(&self) -> Ring<'rt> {
-        Ring::blocking(self.home())
+    pub fn ring(&self) -> Ring<'static> {
+        Ring::blocking(self.0.handle.clone())
     }
 
     /// Its comm stream and allocators.
     pub fn device_context(&self) -> &DeviceContext {
-        &self.state.device_context
+        &self.0.device_context
     }
 }

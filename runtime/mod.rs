@@ -1,19 +1,22 @@
 //! One rank of a job: making rings, and the two stores that keep them.
 
+mod framework;
 mod group;
-pub(crate) mod hub;
-pub(crate) mod legacy;
-pub(crate) mod manager;
-pub(crate) mod options;
+mod lazy_ring;
+mod legacy;
+mod mailbox;
+mod manager;
+mod options;
 mod parallel;
 mod rank;
 mod resolver;
 mod store_all_gather;
 
 pub use group::ProcessGroup;
+pub use lazy_ring::{LazyRing, LazyRingOptions};
 pub use legacy::LegacyTable;
+pub use mailbox::{Mailbox, Payload};
 pub use manager::{CommContext, CommContextManager};
 pub use options::RuntimeOptions;
 pub use parallel::{ParallelContext, ParallelStrategy};
 pub use rank::Runtime;
-pub(crate) use resolver::RingSpec;

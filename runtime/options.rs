@@ -10,18 +10,9 @@ use super::Runtime;
 use crate::bootstrap::{RankConfig, join};
 use crate::device::cuda::{CudaDevice, gpu_count};
 use crate::device::{Device, Place, Stream};
-use crate::engine::nccl::NcclBackend;
-use crate::engine::peer::PeerBackend;
-use crate::engine::shm::ShmBackend;
-use crate::engine::spanning::{SharedStore, SpanningBackend};
-use crate::engine::{Backend, gloo_network};
-use crate::error::{Result, ensure, error, list};
+use crate::engine::Backend;
+use crate::error::{Result, error};
 use crate::flags::{Flag, Flags};
-use crate::monitor::Monitor;
-
-pub(crate) const BUILT_IN_ENGINES: [&str; 4] = ["shm", "gloo", "nccl", "peer"];
-/// Stands for the engine that suits where the ranks turn out to be.
-const GPU_DEFAULT: &str = "peer or nccl";
 
 type OpenDevice = dyn Fn(u32) -> Result<Arc<dyn Device>> + Send + Sync;
 
@@ -36,12 +27,13 @@ type OpenDevice = dyn Fn(u32) -> Result<Arc<dyn Device>> + Send + Sync;
 #[derive(Clone)]
 pub struct RuntimeOptions {
     seat: RankConfig,
-    place: Place,
-    engine: Option<String>,
+    pub(super) place: Place,
+    pub(super) engine: Option<String>,
     timeout: Duration,
     flags: Option<Flags>,
-    devices: Devices,
-    engines: BTreeMap<String, Arc<dyn Backend>>,
+    pub(super) is_single_threaded: bool,
+    pub(super) devices: Devices,
+    pub(super) engines: BTreeMap<String, Arc<dyn Backend>>,
 }
 
 /// Other vendors' devices, by name.
@@ -107,8 +99,17 @@ impl RuntimeOptions {
     }
 
     pub(crate) fn seated(seat: RankConfig) -> Self {
-        let (place, engine, flags, devices, engines) = Default::default();
-        Self { seat, place, engine, timeout: Self::DEFAULT_TIMEOUT, flags, devices, engines }
+        let (place, engine, flags, is_single_threaded, devices, engines) = Default::default();
+        Self {
+            seat,
+            place,
+            engine,
+            timeout: Self::DEFAULT_TIMEOUT,
+            flags,
+            is_single_threaded,
+            devices,
+            engines,
+        }
     }
 
     /// This rank's number in the job.
@@ -154,6 +155,17 @@ impl RuntimeOptions {
         self
     }
 
+    /// Promises that one thread at a time makes this rank's calls, so that a cycle of waits is a
+    /// deadlock at once, whatever else the process runs.
+    ///
+    /// Otherwise a cycle is only printed, and left to the timeout, while some other thread of the
+    /// process is running or waits for something outside it.
+    #[must_use]
+    pub fn single_threaded(mut self) -> Self {
+        self.is_single_threaded = true;
+        self
+    }
+
     /// Flag values to use instead of the environment's.
     #[must_use]
     pub fn flags(mut self, flags: Flags) -> Self {
@@ -189,65 +201,15 @@ impl RuntimeOptions {
         let flags = self.flags.map_or_else(Flags::from_env, Ok)?;
         let mut settings = vec![("the engine".to_owned(), self.engine_name().to_owned())];
         settings.extend(Flag::all().map(|flag| (flag.name().to_owned(), flags.get(flag).to_string())));
-        let (monitor, store, checksum) = join(&self.seat, settings, self.timeout)?;
-        let store = Arc::new(store);
-
-        let opened = self
-            .devices
-            .open(self.place)
-            .and_then(|calc| Ok((self.backend(&monitor, store.clone(), &calc)?, calc)));
-        let (backend, calc) = opened.inspect_err(|cause| monitor.abort(cause))?;
-        Ok(Runtime::assemble(monitor, store, checksum, flags, backend, self.devices, calc))
+        Runtime::new(join(&self.seat, settings, self.timeout)?, self, flags)
     }
 
+    /// What ranks must agree on. A GPU's default depends on where the ranks turn out to be.
     fn engine_name(&self) -> &str {
         self.engine.as_deref().unwrap_or(match self.place {
             Place::Cpu => "shm",
-            Place::Cuda(_) => GPU_DEFAULT,
+            Place::Cuda(_) => "peer or nccl",
             Place::Custom(name, _) => name,
-        })
-    }
-
-    fn backend(&self, monitor: &Monitor, store: SharedStore, calc: &Stream) -> Result<Arc<dyn Backend>> {
-        let (engine, table, hosts) = (self.engine_name(), &monitor.table, &monitor.table.hosts);
-        if let Some(registered) = self.engines.get(engine) {
-            return Ok(Arc::clone(registered));
-        }
-        let shm = || Arc::new(ShmBackend(Arc::clone(&table.file)));
-        Ok(match (engine, self.place) {
-            ("shm", Place::Cpu) if hosts.count() == 1 => shm(),
-            ("shm", Place::Cpu) => {
-                let far = match self.engine {
-                    None => gloo_network(hosts.address),
-                    Some(_) => {
-                        Err(error!(Invalid, "the shm engine stays on one host; name no engine, or gloo"))
-                    }
-                };
-                Arc::new(SpanningBackend::new(Some((shm(), hosts.clone())), far, store, table.rank))
-            }
-            ("gloo", Place::Cpu) => {
-                Arc::new(SpanningBackend::new(None, Ok(gloo_network(hosts.address)?), store, table.rank))
-            }
-            ("nccl", Place::Cuda(_)) => Arc::new(NcclBackend::open(hosts.address)?),
-            ("peer" | GPU_DEFAULT, Place::Cuda(_)) => match PeerBackend::open(monitor, &*store, calc)? {
-                Ok(peer) => Arc::new(peer),
-                Err(_) if engine == GPU_DEFAULT => Arc::new(NcclBackend::open(hosts.address)?),
-                Err(obstacle) => {
-                    return Err(error!(
-                        Invalid,
-                        "the peer engine needs separate processes on one GPU, but {obstacle}"
-                    ));
-                }
-            },
-            _ => {
-                ensure!(
-                    !BUILT_IN_ENGINES.contains(&engine),
-                    "the {engine} engine does not run on {}",
-                    self.place
-                );
-                let known = list(BUILT_IN_ENGINES.into_iter().chain(self.engines.keys().map(String::as_str)));
-                return Err(error!(Unavailable, "there is no engine `{engine}`; there are {known}"));
-            }
         })
     }
 }

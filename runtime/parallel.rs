@@ -2,7 +2,8 @@
 
 #![forbid(unsafe_code)]
 
-use super::{RingSpec, Runtime};
+use super::Runtime;
+use crate::comm::RingSpec;
 use crate::comm::check_position;
 use crate::comm::{CommHandle, Task};
 use crate::device::{DeviceContext, Place};
@@ -72,7 +73,7 @@ impl<'rt> ParallelContext<'rt> {
         self.runtime.make_ring(ring_id, &self.strategy.trainer_endpoints.join(","), &spec)
     }
 
-    fn home(&self, ring_id: u32) -> Result<CommHandle> {
+    fn handle(&self, ring_id: u32) -> Result<CommHandle> {
         self.runtime.resolve(ring_id, &Label::default())
     }
 
@@ -83,32 +84,32 @@ impl<'rt> ParallelContext<'rt> {
         data: Tensor,
         ring_id: u32,
         use_calc_stream: bool,
-    ) -> Result<Task<'rt>> {
-        Task::start(self.home(ring_id)?, !use_calc_stream, None, data, |ring, data| {
+    ) -> Result<Task<'static>> {
+        Task::start(self.handle(ring_id)?, !use_calc_stream, None, data, |ring, data| {
             ring.all_reduce(data, Reduction::Sum)
         })
     }
 
     /// Gives every rank the first rank's `data`, on the comm stream, after the calc stream's work.
-    pub fn broadcast(&self, data: Tensor, ring_id: u32) -> Result<Task<'rt>> {
+    pub fn broadcast(&self, data: Tensor, ring_id: u32) -> Result<Task<'static>> {
         self.wait_compute(ring_id)?;
-        Task::start(self.home(ring_id)?, true, None, data, |ring, data| ring.broadcast(data, 0))
+        Task::start(self.handle(ring_id)?, true, None, data, |ring, data| ring.broadcast(data, 0))
     }
 
     /// The ring's comm stream, with the allocators of its place.
     pub fn device_context(&self, ring_id: u32) -> Result<DeviceContext> {
-        Ok(DeviceContext::new(self.home(ring_id)?.comm_stream().clone()))
+        Ok(DeviceContext::new(self.handle(ring_id)?.comm_stream().clone()))
     }
 
     /// Makes the ring's comm stream wait for the calc stream. Does not block the host.
     pub fn wait_compute(&self, ring_id: u32) -> Result<()> {
-        self.home(ring_id)?.wait_compute()
+        self.handle(ring_id)?.wait_compute()
     }
 
     /// Makes the calc stream wait for the ring's comm stream. It blocks the host only on the CPU,
     /// where the host is the calc stream.
     pub fn wait_comm(&self, ring_id: u32) -> Result<()> {
-        self.home(ring_id)?.wait_comm()
+        self.handle(ring_id)?.wait_comm()
     }
 
     /// Blocks the host until the calc stream is idle.

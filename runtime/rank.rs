@@ -2,31 +2,27 @@
 
 #![forbid(unsafe_code)]
 
-use std::cell::{Cell, RefCell};
-use std::collections::{BTreeMap, HashMap};
-use std::sync::Arc;
-use std::time::Duration;
+use std::collections::HashMap;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Arc, Mutex};
 
-use super::legacy::LegacyComms;
-use super::manager::{ContextState, Contexts};
 use super::options::Devices;
+use super::resolver::RingStores;
+use super::store_all_gather::all_gather;
 use super::{CommContextManager, LegacyTable, RuntimeOptions};
-use crate::bootstrap::IdChecksum;
-use crate::bootstrap::{JobStore, Store};
-use crate::device::{Allocator, AllocatorKind, DeviceContext, Place, Stream};
-use crate::engine::Backend;
-use crate::error::{Error, Result, error};
+use crate::bootstrap::{IdChecksum, JobStore, Store};
+use crate::device::{Allocator, AllocatorKind, DeviceContext, Place, Stream, lock};
+use crate::engine::{Backend, Engines};
+use crate::error::{Error, Result, ensure};
 use crate::flags::{Flag, Flags};
-use crate::monitor::{JobBarrier, Monitor};
+use crate::monitor::{JobBarrier, Membership, Monitor};
 use crate::tensor::{Tensor, TensorView};
-
-/// How long dropping a runtime waits for device engines to end: after a failure, and otherwise.
-const TEARDOWN: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(20)];
 
 /// One rank of a job: its place, its flags, and both stores of rings.
 ///
-/// One thread at a time issues a rank's calls, which is what lets a cycle of waits be told from a
-/// slow rank. So a runtime can move between threads but not be shared.
+/// Any thread can use it. Calls on one ring run in the order issued, so threads that communicate at
+/// the same time each need a ring of their own. Plans are built by one thread at a time.
 ///
 /// ```
 /// use ringops::{Reduction, Runtime};
@@ -38,23 +34,31 @@ const TEARDOWN: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(20)
 /// # Ok::<(), ringops::Error>(())
 /// ```
 pub struct Runtime {
+    /// Dropped first, so that engines end before their backends and devices.
+    pub(super) membership: Arc<Membership>,
     pub(crate) monitor: Arc<Monitor>,
-    pub(super) backend: Arc<dyn Backend>,
-    pub(super) checksum: IdChecksum,
-    pub(super) legacy: RefCell<LegacyComms>,
-    pub(super) contexts: RefCell<Contexts>,
-    pub(super) groups: RefCell<BTreeMap<u32, Arc<ContextState>>>,
-    /// How many rings this rank has made under each key of a store.
-    pub(super) generations: RefCell<HashMap<String, u64>>,
-    /// Whether a program has made rings of its own, so that ring 0 is not implied.
-    pub(crate) ran_startup: Cell<bool>,
-    /// Temporaries of operators that are called outside a plan.
-    pub(crate) scratch: RefCell<Vec<Tensor>>,
     pub(super) store: Arc<JobStore>,
-    flags: Cell<Flags>,
+    pub(super) checksum: IdChecksum,
+    pub(super) engines: Engines,
+    /// The engine of the rings in both stores, which is chosen for the whole job.
+    pub(super) backend: Arc<dyn Backend>,
+    pub(super) rings: Arc<Mutex<RingStores>>,
+    /// Held while ring 0 is made on demand.
+    pub(super) making_world: Mutex<()>,
+    /// How often this rank has used each key of a store.
+    pub(super) generations: Mutex<HashMap<String, u64>>,
+    /// Whether a program has made rings of its own, so that ring 0 is not implied.
+    pub(crate) ran_startup: AtomicBool,
+    /// Temporaries of operators that are called outside a plan.
+    pub(crate) scratch: Mutex<Vec<Tensor>>,
+    /// By GPU and handle.
+    pub(super) framework_streams: Mutex<HashMap<(u32, usize), Stream>>,
+    flags: [AtomicBool; Flag::COUNT],
     devices: Devices,
-    /// The calc stream of each open place; the first is the current one.
-    calc_streams: RefCell<Vec<Stream>>,
+    /// The calc stream of the place that it started on, and those of places opened since.
+    first_calc_stream: Stream,
+    other_calc_streams: Mutex<Vec<Stream>>,
+    device_index: AtomicU32,
 }
 
 impl Runtime {
@@ -63,32 +67,47 @@ impl Runtime {
         RuntimeOptions::from_env()?.start()
     }
 
-    pub(super) fn assemble(
-        monitor: Arc<Monitor>,
-        store: Arc<JobStore>,
-        checksum: IdChecksum,
+    /// Opens the place and chooses the engine of a rank that has joined its job.
+    pub(super) fn new(
+        (monitor, store, checksum): (Arc<Monitor>, JobStore, IdChecksum),
+        options: RuntimeOptions,
         flags: Flags,
-        backend: Arc<dyn Backend>,
-        devices: Devices,
-        calc: Stream,
-    ) -> Self {
-        let (legacy, contexts, groups, generations, ran_startup, scratch) = Default::default();
-        let (flags, calc_streams) = (Cell::new(flags), RefCell::new(vec![calc]));
-        Self {
+    ) -> Result<Self> {
+        monitor.is_single_threaded.store(options.is_single_threaded, Relaxed);
+        let (membership, store) = (Membership::new(Arc::clone(&monitor)), Arc::new(store));
+        let engines = Engines::new(Arc::clone(&monitor), store.clone(), options.engines);
+        let (name, everyone) = (options.engine.as_deref(), Vec::from_iter(0..monitor.table.size));
+        let opened = options.devices.open(options.place).and_then(|calc| {
+            let locations = match engines.location(name, &calc)?.filter(|_| !monitor.table.spans_hosts()) {
+                Some(own) => {
+                    all_gather(&monitor, &*store, "the engine", 0, &own, everyone.iter().copied().collect())?
+                }
+                None => Default::default(),
+            };
+            Ok((engines.select(name, &calc, &everyone, &Vec::from_iter(locations.into_values()))?, calc))
+        });
+        let (backend, calc) = opened.inspect_err(|cause| monitor.abort(cause))?;
+        let runtime = Self {
+            membership,
             monitor,
-            backend,
-            checksum,
-            legacy,
-            contexts,
-            groups,
-            generations,
-            ran_startup,
-            scratch,
             store,
-            flags,
-            devices,
-            calc_streams,
-        }
+            checksum,
+            engines,
+            backend,
+            rings: Arc::default(),
+            making_world: Mutex::default(),
+            generations: Mutex::default(),
+            ran_startup: AtomicBool::default(),
+            scratch: Mutex::default(),
+            framework_streams: Mutex::default(),
+            flags: Default::default(),
+            devices: options.devices,
+            device_index: calc.place().index().into(),
+            first_calc_stream: calc,
+            other_calc_streams: Mutex::default(),
+        };
+        Flag::all().for_each(|flag| runtime.set_flag(flag, flags.get(flag)));
+        Ok(runtime)
     }
 
     /// This rank's number in the job.
@@ -104,18 +123,18 @@ impl Runtime {
     /// Where its tensors live.
     #[inline]
     pub fn place(&self) -> Place {
-        self.calc_streams.borrow()[0].place()
+        self.first_calc_stream.place().with_index(self.device_index.load(Relaxed))
     }
 
     /// The value of a flag.
     #[inline]
     pub fn flag(&self, flag: Flag) -> bool {
-        self.flags.get().get(flag)
+        self.flags[flag as usize].load(Relaxed)
     }
 
     /// Changes a flag for this rank. Rings stay where they were made.
     pub fn set_flag(&self, flag: Flag, value: bool) {
-        self.flags.set(self.flags.get().with(flag, value));
+        self.flags[flag as usize].store(value, Relaxed);
     }
 
     /// The store that all of the job's ranks share.
@@ -154,17 +173,32 @@ impl Runtime {
     }
 
     pub(crate) fn calc_stream(&self) -> Stream {
-        self.calc_streams.borrow()[0].clone()
+        self.find_calc_stream(self.place()).unwrap_or_else(|| self.first_calc_stream.clone())
+    }
+
+    #[inline]
+    fn find_calc_stream(&self, place: Place) -> Option<Stream> {
+        if place == self.first_calc_stream.place() {
+            return Some(self.first_calc_stream.clone());
+        }
+        lock(&self.other_calc_streams).iter().find(|stream| stream.place() == place).cloned()
+    }
+
+    /// The calc stream of any place, which is opened at first use.
+    pub(super) fn open(&self, place: Place) -> Result<Stream> {
+        ensure!(!self.membership.has_left(), "this rank has left its job");
+        if let Some(known) = self.find_calc_stream(place) {
+            return Ok(known);
+        }
+        let opened = self.devices.open(place)?;
+        lock(&self.other_calc_streams).push(opened.clone());
+        // Another thread may have been quicker.
+        Ok(self.find_calc_stream(place).unwrap_or(opened))
     }
 
     pub(super) fn select_device(&self, index: u32) -> Result<()> {
-        let place = self.place().with_index(index);
-        let mut streams = self.calc_streams.borrow_mut();
-        let known = streams.iter().position(|stream| stream.place() == place).unwrap_or(streams.len());
-        if known == streams.len() {
-            streams.push(self.devices.open(place)?);
-        }
-        streams.swap(0, known);
+        let place = self.open(self.place().with_index(index))?.place();
+        self.device_index.store(place.index(), Relaxed);
         Ok(())
     }
 
@@ -210,11 +244,8 @@ impl Runtime {
 
 impl Drop for Runtime {
     fn drop(&mut self) {
-        let panic = std::thread::panicking().then(|| error!(PeerLost, "rank {} panicked", self.rank()));
-        let failure = self.monitor.first_failure().or(panic);
-        failure.iter().for_each(|cause| self.abort(cause));
-        drop((self.legacy.take(), self.contexts.take(), self.groups.take()));
-        self.monitor.table.leave();
-        self.monitor.shut_down(TEARDOWN[usize::from(failure.is_none())]);
+        self.membership.abort_if_failed();
+        let rings = std::mem::take(&mut *lock(&self.rings));
+        drop(rings);
     }
 }

@@ -2,82 +2,30 @@
 
 #![forbid(unsafe_code)]
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::Runtime;
-use super::manager::Key;
+use super::manager::{Context, Key};
 use crate::bootstrap::{PrefixStore, Store};
-use crate::comm::{CommHandle, Ring};
-use crate::comm::{Communicator, check_position};
-use crate::error::{Error, ErrorKind, Result, count_of_ranks, ensure, error, list};
+use crate::comm::{CommHandle, Communicator, Ring, RingSpec, check_position};
+use crate::device::{Stream, lock};
+use crate::engine::Backend;
+use crate::error::{Error, Result, ensure, error, list};
 use crate::flags::Flag;
-use crate::monitor::{Label, Monitor, RankSet, WaitKind};
+use crate::monitor::Label;
 
 const FLAG: Flag = Flag::DynamicStaticUnifiedComm;
 
-/// Who is in a ring that is being made.
-pub(crate) struct RingSpec<'a> {
-    /// Such as "ring 0".
-    pub(crate) name: String,
-    pub(crate) position: usize,
-    pub(crate) size: usize,
-    /// Their ranks in the job, where the caller knows them.
-    members: Option<&'a [usize]>,
-}
-
-impl<'a> RingSpec<'a> {
-    pub(crate) fn unlisted(name: String, position: usize, size: usize) -> Self {
-        Self { name, position, size, members: None }
-    }
-
-    pub(super) fn listed(monitor: &Monitor, name: String, members: &'a [usize]) -> Result<Self> {
-        let (rank, size) = (monitor.table.rank, monitor.table.size);
-        let mut seen = RankSet::default();
-        for &member in members {
-            ensure!(member < size, "{name} lists rank {member}, but the job has {}", count_of_ranks(size));
-            ensure!(!seen.contains(member), "{name} lists rank {member} twice");
-            seen.insert(member);
-        }
-        let position = members.iter().position(|&member| member == rank);
-        let position = position.ok_or_else(|| error!(Invalid, "{name} does not list this rank, {rank}"))?;
-        Ok(Self { name, position, size: members.len(), members: Some(members) })
-    }
-
-    /// The ranks that may be members.
-    pub(crate) fn candidates(&self, monitor: &Monitor) -> RankSet {
-        self.members.map_or_else(|| monitor.table.others(), |members| members.iter().copied().collect())
-    }
-
-    /// Whether all of those are members.
-    pub(crate) fn is_known(&self, monitor: &Monitor) -> bool {
-        self.members.is_some() || self.size == monitor.table.size
-    }
-
-    /// The id that the first member makes and sets under `key`, and the others wait for.
-    pub(super) fn pass_id(
-        &self,
-        monitor: &Monitor,
-        store: &dyn Store,
-        key: &str,
-        make: impl FnOnce() -> Result<Vec<u8>>,
-    ) -> Result<Vec<u8>> {
-        if self.position == 0 {
-            let id = make()?;
-            return store.set(key, &id).map(|()| id);
-        }
-        let what = || format!("to make {} (store key `{}{key}`)", self.name, store.scope());
-        let waiting_for = || {
-            self.members.map_or_else(|| monitor.table.others(), |members| RankSet::from_iter([members[0]]))
-        };
-        let kind =
-            WaitKind::Ranks { what: &what, waiting_for: &waiting_for, all_needed: self.is_known(monitor) };
-        let mut id = None;
-        monitor.wait(kind, &mut |nap| {
-            id = store.get(key, nap)?;
-            Ok(id.is_some())
-        })?;
-        Ok(id.unwrap_or_default())
-    }
+/// Where a runtime keeps its rings. Ending a ring can block, so none is dropped under their lock.
+#[derive(Default)]
+pub(super) struct RingStores {
+    /// The legacy table, by ring id and device index.
+    pub(super) legacy: BTreeMap<(u32, u32), CommHandle>,
+    /// The context manager.
+    pub(super) contexts: BTreeMap<Key, Arc<Context>>,
+    /// Process groups, by the ring id that they are registered for.
+    pub(super) groups: BTreeMap<u32, CommHandle>,
 }
 
 impl Runtime {
@@ -85,13 +33,14 @@ impl Runtime {
     ///
     /// A process group registered for the id wins. Otherwise `FLAGS_dynamic_static_unified_comm`
     /// chooses the context manager or the legacy table.
-    pub fn ring(&self, ring_id: u32) -> Result<Ring<'_>> {
+    pub fn ring(&self, ring_id: u32) -> Result<Ring<'static>> {
         self.resolve(ring_id, &Label::default()).map(Ring::blocking)
     }
 
     /// Ring 0. Unless it exists, it is made of all ranks, so all must call this.
-    pub fn world(&self) -> Result<Ring<'_>> {
+    pub fn world(&self) -> Result<Ring<'static>> {
         if !self.has_ring(0) {
+            let _making = lock(&self.making_world);
             self.create_ring(0, &Vec::from_iter(0..self.size()))?;
         }
         self.ring(0)
@@ -100,8 +49,8 @@ impl Runtime {
     /// Makes a ring of `members`, in that order, where the flag points. They all call this.
     pub fn create_ring(&self, ring_id: u32, members: &[usize]) -> Result<()> {
         let spec = RingSpec::listed(&self.monitor, format!("ring {ring_id}"), members)?;
-        if let Some(home) = self.find(ring_id).1 {
-            let same = Ring::blocking(home).members() == members;
+        if let Some(handle) = self.find(ring_id).1 {
+            let same = Ring::blocking(handle).members() == members;
             ensure!(same, "ring {ring_id} already exists, with other members than {}", list(members));
             return Ok(());
         }
@@ -118,7 +67,9 @@ impl Runtime {
 
     /// Whether the flag's path has the ring. It is an error if it has it in another form.
     fn has_made(&self, ring_id: u32, spec: &RingSpec<'_>) -> Result<bool> {
-        let Some((position, size)) = self.find_on_path(ring_id).1.map(|home| home.geometry()) else {
+        let Some((position, size)) =
+            self.find_on_path(&lock(&self.rings), ring_id).1.map(|handle| handle.geometry())
+        else {
             return Ok(false);
         };
         ensure!(
@@ -132,7 +83,7 @@ impl Runtime {
 
     /// Removes a ring from both paths, and any process group registered for its id.
     pub fn destroy_ring(&self, ring_id: u32) {
-        let _group = self.groups.borrow_mut().remove(&ring_id);
+        let _group = lock(&self.rings).groups.remove(&ring_id);
         self.legacy_table().release(ring_id);
         self.context_manager().release(&ring_id.to_string());
     }
@@ -164,9 +115,10 @@ impl Runtime {
 
     /// Whether either path, or a process group, has the ring.
     pub(crate) fn has_ring(&self, ring_id: u32) -> bool {
-        self.groups.borrow().contains_key(&ring_id)
-            || self.legacy_table().has(ring_id)
-            || self.context_manager().find(&Key::Ring(ring_id)).is_some()
+        let rings = lock(&self.rings);
+        rings.groups.contains_key(&ring_id)
+            || rings.legacy.contains_key(&(ring_id, self.place().index()))
+            || rings.contexts.contains_key(&Key::Ring(ring_id))
     }
 
     /// The ring that a call would get now, if any.
@@ -176,27 +128,31 @@ impl Runtime {
 
     #[inline]
     fn find(&self, ring_id: u32) -> (&'static str, Option<CommHandle>) {
-        match self.groups.borrow().get(&ring_id) {
-            Some(group) => ("a process group", Some(CommHandle::Context(Arc::clone(group)))),
-            None => self.find_on_path(ring_id),
+        let rings = lock(&self.rings);
+        match rings.groups.get(&ring_id) {
+            Some(group) => ("a process group", Some(group.clone())),
+            None => self.find_on_path(&rings, ring_id),
         }
     }
 
     #[inline]
-    fn find_on_path(&self, ring_id: u32) -> (&'static str, Option<CommHandle>) {
+    fn find_on_path(&self, rings: &RingStores, ring_id: u32) -> (&'static str, Option<CommHandle>) {
         if self.flag(FLAG) {
-            ("the context manager", self.context_manager().find(&Key::Ring(ring_id)).map(CommHandle::Context))
+            (
+                "the context manager",
+                rings.contexts.get(&Key::Ring(ring_id)).map(|context| context.handle.clone()),
+            )
         } else {
-            ("the legacy table", self.legacy_table().find(ring_id).map(CommHandle::Legacy))
+            ("the legacy table", rings.legacy.get(&(ring_id, self.place().index())).cloned())
         }
     }
 
     #[inline]
     pub(crate) fn resolve(&self, ring_id: u32, label: &Label) -> Result<CommHandle> {
-        let (path, home) = self.find(ring_id);
-        let home = home.ok_or_else(|| self.absent(ring_id, path))?;
+        let (path, handle) = self.find(ring_id);
+        let handle = handle.ok_or_else(|| self.absent(ring_id, path))?;
         tracing::debug!("rank {}: {label}: {path} serves ring {ring_id}", self.rank());
-        Ok(home)
+        Ok(handle)
     }
 
     #[cold]
@@ -223,32 +179,33 @@ impl Runtime {
         )
     }
 
-    pub(super) fn unique_id(&self, size: usize) -> Result<Vec<u8>> {
-        Communicator::unique_id(&self.monitor, &*self.backend, size, self.flag(Flag::DeterministicReduce))
+    /// The id of a new ring of `size` ranks on `backend`.
+    pub(super) fn unique_id(&self, backend: &dyn Backend, size: usize) -> Result<Vec<u8>> {
+        Communicator::unique_id(&self.monitor, backend, size, self.flag(Flag::DeterministicReduce))
             .map(|id| self.checksum.append_to(&id))
     }
 
-    pub(super) fn connect(&self, id: &[u8], spec: &RingSpec<'_>) -> Result<Communicator> {
-        let id = self.checksum.verify(id)?;
-        Communicator::connect(&self.monitor, &*self.backend, self.calc_stream(), id, spec).inspect_err(
-            |cause| {
-                // The other members may be waiting for this one, and no ring is left to tell them.
-                if cause.kind() != ErrorKind::Invalid {
-                    self.abort(cause);
-                }
-            },
-        )
+    /// Makes every ring, whichever store or adapter keeps it. Returns once all members have joined.
+    pub(super) fn connect(
+        &self,
+        backend: &dyn Backend,
+        calc: Stream,
+        id: &[u8],
+        spec: &RingSpec<'_>,
+    ) -> Result<Communicator> {
+        Communicator::connect(&self.membership, backend, calc, self.checksum.verify(id)?, spec)
     }
 
     /// A new ring's id, which its first member makes and the others take from `store`.
     pub(super) fn share_id(&self, store: &dyn Store, key: &str, spec: &RingSpec<'_>) -> Result<Vec<u8>> {
         check_position(&self.monitor, spec.position, spec.size)?;
-        let mut generations = self.generations.borrow_mut();
         // A ring that is made again must not meet the id of its earlier self.
-        let generation = generations.entry(format!("{}{key}", store.scope())).or_default();
-        *generation += 1;
-        let key = format!("{key}/{generation}");
-        drop(generations);
-        spec.pass_id(&self.monitor, store, &key, || self.unique_id(spec.size))
+        let key = format!("{key}/{}", self.next_generation(format!("{}{key}", store.scope())));
+        spec.share_id(&self.monitor, store, &key, || self.unique_id(&*self.backend, spec.size))
+    }
+
+    /// Counts this rank's uses of `key`, from 1.
+    pub(super) fn next_generation(&self, key: String) -> u64 {
+        *lock(&self.generations).entry(key).and_modify(|generation| *generation += 1).or_insert(1)
     }
 }

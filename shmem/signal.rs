@@ -34,7 +34,7 @@ impl EventCount {
         }
     }
 
-    /// Sleeps until the event count rings or `limit` passes, unless `ready` holds, and says if it held.
+    /// Sleeps until it is notified or `limit` passes, unless `ready` holds, and says if it held.
     pub(crate) fn sleep(&self, limit: Duration, ready: impl FnOnce() -> bool) -> bool {
         self.sleepers.fetch_add(1, Relaxed);
         fence(SeqCst);
@@ -53,15 +53,23 @@ impl EventCount {
 #[repr(C)]
 pub(crate) struct Stamp {
     mark: AtomicU64,
-    /// On a channel: how many messages the writer has taken from the opposite channel.
-    taken: AtomicU64,
+    /// In a collective, the writer's shape. On a channel, how many messages the writer has taken
+    /// from the opposite channel.
+    extra: AtomicU64,
 }
 
 impl Stamp {
     /// Releases the slot's data.
     #[inline]
-    pub(crate) fn publish(&self, sequence: u64, digest: u64) {
+    pub(crate) fn publish(&self, sequence: u64, digest: u64, extra: u64) {
+        self.extra.store(extra, Relaxed);
         self.mark.store(digest.wrapping_add(sequence), Release);
+    }
+
+    /// What the writer published beside the data, once that is acquired.
+    #[inline]
+    pub(crate) fn extra(&self) -> u64 {
+        self.extra.load(Relaxed)
     }
 
     /// If true, acquires the slot's data.
@@ -146,8 +154,7 @@ impl Outflow {
     #[inline]
     pub(crate) fn publish(&mut self, stamp: &Stamp, digest: u64, replies: &Inflow) {
         self.sent += 1;
-        stamp.taken.store(replies.taken, Relaxed);
-        stamp.publish(self.sent, digest);
+        stamp.publish(self.sent, digest, replies.taken);
     }
 
     /// Whether the reader has taken everything.
@@ -181,7 +188,7 @@ impl Inflow {
     /// Gives the slot back after reading it. `replies` is our end of the opposite channel.
     #[inline]
     pub(crate) fn take(&mut self, stamp: &Stamp, receipt: &Receipt, replies: &mut Outflow) {
-        replies.taken = replies.taken.max(stamp.taken.load(Relaxed));
+        replies.taken = replies.taken.max(stamp.extra());
         self.taken += 1;
         receipt.0.store(self.taken, Release);
     }

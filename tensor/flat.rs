@@ -1,9 +1,9 @@
-//! A call's tensors without their shapes, which are most of a view and slow to pass on.
+//! A call's tensors with their shapes packed, since those are most of a view and slow to pass on.
 
 use std::fmt;
 use std::marker::PhantomData;
 
-use super::{DType, InOut, Shape, TensorSpec, TensorView, TensorViewMut};
+use super::{DType, InOut, Shape, ShapeCode, TensorSpec, TensorView, TensorViewMut};
 use crate::device::Place;
 
 /// The elements of a view.
@@ -12,6 +12,7 @@ pub(crate) struct Elements {
     pub(crate) address: u64,
     pub(crate) dtype: DType,
     pub(crate) count: usize,
+    pub(crate) shape: ShapeCode,
     pub(crate) place: Place,
 }
 
@@ -30,6 +31,7 @@ impl<'a> Flat<'a> {
             address: view.address(),
             dtype: view.dtype(),
             count: view.numel(),
+            shape: ShapeCode::of(view.dims()),
             place: view.place(),
         };
         let (input, output, in_place) = match data.into() {
@@ -49,10 +51,16 @@ impl<'a> Flat<'a> {
         self.in_place
     }
 
+    /// Takes the shapes of the tensors that these are copies of.
+    pub(crate) fn shaped_like(mut self, [input, output]: [ShapeCode; 2]) -> Self {
+        (self.input.shape, self.output.shape) = (input, output);
+        self
+    }
+
     pub(crate) fn views(&mut self) -> InOut<'_> {
         // SAFETY: these are the elements of the views that `new` took, and `self` is borrowed uniquely.
         unsafe {
-            let view = |Elements { address, dtype, count, place }| {
+            let view = |Elements { address, dtype, count, place, .. }| {
                 TensorView::assemble(address as *mut u8, TensorSpec::new(dtype, Shape::flat(count)), place)
             };
             let output = TensorViewMut::assume_unique(view(self.output));

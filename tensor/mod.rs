@@ -8,6 +8,7 @@ mod flat;
 mod float8;
 mod owned;
 mod shape;
+mod shape_code;
 mod view;
 
 pub(crate) use convert::like_slices;
@@ -17,4 +18,5 @@ pub(crate) use flat::Flat;
 pub(crate) use float8::Float8Format;
 pub use owned::Tensor;
 pub use shape::{Shape, TensorSpec};
+pub(crate) use shape_code::ShapeCode;
 pub use view::{InOut, TensorView, TensorViewMut};

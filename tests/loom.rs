@@ -89,7 +89,7 @@ fn no_sleeper_misses_what_was_published() {
         let slot = &memory.collectives[0][0];
         if rank == 0 {
             slot.data.set(7);
-            slot.stamp.publish(1, DIGEST);
+            slot.stamp.publish(1, DIGEST, 0);
             memory.wakeup.notify_all();
         } else {
             while !memory.wakeup.sleep(Duration::MAX, || slot.stamp.shows(1, DIGEST)) {}
@@ -106,7 +106,7 @@ fn a_collective_reuses_a_slot_only_after_its_reader() {
         let post = |_, step| {
             let slot = &memory.collectives[rank][Steps::slot(step)];
             slot.data.set(value(rank, step));
-            slot.stamp.publish(step, DIGEST);
+            slot.stamp.publish(step, DIGEST, 0);
         };
         let collect = |_, step| {
             let slot = &memory.collectives[1 - rank][Steps::slot(step)];

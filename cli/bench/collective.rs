@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use serde_json::json;
 
-use super::{Bench, Buffers, Mode, Row, WaitKind, median_times, microseconds_since, time_calls};
+use super::{Bench, Buffers, Mode, Row, Subject, median_times, microseconds_since, time_calls};
 use crate::error::ensure;
 use crate::kernels::cpu::vectorised;
 use crate::tensor::{Convert, with_element};
@@ -17,7 +17,7 @@ const F16_REBIAS: u32 = (127 - 15) << 23;
 const PATH_FLAG: Flag = Flag::DynamicStaticUnifiedComm;
 
 struct Cell<'a> {
-    subject: WaitKind,
+    subject: Subject,
     ring: Ring<'a>,
     /// The elements for one rank, where a buffer is split.
     block: usize,
@@ -37,13 +37,13 @@ fn value(owner: usize, index: usize, call: u32) -> i32 {
 impl<'a> Cell<'a> {
     fn new(runtime: &'a Runtime, bench: &Bench, bytes: usize) -> Result<Self> {
         let Bench { subject, dtype, buffers, .. } = *bench;
-        let splits = matches!(subject, WaitKind::AllGather | WaitKind::AllToAll | WaitKind::ReduceScatter);
+        let splits = matches!(subject, Subject::AllGather | Subject::AllToAll | Subject::ReduceScatter);
         let parts = if splits { runtime.size() } else { 1 };
-        let block = (bytes / dtype.size() / parts).max(usize::from(subject != WaitKind::Barrier));
+        let block = (bytes / dtype.size() / parts).max(usize::from(subject != Subject::Barrier));
         let (inputs, outputs) = match subject {
-            WaitKind::AllGather => (1, parts),
-            WaitKind::ReduceScatter => (parts, 1),
-            WaitKind::Broadcast => (1, 0),
+            Subject::AllGather => (1, parts),
+            Subject::ReduceScatter => (parts, 1),
+            Subject::Broadcast => (1, 0),
             _ => (parts, parts),
         };
         let allocator = match (buffers, runtime.place()) {
@@ -60,7 +60,7 @@ impl<'a> Cell<'a> {
     }
 
     fn result(&self) -> &Tensor {
-        if self.subject == WaitKind::Broadcast { &self.input } else { &self.output }
+        if self.subject == Subject::Broadcast { &self.input } else { &self.output }
     }
 
     /// A rank waits in the call for the slowest producer, so floats are made at the speed of memory.
@@ -100,11 +100,11 @@ impl<'a> Cell<'a> {
     fn call(&mut self) -> Result<()> {
         let Self { ring, input, output, .. } = self;
         match self.subject {
-            WaitKind::AllReduce => ring.all_reduce((&*input, output), Reduction::Sum),
-            WaitKind::AllGather => ring.all_gather((&*input, output)),
-            WaitKind::AllToAll => ring.all_to_all(&*input, output),
-            WaitKind::ReduceScatter => ring.reduce_scatter(&*input, output, Reduction::Sum),
-            WaitKind::Broadcast => ring.broadcast(input, self.calls as usize % ring.size()),
+            Subject::AllReduce => ring.all_reduce((&*input, output), Reduction::Sum),
+            Subject::AllGather => ring.all_gather((&*input, output)),
+            Subject::AllToAll => ring.all_to_all(&*input, output),
+            Subject::ReduceScatter => ring.reduce_scatter(&*input, output, Reduction::Sum),
+            Subject::Broadcast => ring.broadcast(input, self.calls as usize % ring.size()),
             _ => ring.barrier(),
         }
     }
@@ -113,10 +113,10 @@ impl<'a> Cell<'a> {
         let (block, own, call) = (self.block, self.ring.rank() * self.block, self.calls);
         let sum = |index| (0..self.ring.size()).map(|rank| value(rank, index, call)).sum();
         match self.subject {
-            WaitKind::AllGather => value(index / block, index % block, call),
-            WaitKind::AllToAll => value(index / block, own + index % block, call),
-            WaitKind::ReduceScatter => sum(own + index),
-            WaitKind::Broadcast => value(self.root(), index, call),
+            Subject::AllGather => value(index / block, index % block, call),
+            Subject::AllToAll => value(index / block, own + index % block, call),
+            Subject::ReduceScatter => sum(own + index),
+            Subject::Broadcast => value(self.root(), index, call),
             _ => sum(index),
         }
     }
@@ -159,7 +159,7 @@ impl<'a> Cell<'a> {
 }
 
 pub(super) fn measure(runtime: &Runtime, bench: &Bench, bytes: usize) -> Result<Row> {
-    let has_data = bench.subject != WaitKind::Barrier;
+    let has_data = bench.subject != Subject::Barrier;
     ensure!(bench.dtype != DType::Bool || !has_data, "bools have no sum to check; use uint8");
     bench.dtype.expect_basic()?;
     let mut cell = Cell::new(runtime, bench, bytes)?;

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{Bench, Row, WaitKind, median_times, time_calls};
+use super::{Bench, Row, Subject, median_times, time_calls};
 use crate::error::ensure;
 use crate::tensor::{Convert, with_element};
 use crate::{DType, OpDesc, Registry, Result, Runtime, Tensor};
@@ -49,7 +49,7 @@ pub(super) fn measure(runtime: &Runtime, bench: &Bench) -> Result<Row> {
     let (rows, shard, dtype) = (bench.rows.get(), bench.num_classes.unwrap_or(100_000) as usize, bench.dtype);
     ensure!(shard > 1, "a loss needs at least 2 classes on each rank");
     let (classes, own) = (shard * runtime.world()?.size(), shard * runtime.rank());
-    let has_margin = bench.subject == WaitKind::MarginCrossEntropy;
+    let has_margin = bench.subject == Subject::MarginCrossEntropy;
     let name = if has_margin { "fused_margin_cross_entropy" } else { "fused_c_softmax_with_cross_entropy" };
     let forward = Registry::builtin().create(&OpDesc::new(name))?;
     let backward = Registry::builtin().create(&OpDesc::new(format!("{name}_grad")))?;

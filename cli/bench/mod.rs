@@ -27,7 +27,7 @@ const BATCH_MICROSECONDS: f64 = 8000.0;
 #[derive(Clone, Copy, PartialEq, ValueEnum, serde::Serialize)]
 #[value(rename_all = "snake_case")]
 #[serde(rename_all = "snake_case")]
-enum WaitKind {
+enum Subject {
     AllReduce,
     AllGather,
     AllToAll,
@@ -51,7 +51,7 @@ enum WaitKind {
     HostTime,
 }
 
-impl WaitKind {
+impl Subject {
     /// Its options, beside the job's and `--json`.
     fn options(self) -> &'static [&'static str] {
         match self {
@@ -85,7 +85,7 @@ enum Buffers {
 #[derive(Args)]
 pub(super) struct Bench {
     #[arg(value_enum, value_name = "OP")]
-    subject: WaitKind,
+    subject: Subject,
     #[command(flatten)]
     job: Job,
     /// The type of a collective's elements, or of logits
@@ -140,7 +140,7 @@ impl Bench {
     /// Warns of the options among `given` that only other subjects have.
     pub(super) fn warn_of_idle_options(&self, given: &ArgMatches) {
         let all: BTreeSet<_> =
-            WaitKind::value_variants().iter().flat_map(|subject| subject.options()).collect();
+            Subject::value_variants().iter().flat_map(|subject| subject.options()).collect();
         let is_given = |option| given.value_source(option) == Some(ValueSource::CommandLine);
         for option in all {
             if is_given(option) && !self.subject.options().contains(option) && !is_launched() {
@@ -158,7 +158,7 @@ impl Bench {
             |_| Ok(()),
             |runtime, reporter| {
                 // A comm stream's thread would inherit its rank's one core.
-                if self.subject != WaitKind::Overlap {
+                if self.subject != Subject::Overlap {
                     pin(runtime);
                 }
                 let mut report = |row| {
@@ -167,18 +167,18 @@ impl Bench {
                     }
                 };
                 match self.subject {
-                    WaitKind::Executor => report(executor::measure(runtime)?),
-                    WaitKind::Buckets => executor::buckets(runtime)?.into_iter().for_each(report),
-                    WaitKind::Overlap => executor::overlap(runtime)?.into_iter().for_each(report),
-                    WaitKind::Replay => report(gpu::replay(runtime)?),
-                    WaitKind::HostTime => gpu::host_time(runtime)?.into_iter().for_each(report),
-                    WaitKind::ClassCenterSample => {
+                    Subject::Executor => report(executor::measure(runtime)?),
+                    Subject::Buckets => executor::buckets(runtime)?.into_iter().for_each(report),
+                    Subject::Overlap => executor::overlap(runtime)?.into_iter().for_each(report),
+                    Subject::Replay => report(gpu::replay(runtime)?),
+                    Subject::HostTime => gpu::host_time(runtime)?.into_iter().for_each(report),
+                    Subject::ClassCenterSample => {
                         report(self.sampler.measure(runtime, self.num_classes.unwrap_or(1_000_000))?)
                     }
-                    WaitKind::MarginCrossEntropy | WaitKind::CSoftmaxWithCrossEntropy => {
+                    Subject::MarginCrossEntropy | Subject::CSoftmaxWithCrossEntropy => {
                         report(losses::measure(runtime, self)?)
                     }
-                    WaitKind::Barrier => report(collective::measure(runtime, self, 0)?),
+                    Subject::Barrier => report(collective::measure(runtime, self, 0)?),
                     _ => self
                         .sizes
                         .iter()

@@ -32,12 +32,8 @@ pub(super) fn all_gather(engine: &mut GlooEngine, call: &Call<'_>, buffers: &Buf
     };
     copy_input(&Buffers { output: block(layout.position), ..*buffers });
     share_locally(transport, layout.local_members())?;
-    let transfers = layout.gateway_pairs().map(|(peer, is_gateway)| Transfer {
-        sends: !is_gateway,
-        peer,
-        address: if is_gateway { block(peer) } else { input },
-        dtype,
-        count,
+    let transfers = layout.gateway_pairs().map(|(peer, is_gateway)| {
+        Transfer::new(!is_gateway, peer, if is_gateway { block(peer) } else { input }, dtype, count)
     });
     transport.exchange(call, layout, &Vec::from_iter(transfers))?;
     let mut others = layout.hosts.iter().filter(|members| *members != layout.local_members());

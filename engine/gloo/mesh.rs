@@ -10,11 +10,16 @@ use super::bridge::{Context, Device, Request};
 use crate::engine::spanning::RingSetup;
 use crate::engine::{Call, Transfer};
 use crate::error::{Error, ErrorKind, Result, error};
-use crate::monitor::{CallKind, Signature};
-use crate::tensor::DType;
+
+use crate::tensor::{DType, ShapeCode};
 
 /// The least that counts as progress. Gloo's own messages about a transfer are smaller.
 const PROGRESS_BYTES: u64 = 1024;
+
+/// Data up to this size is copied behind its header, since a message costs more than the copy.
+const PACKED_BYTES: usize = 32 << 10;
+/// A header holds the shapes of [`Call::shapes`], and the transfer's own.
+const HEADER_WORDS: usize = 2;
 
 pub(super) struct Mesh {
     context: Context,
@@ -22,6 +27,8 @@ pub(super) struct Mesh {
     counts: Vec<Option<[u64; 2]>>,
     /// The current exchange.
     requests: Vec<Request>,
+    /// Its headers, each followed by its data if that is packed.
+    messages: Vec<u64>,
 }
 
 impl Mesh {
@@ -50,9 +57,10 @@ impl Mesh {
         connect_all(&context, call, &theirs)?;
 
         let counts = (0..size).map(|peer| is_peer(peer).then_some([0; 2])).collect();
-        let mut mesh = Self { context, counts, requests: Vec::new() };
+        let mut mesh = Self { context, counts, requests: Vec::new(), messages: Vec::new() };
         // Gloo fails to connect to a peer that has hung up, so none leaves before all are through.
-        let greeting = |peer, sends| Transfer { sends, peer, address: 0, dtype: DType::U8, count: 0 };
+        let greeting =
+            |peer, sends| Transfer::new(sends, peer, std::ptr::dangling::<u8>() as u64, DType::U8, 0);
         let greetings = theirs.iter().flat_map(|&(peer, _)| [greeting(peer, false), greeting(peer, true)]);
         mesh.exchange(call, &Vec::from_iter(greetings), || Ok(()))?;
         Ok(mesh)
@@ -66,20 +74,39 @@ impl Mesh {
         meanwhile: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
         let outcome = self.start(call, transfers).and_then(|()| meanwhile()).and_then(|()| self.wait(call));
-        outcome.inspect_err(|_| self.close())
+        outcome.and_then(|()| self.unpack(call, transfers)).inspect_err(|_| self.close())
     }
 
     fn start(&mut self, call: &Call<'_>, transfers: &[Transfer]) -> Result<()> {
         self.requests.clear();
-        // Receives go first, since a peer holds its data back until ours are posted.
-        for sends in [false, true] {
-            for transfer in transfers.iter().filter(|transfer| transfer.sends == sends) {
-                let Some(counts) = &mut self.counts[transfer.peer] else { continue };
+        self.messages.resize(self.messages.len().max(transfers.iter().map(message_words).sum()), 0);
+        let mut rest = &mut self.messages[..];
+        for transfer in posting_order(transfers) {
+            let Some(counts) = &mut self.counts[transfer.peer] else { continue };
+            let (sends, peer, bytes) = (transfer.sends, transfer.peer as _, transfer.bytes());
+            let message;
+            (message, rest) = rest.split_at_mut(message_words(transfer));
+            if sends {
+                message[..HEADER_WORDS].copy_from_slice(&[call.shapes.get().0, transfer.info.shape.0]);
+                if is_packed(transfer) {
+                    // SAFETY: the ring layer has checked the data, and the message has room for it.
+                    unsafe {
+                        message[HEADER_WORDS..]
+                            .as_mut_ptr()
+                            .cast::<u8>()
+                            .copy_from(transfer.address as _, bytes)
+                    }
+                }
+            }
+            let header = (message.as_mut_ptr() as usize, size_of_val(message));
+            for (address, bytes) in
+                [Some(header), (!is_packed(transfer)).then_some((transfer.address as _, bytes))]
+                    .into_iter()
+                    .flatten()
+            {
                 counts[usize::from(sends)] += 1;
-                // Transfers meet only if they agree in size, in order, and in the call that they belong to.
-                let slot = Signature::new(CallKind::Send, transfer.dtype, transfer.count).digest()
-                    ^ call.digest.unwrap_or(0).rotate_left(1).wrapping_add(counts[usize::from(sends)]);
-                let (address, bytes, peer) = (transfer.address as _, transfer.bytes(), transfer.peer as _);
+                // Messages meet only if they agree in size, in order, and in the call that they belong to.
+                let slot = transfer.digest(call).wrapping_add(counts[usize::from(sends)]);
                 self.requests.push(Request { address, bytes, slot, peer, sends });
             }
         }
@@ -108,9 +135,55 @@ impl Mesh {
         })
     }
 
+    /// Takes in the shapes of what has been received, and copies packed data to its place.
+    fn unpack(&self, call: &Call<'_>, transfers: &[Transfer]) -> Result<()> {
+        let mut rest = &self.messages[..];
+        let received = |transfer: &&Transfer| !transfer.sends && self.counts[transfer.peer].is_some();
+        for transfer in transfers.iter().filter(received) {
+            let message;
+            (message, rest) = rest.split_at(message_words(transfer));
+            call.add_shape(ShapeCode(message[0]));
+            if !transfer.info.shape.agrees_with(ShapeCode(message[1])) {
+                return Err(shapes_differ(call, transfer, ShapeCode(message[1])));
+            } else if is_packed(transfer) {
+                let data = message[HEADER_WORDS..].as_ptr().cast();
+                // SAFETY: the ring layer has checked the buffer, and the message holds that many bytes.
+                unsafe { (transfer.address as *mut u8).copy_from(data, transfer.bytes()) }
+            }
+        }
+        Ok(())
+    }
+
     pub(super) fn close(&self) {
         self.context.close();
     }
+}
+
+/// Receives go first, since a peer holds its data back until ours are posted.
+fn posting_order(transfers: &[Transfer]) -> impl Iterator<Item = &Transfer> {
+    [false, true]
+        .into_iter()
+        .flat_map(move |sends| transfers.iter().filter(move |transfer| transfer.sends == sends))
+}
+
+fn is_packed(transfer: &Transfer) -> bool {
+    transfer.bytes() <= PACKED_BYTES
+}
+
+fn message_words(transfer: &Transfer) -> usize {
+    HEADER_WORDS + if is_packed(transfer) { transfer.bytes().div_ceil(size_of::<u64>()) } else { 0 }
+}
+
+#[cold]
+fn shapes_differ(call: &Call<'_>, transfer: &Transfer, sent: ShapeCode) -> Error {
+    let [sent, wanted] = [sent, transfer.info.shape]
+        .map(|code| code.shape(transfer.count).map_or("another shape".to_owned(), |shape| shape.to_string()));
+    let (sender, own) = (call.rank_at(transfer.peer), call.monitor.table.rank);
+    let ring = call.ring().map_or("", |ring| &ring.name);
+    error!(
+        Mismatch,
+        "ranks disagree on the shape on {ring}: rank {sender} sends {sent}, but rank {own} receives {wanted}"
+    )
 }
 
 /// Gloo connects only by blocking, so a thread does that while this one watches the ring.

@@ -174,7 +174,7 @@ pub(super) fn reduce_scatter(
         let combined = combined.collect::<Result<Vec<_>>>()?;
         let transfers = layout.gateway_pairs().map(|(peer, sends)| {
             let address = if sends { combined[peer] } else { incoming.at(layout.locations[peer].host) };
-            Transfer { sends, peer, address, dtype: piece.dtype, count: piece.count }
+            Transfer::new(sends, peer, address, piece.dtype, piece.count)
         });
         transport.exchange(call, layout, &Vec::from_iter(transfers))?;
         let own = Buffers { input: combined[layout.position], ..piece };

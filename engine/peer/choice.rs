@@ -1,17 +1,16 @@
 //! Whether a job suits the peer engine, and connecting its rings.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::ipc_buffers::PendingFrees;
 use super::{Channels, Counters, IpcBuffers, PeerEngine};
-use crate::bootstrap::Store;
+
 use crate::device::Stream;
 use crate::device::cuda::CudaDevice;
 use crate::engine::{Backend, Call, Engine};
 use crate::error::{Result, ensure, error};
 use crate::kernels::blocks;
-use crate::monitor::{JobBarrier, Monitor, ProcessId};
+use crate::monitor::{Monitor, ProcessId};
 use crate::shmem::SharedFile;
 
 type Uuid = [u8; 16];
@@ -23,47 +22,28 @@ pub(crate) struct PeerBackend {
 }
 
 impl PeerBackend {
-    /// It serves only rings that [`PeerBackend::suits`].
+    /// It serves only rings that have no [`PeerBackend::obstacle`].
     pub(crate) fn new(monitor: &Monitor, calc: &Stream) -> Result<Self> {
         let gpu = CudaDevice::behind(calc)?.uuid()?;
         Ok(Self { file: Arc::clone(&monitor.table.file), gpu, pending_frees: Arc::default() })
     }
 
     /// This rank's GPU, followed by its process.
-    pub(crate) fn seat(&self) -> Vec<u8> {
+    pub(crate) fn location(&self) -> Vec<u8> {
         [&self.gpu, bytemuck::bytes_of(&ProcessId::own().words())].concat()
     }
 
-    /// Whether ranks of one host with these seats can use the engine.
-    pub(crate) fn suits(seats: &[Vec<u8>]) -> bool {
-        obstacle(seats).is_none()
-    }
-
-    /// All ranks call this. The inner error says why the job does not suit the engine.
-    pub(crate) fn open(monitor: &Monitor, store: &dyn Store, calc: &Stream) -> Result<Result<Self, String>> {
-        let table = &monitor.table;
-        if table.spans_hosts() {
-            return Ok(Err(format!("the job spans {} hosts", table.hosts.count())));
+    /// Why ranks of one host with these locations cannot use the engine, if so.
+    pub(crate) fn obstacle(locations: &[Vec<u8>]) -> Option<String> {
+        let gpu = |rank: usize| locations[rank].get(..size_of::<Uuid>());
+        if let Some(rank) = (1..locations.len()).find(|&rank| gpu(rank) != gpu(0)) {
+            return Some(format!("ranks 0 and {rank} are on different GPUs"));
         }
-        let (key, backend) = (|rank| format!("peer engine/{rank}"), Self::new(monitor, calc)?);
-        store.set(&key(table.rank), &backend.seat())?;
-        monitor.job_barrier(JobBarrier::Start, 0)?;
-        let seat = |rank| Ok(store.get(&key(rank), Duration::ZERO)?.unwrap_or_default());
-        let seats: Vec<_> = (0..table.size).map(seat).collect::<Result<_>>()?;
-        Ok(obstacle(&seats).map_or(Ok(backend), Err))
+        locations.iter().enumerate().find_map(|(rank, location)| {
+            let first = locations[..rank].iter().position(|other| other == location)?;
+            Some(format!("ranks {first} and {rank} are threads of one process"))
+        })
     }
-}
-
-/// `seats` has each rank's [`PeerBackend::seat`].
-fn obstacle(seats: &[Vec<u8>]) -> Option<String> {
-    let gpu = |rank: usize| seats[rank].get(..size_of::<Uuid>());
-    if let Some(rank) = (1..seats.len()).find(|&rank| gpu(rank) != gpu(0)) {
-        return Some(format!("ranks 0 and {rank} are on different GPUs"));
-    }
-    seats.iter().enumerate().find_map(|(rank, seat)| {
-        let first = seats[..rank].iter().position(|other| other == seat)?;
-        Some(format!("ranks {first} and {rank} are threads of one process"))
-    })
 }
 
 // SAFETY: it is opened only for a GPU, and lays its slots out for the size.
@@ -96,9 +76,9 @@ unsafe impl Backend for PeerBackend {
 mod tests {
     #[test]
     fn only_separate_processes_on_one_gpu_suit() {
-        let obstacle = |seats: &[(u8, u8)]| {
-            super::obstacle(&Vec::from_iter(
-                seats.iter().map(|&(gpu, process)| [[gpu; 16], [process; 16]].concat()),
+        let obstacle = |locations: &[(u8, u8)]| {
+            super::PeerBackend::obstacle(&Vec::from_iter(
+                locations.iter().map(|&(gpu, process)| [[gpu; 16], [process; 16]].concat()),
             ))
         };
         assert_eq!(obstacle(&[(7, 1)]), None);

@@ -5,6 +5,7 @@ use super::slot::Slot;
 use crate::engine::{Buffers, Call};
 use crate::error::Result;
 use crate::shmem::Steps;
+use crate::tensor::ShapeCode;
 
 #[derive(Clone, Copy)]
 pub(super) struct CallSlots<'a> {
@@ -32,7 +33,7 @@ impl<'a> CallSlots<'a> {
 
     #[inline]
     pub(super) fn publish(self, step: u64) {
-        self.slot(self.layout.rank, step).stamp.publish(step, self.digest());
+        self.slot(self.layout.rank, step).stamp.publish(step, self.digest(), self.call.shapes.get().0);
     }
 
     /// Waits for every peer's slot. Waking sleepers only now keeps a fence off the critical path.
@@ -48,7 +49,9 @@ impl<'a> CallSlots<'a> {
     #[inline(always)]
     pub(super) fn wait_for_slot(self, Slot { stamp, .. }: Slot<'_>, step: u64) -> Result<()> {
         let digest = self.digest();
-        self.call.wait_at(self.layout.wakeup(), move || stamp.shows(step, digest))
+        self.call.wait_at(self.layout.wakeup(), move || stamp.shows(step, digest))?;
+        self.call.add_shape(ShapeCode(stamp.extra()));
+        Ok(())
     }
 
     /// Prefetches this rank's slot for `step`, expecting another call of `bytes`.

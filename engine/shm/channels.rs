@@ -5,7 +5,6 @@ use super::copy::copy_to_output;
 use super::layout::Layout;
 use crate::engine::{Call, Transfer};
 use crate::error::Result;
-use crate::monitor::{CallKind, Signature};
 use crate::shmem::{Inflow, Outflow};
 
 /// Our ends of the two channels with one peer.
@@ -40,6 +39,7 @@ impl Channels {
         transfers: &[Transfer],
     ) -> Result<()> {
         self.start(layout, transfers)?;
+
         let wakeup = layout.wakeup();
         while !self.cursors.is_empty() {
             call.wait_at(wakeup, || self.advance(layout, call, transfers))?;
@@ -86,9 +86,7 @@ impl Channels {
         let mut any = false;
         self.cursors.retain_mut(|cursor| {
             let transfer = &transfers[cursor.transfer];
-            let digest = call
-                .digest
-                .unwrap_or_else(|| Signature::new(CallKind::Send, transfer.dtype, transfer.count).digest());
+            let digest = transfer.digest(call);
             let Some(bytes) = self.pairs[transfer.peer].move_message(layout, transfer, cursor.moved, digest)
             else {
                 return true;

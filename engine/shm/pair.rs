@@ -31,7 +31,7 @@ impl Pair<'_> {
             // SAFETY: see the module.
             unsafe { copy_to_output(block(buffers.input, index, buffers), own.data(bytes), bytes, false) };
         }
-        own.stamp.publish(*step, slots.digest());
+        own.stamp.publish(*step, slots.digest(), slots.call.shapes.get().0);
         slots.layout.hints.demote(own, if sent.is_some() { bytes } else { 0 });
         let made = meanwhile();
         slots.wait_for_slot(theirs, *step)?;

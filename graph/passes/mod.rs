@@ -46,10 +46,10 @@ impl Survey {
         let survey = |step: &Step| {
             let read: usize =
                 step.inputs.iter().flatten().map(|&input| likely_bytes(&shapes.values[input])).sum();
-            let home = step.ring.map(|ring| runtime.find_ring(ring.id()).ok_or(())).transpose();
-            let calls = home
+            let handle = step.ring.map(|ring| runtime.find_ring(ring.id()).ok_or(())).transpose();
+            let calls = handle
                 .ok()
-                .and_then(|home| shapes.infer(step, home.map(|home| home.geometry()), false).ok()?);
+                .and_then(|handle| shapes.infer(step, handle.map(|handle| handle.geometry()), false).ok()?);
             let mut bytes = read;
             for &output in step.outputs.iter().flatten() {
                 if calls.is_none() {
@@ -74,7 +74,7 @@ impl Step {
 
     /// Whether its ring exists, and has other members.
     fn has_peers(&self, runtime: &Runtime) -> bool {
-        self.ring.and_then(|ring| runtime.find_ring(ring.id())).is_some_and(|home| home.geometry().1 > 1)
+        self.ring.and_then(|ring| runtime.find_ring(ring.id())).is_some_and(|handle| handle.geometry().1 > 1)
     }
 
     /// Whether it is a collective of ours that does nothing else, and no `Cond` can skip.

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::Error;
 use crate::monitor::RankTable;
 use crate::monitor::rank_table::RankStatus;
-use crate::monitor::stall_record::{Pulse, StallCopy};
+use crate::monitor::stall_record::{Stall, StallCounters};
 
 /// The part of a record that is cheap to compare.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
@@ -15,9 +15,10 @@ struct Summary {
     status: RankStatus,
     has_failed: bool,
     data_progress: u64,
+    has_erred: bool,
     meetings: u64,
     ballots: [u64; 2],
-    pulse: Pulse,
+    counters: StallCounters,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -26,7 +27,8 @@ pub(super) struct RankUpdate {
     summary: Summary,
     /// Each is sent once.
     failure: Option<Error>,
-    stall: Option<StallCopy>,
+    first_error: Option<Error>,
+    stall: Option<Stall>,
 }
 
 /// What one other host has been sent of a rank on this one.
@@ -54,14 +56,16 @@ impl SentRank {
         let (rank, record) = (self.rank, table.record(self.rank));
         // In the opposite order to the one that a rank writes them in.
         let (status, has_failed) = (record.status(), record.failure.is_set());
-        let (pulse, stall) = record.stall.copy_since(self.summary.pulse);
+        let has_erred = record.first_error.is_set();
+        let (counters, stall) = record.stall.copy_since(self.summary.counters);
         let meetings = record.meetings.load(Acquire);
         let ballots = record.ballots.each_ref().map(|ballot| ballot.load(Relaxed));
         let data_progress = record.data_progress.load(Relaxed);
-        let summary = Summary { status, has_failed, data_progress, meetings, ballots, pulse };
+        let summary = Summary { status, has_failed, has_erred, data_progress, meetings, ballots, counters };
         let before = std::mem::replace(&mut self.summary, summary);
         let failure = (has_failed && !before.has_failed).then(|| record.failure.get()).flatten();
-        (summary != before).then_some(RankUpdate { rank, summary, failure, stall })
+        let first_error = (has_erred && !before.has_erred).then(|| record.first_error.get()).flatten();
+        (summary != before).then_some(RankUpdate { rank, summary, failure, first_error, stall })
     }
 }
 
@@ -79,7 +83,8 @@ impl RankUpdate {
         record.ballots.iter().zip(summary.ballots).for_each(|(to, from)| to.store(from, Relaxed));
         record.meetings.fetch_max(summary.meetings, Release);
         record.data_progress.fetch_max(summary.data_progress, Relaxed);
-        record.stall.replay(summary.pulse, self.stall.as_ref());
+        record.stall.replay(summary.counters, self.stall.as_ref());
+        self.first_error.iter().for_each(|cause| record.first_error.put(self.rank, cause));
         self.failure.iter().for_each(|cause| record.failure.put(self.rank, cause));
         record.set_status(summary.status);
     }

@@ -91,7 +91,7 @@ impl Job {
         Ok(Self(Arc::new(Member::new(rank, seat))))
     }
 
-    /// It takes no turn, so it also serves a forked child, a signal handler or a second thread.
+    /// It takes no lock, so it also serves a forked child or a signal handler.
     fn seat(&self) -> (usize, usize, String) {
         let (rank, size, place) = self.0.seat;
         (rank, size, place.to_string())

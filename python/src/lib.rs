@@ -25,6 +25,7 @@ use pyo3::prelude::*;
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     fork::count_forks();
     ringops::internal::interrupt_waits_when(waiting::is_interrupted);
+    ringops::internal::find_callers_with(waiting::another_thread_may_call);
     module.add_function(wrap_pyfunction!(command::run_command, module)?)?;
     module.add_class::<sharded::Kernels>()?;
     module.add_function(wrap_pyfunction!(job::get_flag, module)?)?;

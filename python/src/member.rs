@@ -17,10 +17,6 @@ pub struct Executors {
     pub made: u64,
 }
 
-// SAFETY: an executor lacks `Send` only for its reference to the runtime, and is used or dropped
-// only by the thread that has the runtime.
-unsafe impl Send for Executors {}
-
 /// The fields are dropped in this order.
 pub struct Member {
     /// Absent once the rank is leaving.
@@ -48,7 +44,8 @@ impl Member {
         runtime: &Runtime,
         work: impl FnOnce(&'static Runtime, &mut Executors) -> Result<T>,
     ) -> Result<T> {
-        let mut executors = self.executors.get()?.lock().unwrap_or_else(PoisonError::into_inner);
+        let executors = self.executors.get()?;
+        let mut executors = self.rank.lock(|| executors.try_lock())?;
         let executors = executors.as_mut().ok_or_else(|| invalid("this rank has left its job"))?;
         // SAFETY: the runtime stays where it is, behind an `Arc`, until the executors have ended.
         work(unsafe { &*std::ptr::from_ref(runtime) }, executors)

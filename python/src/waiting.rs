@@ -1,11 +1,17 @@
 //! Waiting without the GIL, while Python's signal handlers still run.
 
 use std::cell::{Cell, RefCell};
+use std::sync::{TryLockError, TryLockResult};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
 use ringops::Result;
 
 use crate::error::{Outcome, invalid};
+
+/// The longest pause between two attempts at a lock.
+const LONGEST_NAP: Duration = Duration::from_millis(5);
 
 thread_local! {
     static IS_DETACHED: Cell<bool> = const { Cell::new(false) };
@@ -45,4 +51,33 @@ pub fn is_interrupted() -> bool {
         && (RAISED.with_borrow(Option::is_some)
             || Python::try_attach(|py| py.check_signals().map_err(|raised| RAISED.set(Some(raised))))
                 .is_some_and(|outcome| outcome.is_err()))
+}
+
+/// Takes a lock inside [`detach`], unless this thread is interrupted first. Whoever holds the lock
+/// is in a call with a deadline, so this wait has one too.
+#[inline]
+pub fn lock_unless_interrupted<G>(try_lock: impl Fn() -> TryLockResult<G>) -> Option<G> {
+    let mut start = None;
+    loop {
+        match try_lock() {
+            Ok(guard) => return Some(guard),
+            Err(TryLockError::Poisoned(guard)) => return Some(guard.into_inner()),
+            Err(TryLockError::WouldBlock) => {}
+        }
+        let nap = LONGEST_NAP.min(start.get_or_insert_with(Instant::now).elapsed() / 8);
+        if nap == LONGEST_NAP && is_interrupted() {
+            return None;
+        }
+        thread::sleep(nap);
+    }
+}
+
+/// Whether a Python thread could make a call, other than those with these kernel ids.
+pub fn another_thread_may_call(stalled: &[i32]) -> bool {
+    let ask = |py: Python<'_>| {
+        py.import("ringops._threads")?.call_method1("another_may_call", (stalled,))?.is_truthy()
+    };
+    // A signal's handler can run, and raise, in any Python code.
+    let keep = |raised| RAISED.set(Some(raised).filter(|_| IS_DETACHED.get()));
+    Python::try_attach(|py| ask(py).map_err(keep).ok()).flatten().unwrap_or(true)
 }

@@ -86,7 +86,7 @@ pub fn place_arguments(place: Place) -> String {
 }
 
 pub fn with_flag(options: RuntimeOptions, unified: bool) -> RuntimeOptions {
-    options.flags(Flags::default().with(UNIFIED, unified)).timeout(TIMEOUT)
+    options.flags(Flags::default().with(UNIFIED, unified)).timeout(TIMEOUT).single_threaded()
 }
 
 /// Runs `body` on a thread for each rank of a new job, and returns the results in rank order.

@@ -14,6 +14,14 @@ from ._work import CpuWork, Finisher, GpuWork, Work, handle_of
 _ENDED = Work()
 
 
+def check_cpu_engine(job: Job, name: str, members: Sequence[int]) -> None:
+    if not job.runtime.serves_on_cpu(members):
+        raise UnavailableError(
+            f"{name} spans hosts, so tensors on the CPU need the gloo engine, which this build lacks; "
+            "install Gloo (libgloo-dev on Debian), and ringops with MATURIN_PEP517_ARGS='--features gloo'"
+        )
+
+
 class Channel:
     """Its calls run in the order issued. Its first call waits for all its members."""
 
@@ -22,18 +30,14 @@ class Channel:
     ) -> None:
         if device.type not in ("cpu", "cuda"):
             raise InvalidError(f"the ringops backend takes tensors on the CPU and on CUDA, not on {device}")
-        if device.type == "cpu" and not job.hub.serves_on_cpu(members):
-            raise UnavailableError(
-                f"{name} spans hosts, so tensors on the CPU need the gloo engine, which this build lacks; "
-                "install Gloo (libgloo-dev on Debian), and ringops with MATURIN_PEP517_ARGS='--features gloo'"
-            )
+        if device.type == "cpu":
+            check_cpu_engine(job, name, members)
         gpu = device.index if device.type == "cuda" else None
-        self.link = job.hub.link(name, key, members, gpu, timeout)
+        self.ring = job.runtime.ring(name, key, members, timeout, gpu, None if gpu is None else job.gpu_engine)
         self.device = device
         self.only_receives = False
-        self._job = job
         self._position, self._size = members.index(job.rank), len(members)
-        self._finisher = Finisher()
+        self._finisher = Finisher(linger=1.0)
         self._has_async_calls = False
         self._stream = None
         if gpu is not None:
@@ -48,8 +52,7 @@ class Channel:
     def catch_up(self) -> None:
         """On the CPU, waits until earlier calls have written their outputs, which a new plan may copy."""
         if self._has_async_calls:
-            self._job.enlist()
-            self.link.settle()
+            self.ring.synchronize()
             self._has_async_calls = False
             for deliver in self.deliveries():
                 deliver()
@@ -59,15 +62,14 @@ class Channel:
         return [work.is_completed for work in self._finisher.undelivered.copy()]
 
     def run(self, label: str, plan: Plan, outputs: Sequence[Tensor], is_async: bool) -> Work:
-        self._job.enlist()
         if self._stream is not None:
             with torch.cuda.device(self.device):
                 return self._queue(label, plan, outputs, self._stream if is_async else None)
         if is_async:
             self._has_async_calls = True
-            ticket = self.link.start(label, plan.calls, plan.tensors)
-            return CpuWork(outputs, ticket, plan, self._job, self._finisher)
-        self.link.run(label, plan.calls)
+            native = self.ring.start(label, plan.calls, plan.tensors)
+            return CpuWork(outputs, native, plan, self._finisher)
+        self.ring.run(label, plan.calls)
         if plan.steps:
             plan.finish()
         return _ENDED
@@ -82,23 +84,23 @@ class Channel:
             )
         current = handle_of(torch.cuda.current_stream())
         if stream is None:
-            self.link.queue(label, plan.calls, current)
+            self.ring.queue(label, plan.calls, current)
             if plan.steps:
                 plan.finish()
             return _ENDED
         for tensor in plan.tensors:
             tensor.record_stream(stream)
-        self.link.queue(label, plan.calls, handle_of(stream), current)
+        self.ring.queue(label, plan.calls, handle_of(stream), current)
         if plan.steps:
             with torch.cuda.stream(stream):
                 plan.finish()
-        return GpuWork(outputs, self.link.mark(handle_of(stream)), stream)
+        return GpuWork(outputs, self.ring.mark(handle_of(stream)), stream)
 
     def settle(self) -> None:
         # A receive that nobody has waited for may never be met.
         if not self.only_receives:
-            self.link.settle()
+            self.ring.synchronize()
 
     def close(self) -> None:
-        self.link.close()
+        self.ring.close()
         self._finisher.close()

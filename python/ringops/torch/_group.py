@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._errors import InvalidError
+from .._errors import InvalidError, MismatchError
 from . import _moves, _reductions
 from ._job import Job
 from ._plan import Plan
@@ -22,6 +22,8 @@ from ._routes import CPU, Routes
 from ._work import CpuWork, JointWork, Work
 
 NAME = "ringops"
+# The most axes that ranks compare in a sparse tensor.
+_SPARSE_DIMS = 64
 
 Tensors = Sequence[Tensor]
 Transfer = tuple[Tensor, int, bool]
@@ -80,7 +82,7 @@ class Group(dist.ProcessGroup):
         self._store = options.store
         self._routes = Routes(job, self._name, members, options.timeout)
         self._owns_job = owns_job
-        self._has_cpu = job.hub.serves_on_cpu(members)
+        self._has_cpu = job.runtime.serves_on_cpu(members)
         # While calls are coalesced: their works, and the sends and receives that wait for the end.
         self._joint: JointWork | None = None
         self._batch: list[Transfer] = []
@@ -125,9 +127,11 @@ class Group(dist.ProcessGroup):
         if op.op != dist.ReduceOp.SUM:
             raise InvalidError(f"ReduceOp.{op.op.name} cannot reduce sparse tensors")
         own, device = tensor.detach().coalesce(), tensor.device
-        counts = torch.empty(self.size(), dtype=torch.int64, device=device)
-        self.all_gather_single(counts, torch.tensor([own._nnz()], device=device)).wait()
-        rows, joined = counts.tolist(), []
+        # One size on all ranks, whatever their shapes, so that this call itself cannot mismatch.
+        header = [own._nnz(), own.sparse_dim(), own.dim(), *own.shape, *[0] * _SPARSE_DIMS][: 3 + _SPARSE_DIMS]
+        headers = torch.empty(self.size(), len(header), dtype=torch.int64, device=device)
+        self.all_gather_single(headers, torch.tensor(header, device=device)).wait()
+        rows, joined = self._sparse_rows(headers.tolist()), []
         for part in own.indices().t(), own.values():
             joined.append(part.new_empty(sum(rows), *part.shape[1:]))
             self.allgather([joined[-1].split_with_sizes(rows)], [part], _DEFAULTS).wait()
@@ -135,6 +139,18 @@ class Group(dist.ProcessGroup):
         with torch.no_grad():
             tensor.copy_(total.coalesce())
         return Work([tensor])
+
+    def _sparse_rows(self, headers: list[list[int]]) -> list[int]:
+        """Each rank's number of entries, if all have one shape: an index means nothing under another."""
+        sides = [
+            f"rank {rank} has shape {shape[:dims]} with {sparse_dims} sparse axes"
+            for rank, (_, sparse_dims, dims, *shape) in zip(self._routes.members, headers, strict=True)
+        ]
+        for side, header in zip(sides, headers, strict=True):
+            if header[1:] != headers[0][1:]:
+                where = f"dist.all_reduce of sparse tensors on group {self._name}"
+                raise MismatchError(f"ranks disagree on the shape in {where}: {sides[0]}, but {side}")
+        return [header[0] for header in headers]
 
     @_with_short_forms
     def reduce(self, tensors: Tensors, opts: Any) -> Work:
@@ -219,15 +235,22 @@ class Group(dist.ProcessGroup):
     alltoall_base = all_to_all_single
 
     def barrier(self, opts: Any = _DEFAULTS) -> Work:
-        self._routes.job.enlist()
         self._routes.settle_gpus()
         channel = self._routes.collectives(CPU if self._has_cpu else self._gpu_for_barrier(opts))
         plan, has_limit = channel.plan(), opts.timeout > timedelta(0)
         plan.barrier()
         plan.steps += reversed(channel.deliveries())
-        work = channel.run("dist.barrier", plan, [], opts.asyncOp or has_limit)
-        if has_limit and not opts.asyncOp:
-            work.wait(opts.timeout)
+        if has_limit and channel.device != CPU and not opts.asyncOp:
+            # On a GPU the ring's own deadline runs whether or not anyone waits.
+            channel.ring.set_timeout(max(opts.timeout, self._routes.timeout))
+        try:
+            work = channel.run("dist.barrier", plan, [], opts.asyncOp or has_limit)
+            work.default_timeout = opts.timeout if has_limit else None
+            if has_limit and not opts.asyncOp:
+                work.wait()
+        finally:
+            if has_limit:
+                channel.ring.set_timeout(self._routes.timeout)
         return work
 
     def _gpu_for_barrier(self, opts: Any) -> torch.device:
@@ -245,7 +268,7 @@ class Group(dist.ProcessGroup):
         return self._transfer(_only(tensors), peer, tag, sends=False)
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
-        return self._routes.receive_from_any(_only(tensors), tag)
+        return self._routes.transfer(_only(tensors), None, tag, sends=False)
 
     def _transfer(self, tensor: Tensor, peer: int, tag: int, sends: bool) -> Work | None:
         if tensor.is_cuda and self._joint is not None:

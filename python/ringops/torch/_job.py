@@ -1,9 +1,8 @@
-"""A process's seat in a job, which all of its groups share."""
+"""A process's rank in a job, which all of its groups share."""
 
 import atexit
 import os
 import sys
-import threading
 import uuid
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -11,11 +10,10 @@ from contextlib import ExitStack
 from datetime import timedelta
 from typing import Protocol
 
-import torch
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from .._errors import Error, InvalidError
-from .._native import Hub
+from .._native import Runtime
 
 _ENGINE_VARIABLE = "RINGOPS_GPU_ENGINE"
 _ENGINES = ("nccl", "nccl-loopback")
@@ -41,13 +39,13 @@ class Job:
         if engine and engine not in _ENGINES:
             raise InvalidError(f"{_ENGINE_VARIABLE} is {engine!r}, not {' or '.join(_ENGINES)}")
         if engine == "nccl-loopback":
-            os.environ.update(Hub.shared_gpu_environment(uuid.uuid4().hex, rank))
-        self.hub = Hub(store, _host_of(store), rank, size, timeout, bool(engine))
+            os.environ.update(Runtime.shared_gpu_environment(uuid.uuid4().hex, rank))
+        self.runtime = Runtime(store, _host_of(store), rank, size, timeout)
+        self.gpu_engine = "nccl" if engine else None
         self.rank = rank
         self.channels: list[Closable] = []
         self.gpus: set[int] = set()
-        self._pid, self._thread = os.getpid(), threading.get_ident()
-        self._threads = threading.local()
+        self._pid = os.getpid()
         self._keys: Counter[str] = Counter()
         self._earlier_exception = getattr(sys, "last_value", None)
         atexit.register(self._exit)
@@ -58,21 +56,12 @@ class Job:
         self._keys[key] += 1
         return f"{key}/{self._keys[key]}"
 
-    def enlist(self) -> None:
-        """Notes that this thread makes calls. Autograd's threads stand in for the one that waits for them."""
-        if (
-            threading.get_ident() != self._thread
-            and not hasattr(self._threads, "issuer")
-            and torch._C._current_graph_task_id() < 0
-        ):
-            self._threads.issuer = self.hub.extra_issuer()
-
     def release(self, channels: Iterable[Closable], settle: bool = True) -> None:
         """Closes channels. A failure of their calls is raised, unless the program has seen one."""
         if os.getpid() != self._pid:
             return
         closing = [channel for channel in channels if channel in self.channels]
-        is_news = not self.hub.has_raised
+        is_news = not self.runtime.has_raised
         with ExitStack() as stack:
             for channel in closing:
                 self.channels.remove(channel)
@@ -90,11 +79,11 @@ class Job:
             self.release(self.channels, settle)
         finally:
             if os.getpid() == self._pid:
-                self.hub.close()
+                self.runtime.close()
 
     def _exit(self) -> None:
         uncaught = getattr(sys, "last_value", None)
         has_failed = uncaught is not self._earlier_exception and os.getpid() == self._pid
         if has_failed:
-            self.hub.abort(f"rank {self.rank} ended with {type(uncaught).__name__}: {uncaught}")
+            self.runtime.abort(f"rank {self.rank} ended with {type(uncaught).__name__}: {uncaught}")
         self.close(settle=not has_failed)

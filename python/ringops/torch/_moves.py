@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from .._errors import InvalidError
-from ._plan import ALL_GATHER, ALL_TO_ALL, BROADCAST, Plan, Transfers, is_dense
+from ._plan import ALL_GATHER, ALL_TO_ALL, BROADCAST, GATHER, SCATTER, Plan, Transfers, is_dense
 
 
 def _by_rank(plan: Plan, tensors: Sequence[Tensor]) -> Transfers:
@@ -25,6 +25,8 @@ def all_gather(plan: Plan, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) 
         source = plan.read(input)
         if is_dense(output) and source.data_ptr() == output.data_ptr() + plan.rank * source.nbytes:
             data = plan.update(output)
+            if source.dim() > 1 or data.dim() > 1:
+                data = data.view(plan.size, *source.shape)
             plan.collective(ALL_GATHER, data, data)
         else:
             plan.collective(ALL_GATHER, source, plan.write(output, source))
@@ -35,8 +37,11 @@ def all_gather_lists(plan: Plan, lists: Sequence[Sequence[Tensor]], inputs: Sequ
     for outputs, input in zip(lists, inputs, strict=True):
         receives, source = _by_rank(plan, outputs), plan.read(input)
         if any(output.numel() != outputs[0].numel() for output in outputs):
-            plan.exchange([(source, rank) for rank in range(plan.size)], receives)
+            plan.exchange([(source, rank) for rank in range(plan.size)], receives, ALL_GATHER)
             continue
+        if any(output.shape != outputs[0].shape for output in outputs):
+            # The list states each rank's shape, so they need not agree.
+            source = source.view(-1)
         joined = plan.empty(plan.size * source.numel(), source.dtype)
         for block, output in zip(joined.view(plan.size, source.numel()), outputs, strict=True):
             plan.check_blocks(output, source, 1)
@@ -46,50 +51,50 @@ def all_gather_lists(plan: Plan, lists: Sequence[Sequence[Tensor]], inputs: Sequ
 
 def gather(plan: Plan, outputs: Sequence[Tensor], input: Tensor, root: int) -> None:
     plan.check_rank("root", root)
-    plan.exchange([(input, root)], _by_rank(plan, outputs) if plan.rank == root else [])
+    plan.exchange([(input, root)], _by_rank(plan, outputs) if plan.rank == root else [], GATHER, root)
 
 
 def gather_single(plan: Plan, output: Tensor, input: Tensor, root: int) -> None:
     blocks: Sequence[Tensor] = []
     if plan.rank == root:
         plan.check_blocks(output, input, plan.size)
-        blocks = plan.write(output).view(plan.size, input.numel()).unbind()
+        blocks = plan.write(output).view(plan.size, *input.shape).unbind()
     gather(plan, blocks, input, root)
 
 
 def scatter(plan: Plan, output: Tensor, inputs: Sequence[Tensor], root: int) -> None:
     plan.check_rank("root", root)
-    plan.exchange(_by_rank(plan, inputs) if plan.rank == root else [], [(output, root)])
+    plan.exchange(_by_rank(plan, inputs) if plan.rank == root else [], [(output, root)], SCATTER, root)
 
 
 def all_to_all(plan: Plan, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
-    plan.exchange(_by_rank(plan, inputs), _by_rank(plan, outputs))
+    plan.exchange(_by_rank(plan, inputs), _by_rank(plan, outputs), ALL_TO_ALL)
 
 
 def all_to_all_single(
     plan: Plan, output: Tensor, input: Tensor, output_rows: Sequence[int], input_rows: Sequence[int]
 ) -> None:
-    """A side that lists no rows is cut into equal blocks."""
+    """A side that lists no rows is cut into equal blocks. Other ranks' blocks may still differ."""
     source = plan.read(input)
     target = plan.write(output, source)
-    if output_rows or input_rows:
-        all_to_all(plan, _cut(plan, target, output_rows), _cut(plan, source, input_rows))
-        return
-    plan.check_blocks(target, source, 1)
-    _equal_rows(plan, source)
-    plan.collective(ALL_TO_ALL, source, target)
+    send_rows = _rows(plan, source, input_rows)
+    if len(output_rows) or len(input_rows):
+        recv_rows = _rows(plan, target, output_rows)
+        plan.check_own([source[: send_rows[plan.rank]]], [target[: recv_rows[plan.rank]]])
+    else:
+        plan.check_blocks(target, source, 1)
+        recv_rows = send_rows
+        target = target if target.shape == source.shape else target.view(source.shape)
+    plan.all_to_all(source, send_rows, target, recv_rows)
 
 
-def _equal_rows(plan: Plan, tensor: Tensor) -> list[int]:
-    if not tensor.dim() or len(tensor) % plan.size:
-        raise InvalidError(f"a tensor of shape {list(tensor.shape)} has no {plan.size} equal blocks of rows")
-    return [len(tensor) // plan.size] * plan.size
-
-
-def _cut(plan: Plan, tensor: Tensor, rows: Sequence[int]) -> Sequence[Tensor]:
-    rows = list(rows or _equal_rows(plan, tensor))
-    if len(rows) != plan.size or min(rows) < 0 or (sum(rows),) != tensor.shape[:1]:
-        raise InvalidError(
-            f"split sizes {rows} do not cut a tensor of shape {list(tensor.shape)} for a group of {plan.size}"
-        )
-    return tensor.split_with_sizes(rows)
+def _rows(plan: Plan, tensor: Tensor, stated: Sequence[int]) -> list[int]:
+    shape = list(tensor.shape)
+    if not len(stated):
+        if not shape or shape[0] % plan.size:
+            raise InvalidError(f"a tensor of shape {shape} has no {plan.size} equal blocks of rows")
+        return [shape[0] // plan.size] * plan.size
+    rows = [int(count) for count in stated]
+    if len(rows) != plan.size or min(rows) < 0 or [sum(rows)] != shape[:1]:
+        raise InvalidError(f"split sizes {rows} do not cut a tensor of shape {shape} for a group of {plan.size}")
+    return rows

@@ -1,5 +1,6 @@
 """Turns one of torch's calls into calls on a ring, which take only dense buffers."""
 
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,27 +9,28 @@ from torch import Tensor
 
 from .._errors import InvalidError
 
-Span = tuple[int, int, int]
-"""An address, a count and a dtype's number."""
+Span = tuple[int, int, int, Sequence[int] | None]
+"""An address, a count, a dtype's number, and the shape unless it is flat."""
 
 Transfers = Sequence[tuple[Tensor, int]]
 """Tensors, each with its peer's rank in the group."""
 
 # The native module numbers kinds and dtypes in the same order.
-ALL_REDUCE, REDUCE, REDUCE_SCATTER, ALL_GATHER, BROADCAST, ALL_TO_ALL, BARRIER = range(7)
+ALL_REDUCE, REDUCE, REDUCE_SCATTER, ALL_GATHER, BROADCAST, ALL_TO_ALL, BARRIER, GATHER, SCATTER = range(9)
 _DTYPE_NAMES = ["bool", "int8", "uint8", "int32", "int64", "float16", "bfloat16", "float32", "float64"]
 _DTYPE_NAMES += ["int16", "uint16", "uint32", "uint64", "complex64", "complex128"]
 _DTYPE_NAMES += ["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"]
 DTYPES: dict[torch.dtype, int] = {getattr(torch, name): number for number, name in enumerate(_DTYPE_NAMES)}
-_BYTES = DTYPES[torch.uint8]
-_NOTHING = (0, 0, _BYTES)
+_NOTHING = (0, 0, 0, None)
 
 
-def _span(tensor: Tensor) -> Span:
+def span(tensor: Tensor) -> Span:
     dtype = DTYPES.get(tensor.dtype)
     if dtype is None:
-        return tensor.data_ptr(), tensor.nbytes, _BYTES
-    return tensor.data_ptr(), tensor.numel(), dtype
+        # It travels as bytes, under a number that tells its dtype from others.
+        dtype = len(DTYPES) + zlib.crc32(str(tensor.dtype).encode()) % 0x7FFF
+        return tensor.data_ptr(), tensor.nbytes, dtype, (*tensor.shape, tensor.element_size())
+    return tensor.data_ptr(), tensor.numel(), dtype, tensor.shape if tensor.dim() > 1 else None
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -112,14 +114,18 @@ class Plan:
     ) -> None:
         """Adds a call on dense tensors."""
         self.tensors += (source, target)
-        span = _span(source)
-        self.calls.append((kind, span, span if target is source else _span(target), reduction, root))
+        self.calls.append((kind, None if target is source else span(source), span(target), reduction, root))
+
+    def all_to_all(self, source: Tensor, send_rows: list[int], target: Tensor, recv_rows: list[int]) -> None:
+        """Adds a call on dense tensors."""
+        self.tensors += (source, target)
+        self.calls.append((span(source), send_rows, span(target), recv_rows))
 
     def barrier(self) -> None:
-        self.calls.append((BARRIER, _NOTHING, _NOTHING, 0, 0))
+        self.calls.append((BARRIER, None, _NOTHING, 0, 0))
 
-    def exchange(self, sends: Transfers, receives: Transfers) -> None:
-        """Adds sends and receives that progress together, of tensors in any layout."""
+    def exchange(self, sends: Transfers, receives: Transfers, kind: int | None = None, root: int | None = None) -> None:
+        """Adds sends and receives of tensors in any layout. With `kind`, they make up that collective."""
         sends = [(self.read(tensor), peer) for tensor, peer in sends]
         storages = {tensor.untyped_storage().data_ptr() for tensor, _ in sends}
 
@@ -128,16 +134,17 @@ class Plan:
             return self._stand_in(dense) if dense.untyped_storage().data_ptr() in storages else dense
 
         receives = [(target(tensor), peer) for tensor, peer in receives]
-        own = [[describe(tensor) for tensor, peer in side if peer == self.rank] for side in (sends, receives)]
-        if own[0] != own[1]:
-            sent, received = (", ".join(side) or "nothing" for side in own)
-            raise InvalidError(f"this rank sends itself {sent}, but receives {received} from itself")
+        self.check_own(*([tensor for tensor, peer in side if peer == self.rank] for side in (sends, receives)))
         for tensor, peer in (*sends, *receives):
             self.check_rank("peer", peer)
             self.tensors.append(tensor)
-        self.calls.append(
-            tuple([(_span(tensor), peer) for tensor, peer in side] for side in (sends, receives))
-        )
+        sides = ([(span(tensor), peer) for tensor, peer in side] for side in (sends, receives))
+        self.calls.append((*sides, kind, root))
+
+    def check_own(self, sends: Sequence[Tensor], receives: Sequence[Tensor]) -> None:
+        sent, received = (", ".join(map(describe, side)) or "nothing" for side in (sends, receives))
+        if sent != received:
+            raise InvalidError(f"this rank sends itself {sent}, but receives {received} from itself")
 
     def check_rank(self, role: str, rank: int) -> None:
         if not 0 <= rank < self.size:

@@ -48,6 +48,9 @@ def reduce_scatter_list(plan: Plan, output: Tensor, inputs: Sequence[Tensor], op
         # With `out`, autocast leaves the dtype alone.
         joined = plan.empty(plan.size * output.numel(), output.dtype)
         torch.cat([plan.read(input).view(-1) for input in inputs], out=joined)
+        # Where the list states a shape for each rank, they need not agree.
+        if all(input.shape == inputs[0].shape for input in inputs):
+            joined = joined.view(plan.size, *inputs[0].shape)
         reduce_scatter(plan, [output], [joined], op)
     else:
         for root, input in enumerate(inputs):

@@ -1,35 +1,44 @@
-"""A group's channels: one for its collectives on each kind of device, and those between two ranks.
-
-A channel's calls run in order, and a send ends when it is received. So each direction between two
-ranks has a channel of its own, and sends and receives progress whichever comes first.
+"""Where a group's calls go: a channel for its collectives on each kind of device, a mailbox for its
+sends and receives on the CPU, and on a GPU a channel for each direction between two ranks.
 """
 
-import threading
-from collections import defaultdict
 from collections.abc import Sequence
 from datetime import timedelta
 
 import torch
 from torch import Tensor
 
-from .._errors import InvalidError, MismatchError
-from ._channel import Channel
+from .._errors import InvalidError
+from ._channel import Channel, check_cpu_engine
 from ._job import Job
-from ._work import ThreadWork, Work
+from ._plan import Plan, span
+from ._work import CpuWork, Finisher, Work
 
 CPU = torch.device("cpu")
-# Tags other than 0 share this many channels in each direction.
-_TAG_CHANNELS = 16
+
+
+class _Mailbox:
+    """The native mailbox, as something that the job closes."""
+
+    def __init__(self, job: Job, name: str, key: str, members: Sequence[int], timeout: timedelta) -> None:
+        self.native = job.runtime.mailbox(name, key, members, timeout)
+        job.channels.append(self)
+
+    def settle(self) -> None:
+        self.native.synchronize()
+
+    def close(self) -> None:
+        self.native.close()
 
 
 class Routes:
     def __init__(self, job: Job, name: str, members: Sequence[int], timeout: timedelta) -> None:
         self.job, self.members = job, members
-        self._name, self._key, self._timeout = f"group {name}", job.key(name, members), timeout
+        self._name, self._key, self.timeout = f"group {name}", job.key(name, members), timeout
         self._rank = members.index(job.rank)
         self._channels: dict[str, Channel] = {}
         self._collectives: dict[torch.device, Channel] = {}
-        self._choosing: defaultdict[int, threading.Lock] = defaultdict(threading.Lock)
+        self._mailbox = _Mailbox(job, self._name, f"{self._key}/mailbox", members, timeout)
         self._is_closed = False
 
     def collectives(self, device: torch.device) -> Channel:
@@ -46,54 +55,54 @@ class Routes:
         channel = self._channels.get(key)
         if channel is None:
             channel = self._channels.setdefault(
-                key, Channel(self.job, name, key, members, device, self._timeout)
+                key, Channel(self.job, name, key, members, device, self.timeout)
             )
         if channel.device != device:
             raise InvalidError(f"this rank uses {name} on {channel.device}, so not on {device}")
         return channel
 
-    def _direction(self, sender: int, receiver: int, device: torch.device, tag: int = 0) -> Channel:
+    def _direction(self, sender: int, receiver: int, device: torch.device) -> Channel:
+        """A send ends when it is received, so with one channel two ranks could not both send first."""
         ends = [self.members[sender], self.members[receiver]]
-        lane = tag and 1 + (tag - 1) % _TAG_CHANNELS
-        name = f"{self._name} from rank {ends[0]} to rank {ends[1]}" + f" (tag channel {lane})" * bool(lane)
-        channel = self._channel(name, f"{sender}>{receiver}/{lane}", ends, device)
+        name = f"{self._name} from rank {ends[0]} to rank {ends[1]}"
+        channel = self._channel(name, f"{sender}>{receiver}", ends, device)
         channel.only_receives = receiver == self._rank
         return channel
 
-    def transfer(self, tensor: Tensor, peer: int, tag: int, sends: bool) -> Work:
-        """Starts a send or a receive."""
-        if not 0 <= peer < len(self.members) or peer == self._rank:
+    def transfer(self, tensor: Tensor, peer: int | None, tag: int, sends: bool) -> Work:
+        """Starts a send or a receive. A receive with no peer is from any rank."""
+        if peer is not None and (not 0 <= peer < len(self.members) or peer == self._rank):
             raise InvalidError(f"the peer is {peer}, which is no other rank of {self._name}")
+        if tensor.device == CPU:
+            return self._transfer_on_cpu(tensor, peer, tag, sends)
+        if peer is None:
+            raise InvalidError("a receive on CUDA must name its source, as with NCCL")
         device, own = tensor.device, self._rank
-        if device.type == "cuda":
-            tag = 0
-            self._connect_gpus(peer, device)
-        channel = self._direction(*((own, peer) if sends else (peer, own)), device, tag)
-        plan, tensors = channel.plan(), [tensor]
-        if tag:
-            # Tags that share a channel could be taken for each other, so the tag travels too.
-            sent = torch.tensor([tag], device=CPU)
-            tensors.insert(0, sent)
-            if not sends:
-                plan.steps.append(lambda: self._check_tag(int(sent), tag, peer))
-        transfers = [(each, int(sends)) for each in tensors]
+        self._connect_gpus(peer, device)
+        channel = self._direction(*((own, peer) if sends else (peer, own)), device)
+        plan, transfers = channel.plan(), [(tensor, int(sends))]
         plan.exchange(*((transfers, []) if sends else ([], transfers)))
         work = channel.run("dist.send" if sends else "dist.recv", plan, [tensor], True)
         work._source = own if sends else peer
         return work
 
-    def _check_tag(self, sent: int, expected: int, peer: int) -> None:
-        if sent != expected:
-            raise MismatchError(
-                f"ranks disagree on the tag on {self._name}: rank {self.members[peer]} sends {sent}, but rank "
-                f"{self.job.rank} receives {expected}; tags that differ by a multiple of {_TAG_CHANNELS} "
-                "must be received in the order sent"
-            )
+    def _transfer_on_cpu(self, tensor: Tensor, peer: int | None, tag: int, sends: bool) -> Work:
+        check_cpu_engine(self.job, self._name, self.members if peer is None else [self.members[peer]])
+        plan, mailbox = Plan(self._rank, len(self.members), CPU), self._mailbox.native
+        data = plan.read(tensor) if sends else plan.write(tensor)
+        if sends and peer is not None:
+            native = mailbox.send(span(data), data, peer, tag)
+        else:
+            native = mailbox.recv(span(data), data, peer, tag)
+        # Transfers end in any order, so none may queue behind another's callbacks.
+        work = CpuWork([tensor], native, plan, Finisher(linger=0))
+        work._source = self._rank
+        return work
 
     def _connect_gpus(self, peer: int, device: torch.device) -> None:
         """Makes and uses both directions at once, since on a GPU a first call blocks the host."""
         low, high = sorted((self._rank, peer))
-        if f"{self._key}/cuda/{low}>{high}/0" in self._channels:
+        if f"{self._key}/cuda/{low}>{high}" in self._channels:
             return
         for sender, receiver in (low, high), (high, low):
             channel = self._direction(sender, receiver, device)
@@ -101,25 +110,7 @@ class Routes:
             probe = [(plan.empty(1, torch.uint8), int(sends))]
             plan.exchange(*((probe, []) if sends else ([], probe)))
             channel.run("dist.send or dist.recv", plan, [], True)
-            channel.link.settle()
-
-    def receive_from_any(self, tensor: Tensor, tag: int) -> Work:
-        if tensor.device != CPU:
-            raise InvalidError("a receive on CUDA must name its source, as with NCCL")
-        peers = [peer for peer in range(len(self.members)) if peer != self._rank]
-        links = [self._direction(peer, self._rank, CPU, tag).link for peer in peers]
-        what, choosing = f"in dist.recv from any rank on {self._name}", self._choosing[tag]
-
-        def receive() -> int:
-            self.job.enlist()
-            # A second such receive must not go for the same message.
-            with choosing:
-                peer = peers[self.job.hub.await_offer(links, what, self._timeout)]
-                work = self.transfer(tensor, peer, tag, sends=False)
-            work.wait()
-            return peer
-
-        return ThreadWork([tensor], receive, what)
+            channel.ring.synchronize()
 
     def settle_gpus(self) -> None:
         """Blocks until the group's collectives on a GPU, and the current streams' work, are done."""
@@ -128,14 +119,15 @@ class Routes:
                 channel.settle()
         for gpu in list(self.job.gpus):
             with torch.cuda.device(gpu):
-                self.job.hub.synchronize((gpu, torch.cuda.current_stream().cuda_stream))
+                self.job.runtime.synchronize((gpu, torch.cuda.current_stream().cuda_stream))
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self._timeout = timeout
+        self.timeout = timeout
+        self._mailbox.native.set_timeout(timeout)
         for channel in list(self._channels.values()):
-            channel.link.set_timeout(timeout)
+            channel.ring.set_timeout(timeout)
 
     def close(self, settle: bool) -> None:
         self._is_closed = True
         self._collectives.clear()
-        self.job.release(self._channels.values(), settle)
+        self.job.release([*self._channels.values(), self._mailbox], settle)

@@ -1,6 +1,5 @@
 """Handles of calls that may not have ended, and their futures."""
 
-import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -11,9 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._errors import Error, TimeoutError
-from .._native import Ticket
-from ._job import Job
+from .._errors import Error
+from .._native import Work as NativeWork
+from .._threads import ServiceThread
 from ._plan import Plan
 
 CudaStream = tuple[int, int]
@@ -32,6 +31,8 @@ class Work(dist.Work):
         super().__init__()
         self._outputs = outputs
         self._source = -1
+        # Replaces the group's timeout in a wait that names none.
+        self.default_timeout: timedelta | None = None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         return True
@@ -108,47 +109,75 @@ class _Future(torch.futures.Future):  # type: ignore[type-arg]
 
 
 class Finisher:
-    """A thread that runs what follows a link's calls on the CPU, when nobody waits for them.
+    """Runs what follows calls on the CPU, in order, when nobody waits for them.
 
-    It is not the link's own thread, so that the next call need not wait for the GIL.
+    It has a thread of its own, so that the ring's next call need not wait for the GIL. That thread ends
+    when it has had nothing to do for `linger` seconds.
     """
 
-    def __init__(self) -> None:
-        self._queue: queue.SimpleQueue[tuple[Ticket, Callable[[bool], None]] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name="ringops-finisher", daemon=True)
-        self._is_started = threading.Lock()
+    def __init__(self, linger: float) -> None:
+        self._linger = linger
+        self._changed = threading.Condition()
+        self._entries: deque[tuple[NativeWork, Callable[[bool], None]]] = deque()
+        self._thread: _FinisherThread | None = None
         # Works whose results may still have to be copied to their outputs, oldest first.
         self.undelivered: deque[CpuWork] = deque()
 
-    def add(self, ticket: Ticket, then: Callable[[bool], None]) -> None:
+    def add(self, work: NativeWork, then: Callable[[bool], None]) -> None:
         """`then` is told whether the calls have succeeded."""
-        if self._is_started.acquire(blocking=False):
-            self._thread.start()
-        self._queue.put((ticket, then))
+        with self._changed:
+            self._entries.append((work, then))
+            self._changed.notify()
+            if self._thread is None:
+                self._thread = _FinisherThread(self)
+                self._thread.start()
 
-    def _serve(self) -> None:
-        while entry := self._queue.get():
-            entry[1](entry[0].sleep())
-            del entry
+    def is_idle(self) -> bool:
+        entries = self._entries.copy()
+        return not entries or not entries[0][0].has_ended()
+
+    def serve(self) -> None:
+        while self._has_entry():
+            self._entries[0][1](self._entries[0][0].sleep())
+            self._entries.popleft()
+
+    def _has_entry(self) -> bool:
+        with self._changed:
+            if not self._entries and self._linger:
+                self._changed.wait(self._linger)
+            if not self._entries:
+                self._thread = None
+            return bool(self._entries)
 
     def close(self) -> None:
-        self._queue.put(None)
-        if self._thread.is_alive() and self._thread is not threading.current_thread():
-            self._thread.join()
+        with self._changed:
+            self._linger, thread = 0, self._thread
+            self._changed.notify()
+        if thread is not None and thread is not threading.current_thread():
+            thread.join()
+
+
+class _FinisherThread(ServiceThread):
+    def __init__(self, finisher: Finisher) -> None:
+        super().__init__(target=finisher.serve, name="ringops-finisher", daemon=True)
+        self._finisher = finisher
+
+    def is_idle(self) -> bool:
+        return self._finisher.is_idle()
 
 
 class CpuWork(Work):
     def __init__(
-        self, outputs: Sequence[Tensor], ticket: Ticket, plan: Plan, job: Job, finisher: Finisher
+        self, outputs: Sequence[Tensor], native: NativeWork, plan: Plan, finisher: Finisher
     ) -> None:
         super().__init__(outputs)
-        self._ticket, self._plan, self._job, self._finisher = ticket, plan, job, finisher
+        self._native, self._plan, self._finisher = native, plan, finisher
         self._finishing = threading.Lock()
         self._failure: Exception | None = None
         self.ends_with_backward = False
         if plan.steps:
             finisher.undelivered.append(self)
-            finisher.add(ticket, self._deliver)
+            finisher.add(native, self._deliver)
 
     def _deliver(self, has_succeeded: bool) -> None:
         if has_succeeded:
@@ -156,9 +185,7 @@ class CpuWork(Work):
         self._finisher.undelivered.remove(self)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        if not self._ticket.has_ended():
-            self._job.enlist()
-        self._ticket.wait(timeout or None)
+        self._native.wait(timeout or self.default_timeout)
         self._finish()
         if self._failure:
             raise self._failure
@@ -174,21 +201,28 @@ class CpuWork(Work):
                 self._plan.steps.clear()
 
     def is_completed(self) -> bool:
-        if not self._ticket.has_ended():
+        if not self._native.has_ended():
+            self._native.start_deadline()
             return False
-        if self._ticket.sleep():
+        if self._native.sleep():
             self._finish()
         return True
+
+    def source_rank(self) -> int:
+        sender = self._native.sender()
+        return self._source if sender is None else sender
+
+    _source_rank = source_rank
 
     def get_future(self) -> Any:
         if self.is_completed() and self.is_success():
             return super().get_future()
         future = _Future(self)
-        if self._ticket.has_ended():
+        if self._native.has_ended():
             # The finisher may have been closed.
             future.settle_quietly()
             return future
-        self._finisher.add(self._ticket, lambda _: future.settle_quietly())
+        self._finisher.add(self._native, lambda _: future.settle_quietly())
         if self.ends_with_backward and torch._C._current_graph_task_id() >= 0:
             # DDP would wait in C++, where neither Ctrl-C nor a cycle is seen, and errors lose their type.
             torch.autograd.Variable._execution_engine.queue_callback(future.settle)
@@ -198,20 +232,20 @@ class CpuWork(Work):
 class GpuWork(Work):
     """As with NCCL, waiting holds up the current stream, and the host only if there is a timeout."""
 
-    def __init__(self, outputs: Sequence[Tensor], ticket: Ticket, stream: torch.cuda.Stream) -> None:
+    def __init__(self, outputs: Sequence[Tensor], native: NativeWork, stream: torch.cuda.Stream) -> None:
         super().__init__(outputs)
-        self._ticket, self._stream = ticket, stream
+        self._native, self._stream = native, stream
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         with torch.cuda.device(self._stream.device_index):
-            if timeout:
-                self._ticket.wait(timeout)
-            self._ticket.precede(handle_of(torch.cuda.current_stream()))
+            if timeout := timeout or self.default_timeout:
+                self._native.wait(timeout)
+            self._native.precede(handle_of(torch.cuda.current_stream()))
         return True
 
     def is_completed(self) -> bool:
         with torch.cuda.device(self._stream.device_index):
-            return self._ticket.has_ended()
+            return self._native.has_ended()
 
     def get_future(self) -> Any:
         future: Any = torch.futures.Future(devices=[self._stream.device])
@@ -239,35 +273,3 @@ class JointWork(Work):
     def get_future(self) -> Any:
         futures = [part.get_future() for part in self.parts]
         return torch.futures.collect_all(futures).then(lambda _: self.wait() and self.result())
-
-
-class ThreadWork(Work):
-    """A receive that a thread of its own makes, since it must first find the sender."""
-
-    def __init__(self, outputs: Sequence[Tensor], receive: Callable[[], int], what: str) -> None:
-        super().__init__(outputs)
-        self._what = what
-        self._future: Any = torch.futures.Future()
-        self._has_ended = threading.Event()
-        threading.Thread(target=self._run, args=(receive,), name="ringops-receiver", daemon=True).start()
-
-    def _run(self, receive: Callable[[], int]) -> None:
-        try:
-            self._source = receive()
-            self._future.set_result(self.result())
-        except Exception as error:  # noqa: BLE001 - The future gets it.
-            self._future.set_exception(error)
-        self._has_ended.set()
-
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        seconds = timeout.total_seconds() if timeout else None
-        if not self._has_ended.wait(seconds):
-            raise TimeoutError(f"timed out after {seconds:g}s {self._what}")
-        self._future.wait()
-        return True
-
-    def is_completed(self) -> bool:
-        return self._has_ended.is_set()
-
-    def get_future(self) -> Any:
-        return self._future

@@ -1,7 +1,9 @@
 //! One call on a ring, as `ringops/torch/_plan.py` describes it.
 
 use pyo3::prelude::*;
-use ringops::{DType, InOut, Place, Reduction, Result, Ring, TensorView, TensorViewMut};
+use ringops::internal::Payload;
+use ringops::operator::CallKind;
+use ringops::{DType, InOut, Place, Reduction, Result, Ring, Shape, TensorView, TensorViewMut};
 
 use crate::error::invalid;
 
@@ -37,37 +39,32 @@ const REDUCTIONS: [Reduction; 8] = [
     Reduction::BitOr,
     Reduction::BitXor,
 ];
-const KINDS: [Kind; 7] = [
-    Kind::AllReduce,
-    Kind::Reduce,
-    Kind::ReduceScatter,
-    Kind::AllGather,
-    Kind::Broadcast,
-    Kind::AllToAll,
-    Kind::Barrier,
+const KINDS: [CallKind; 9] = [
+    CallKind::AllReduce,
+    CallKind::Reduce,
+    CallKind::ReduceScatter,
+    CallKind::AllGather,
+    CallKind::Broadcast,
+    CallKind::AllToAll,
+    CallKind::Barrier,
+    CallKind::Gather,
+    CallKind::Scatter,
 ];
 
-#[derive(Clone, Copy)]
-enum Kind {
-    AllReduce,
-    Reduce,
-    ReduceScatter,
-    AllGather,
-    Broadcast,
-    AllToAll,
-    Barrier,
-}
-
-/// An address, a count and a dtype.
-#[derive(Clone, Copy, PartialEq, FromPyObject)]
-pub struct Span(usize, usize, usize);
+/// An address, a count, a dtype, and the dimensions unless it is flat. A dtype's number past those of
+/// `DTYPES` stands for a type that rings lack, and the count is then in bytes.
+#[derive(FromPyObject)]
+pub struct Span(usize, usize, usize, Option<Vec<usize>>);
 
 #[derive(FromPyObject)]
 pub enum Call {
-    /// The kind, the input, the output, the reduction and the root. In place, both spans are equal.
-    Collective(usize, Span, Span, usize, usize),
-    /// Sends and receives, each with its peer.
-    Exchange(Vec<(Span, usize)>, Vec<(Span, usize)>),
+    /// The kind, the input unless the call is in place, the output, the reduction and the root.
+    Collective(usize, Option<Span>, Span, usize, usize),
+    /// An all-to-all: the input and its rows for each rank, and the same for the output.
+ AllToAll(Span, Vec<usize>, Span, Vec<usize>),
+ /// Sends and receives, each with its peer, and the kind and root of the collective that they
+    /// make up, if any.
+    Exchange(Vec<(Span, usize)>, Vec<(Span, usize)>, Option<usize>, Option<usize>),
 }
 
 fn numbered<T: Copy>(table: &[T], number: usize) -> Result<T> {
@@ -75,52 +72,106 @@ fn numbered<T: Copy>(table: &[T], number: usize) -> Result<T> {
 }
 
 impl Span {
-    unsafe fn read<'a>(self, place: Place) -> Result<TensorView<'a>> {
-        // SAFETY: as promised to `make_all`.
-        unsafe { TensorView::from_raw(self.0 as *const u8, numbered(&DTYPES, self.2)?, &[self.1], place) }
+    fn opaque_dtype(&self) -> Option<u16> {
+        self.2.checked_sub(DTYPES.len()).map(|tag| tag as u16)
     }
 
-    unsafe fn write<'a>(self, place: Place) -> Result<TensorViewMut<'a>> {
+    fn dtype(&self) -> DType {
+        DTYPES.get(self.2).copied().unwrap_or(DType::U8)
+    }
+
+    fn dims(&self) -> &[usize] {
+        self.3
+            .as_deref()
+            .filter(|dims| dims.len() <= Shape::MAX_DIMS)
+            .unwrap_or(std::slice::from_ref(&self.1))
+    }
+
+    unsafe fn read<'a>(&self, place: Place) -> Result<TensorView<'a>> {
         // SAFETY: as promised to `make_all`.
-        unsafe { TensorViewMut::from_raw(self.0 as *mut u8, numbered(&DTYPES, self.2)?, &[self.1], place) }
+        unsafe { TensorView::from_raw(self.0 as *const u8, self.dtype(), self.dims(), place) }
+    }
+
+    unsafe fn write<'a>(&self, place: Place) -> Result<TensorViewMut<'a>> {
+        // SAFETY: as promised to `make_all`.
+        unsafe { TensorViewMut::from_raw(self.0 as *mut u8, self.dtype(), self.dims(), place) }
+    }
+}
+
+/// A span on the CPU, with the Python object that owns its memory.
+pub struct OwnedSpan(pub Span, #[expect(dead_code, reason = "it is only held")] pub Py<PyAny>);
+
+impl Payload for OwnedSpan {
+    fn view(&mut self) -> Result<TensorViewMut<'_>> {
+        // SAFETY: the owner is held, and torch's contract keeps others off a tensor in flight.
+        unsafe { self.0.write(Place::Cpu) }
+    }
+
+    fn opaque_dtype(&self) -> Option<u16> {
+        self.0.opaque_dtype()
+    }
+}
+
+impl Call {
+    fn opaque_dtype(&self) -> Option<u16> {
+        match self {
+            Self::Collective(_, _, output, ..) | Self::AllToAll(_, _, output, _) => output.opaque_dtype(),
+            Self::Exchange(sends, receives, ..) => {
+                sends.iter().chain(receives).find_map(|(span, _)| span.opaque_dtype())
+            }
+        }
+    }
+
+    unsafe fn make(&self, ring: &Ring<'_>, place: Place) -> Result<()> {
+        // SAFETY: as promised to `make_all`.
+        let (read, write) =
+            (|span: &Span| unsafe { span.read(place) }, |span: &Span| unsafe { span.write(place) });
+        match *self {
+            Self::Collective(kind, ref input, ref output, reduction, root) => {
+                let (reduction, output) = (numbered(&REDUCTIONS, reduction)?, write(output)?);
+                let data = match input {
+                    Some(input) => InOut::Separate(read(input)?, output),
+                    None => InOut::InPlace(output),
+                };
+                match (numbered(&KINDS, kind)?, data) {
+                    (CallKind::AllReduce, data) => ring.all_reduce(data, reduction),
+                    (CallKind::Reduce, data) => ring.reduce(data, reduction, root),
+                    (CallKind::ReduceScatter, InOut::Separate(input, output)) => {
+                        ring.reduce_scatter(input, output, reduction)
+                    }
+                    (CallKind::AllGather, data) => ring.all_gather(data),
+                    (CallKind::Broadcast, data) => ring.broadcast(data, root),
+                    (CallKind::Barrier, _) => ring.barrier(),
+                    (kind, _) => Err(invalid(format!("{kind} cannot be made on these buffers"))),
+                }
+            }
+            Self::AllToAll(ref input, ref send_rows, ref output, ref recv_rows) => {
+ ring.all_to_all_ragged(read(input)?, send_rows, write(output)?, recv_rows)
+}
+ Self::Exchange(ref sends, ref receives, kind, root) => {
+                let mut exchange = ring.exchange();
+                for (span, peer) in sends {
+                    exchange.send(read(span)?, *peer)?;
+                }
+                for (span, peer) in receives {
+                    exchange.recv(write(span)?, *peer)?;
+                }
+                match kind {
+                    Some(kind) => exchange.run_as(numbered(&KINDS, kind)?, root),
+                    None => exchange.run(),
+                }
+            }
+        }
     }
 }
 
 /// # Safety
 /// The spans lie on `place` and stay valid until the calls have ended. What a call writes overlaps
-/// none of its other spans, except for being its input.
+/// none of its other spans.
 pub unsafe fn make_all(calls: &[Call], ring: &Ring<'_>, place: Place) -> Result<()> {
-    // SAFETY: the caller vouches for the spans.
-    let (read, write) = (|span: Span| unsafe { span.read(place) }, |span: Span| unsafe { span.write(place) });
-    calls.iter().try_for_each(|call| match *call {
-        Call::Collective(kind, input, output, reduction, root) => {
-            let reduction = numbered(&REDUCTIONS, reduction)?;
-            let data = || -> Result<InOut<'_>> {
-                Ok(if input == output {
-                    write(output)?.into()
-                } else {
-                    (read(input)?, write(output)?).into()
-                })
-            };
-            match numbered(&KINDS, kind)? {
-                Kind::AllReduce => ring.all_reduce(data()?, reduction),
-                Kind::Reduce => ring.reduce(data()?, reduction, root),
-                Kind::ReduceScatter => ring.reduce_scatter(read(input)?, write(output)?, reduction),
-                Kind::AllGather => ring.all_gather(data()?),
-                Kind::Broadcast => ring.broadcast(data()?, root),
-                Kind::AllToAll => ring.all_to_all(read(input)?, write(output)?),
-                Kind::Barrier => ring.barrier(),
-            }
-        }
-        Call::Exchange(ref sends, ref receives) => {
-            let mut exchange = ring.exchange();
-            for &(span, peer) in sends {
-                exchange.send(read(span)?, peer)?;
-            }
-            for &(span, peer) in receives {
-                exchange.recv(write(span)?, peer)?;
-            }
-            exchange.run()
-        }
+    calls.iter().try_for_each(|call| {
+        let opaque = call.opaque_dtype().map(|tag| ring.with_opaque_dtype(tag));
+        // SAFETY: the caller vouches for the spans.
+        unsafe { call.make(opaque.as_ref().unwrap_or(ring), place) }
     })
 }

@@ -1,0 +1,65 @@
+//! A barrier of all of a job's ranks, which needs no ring.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use super::{Monitor, RankSet, WaitKind};
+use crate::error::{Result, error};
+
+/// Why all of a job's ranks meet.
+#[derive(Clone, Copy)]
+pub(crate) enum JobBarrier {
+    Start,
+    Plan,
+    Finish,
+}
+
+impl JobBarrier {
+    const WORDS: [&'static str; 3] = ["to start the job", "to build a plan", "to finish"];
+}
+
+impl Monitor {
+    /// Returns when all ranks have come to the same `purpose`, with the union of their `votes`.
+    pub(crate) fn job_barrier(&self, purpose: JobBarrier, votes: u32) -> Result<u32> {
+        let union = self.barrier_round(purpose, votes)?;
+        // A process may exit after the last barrier, and its links with it. Once all have come a
+        // second time, no host still needs news of the first, so the second may fail.
+        if matches!(purpose, JobBarrier::Finish) && self.table.spans_hosts() {
+            let _ = self.barrier_round(purpose, votes);
+        }
+        Ok(union)
+    }
+
+    fn barrier_round(&self, purpose: JobBarrier, votes: u32) -> Result<u32> {
+        let table = &self.table;
+        let own = table.record(table.rank);
+        let round = own.meetings.load(Relaxed) + 1;
+        // Nobody enters the round after next before everybody has read this one's ballots.
+        let ballot = |rank| &table.record(rank).ballots[round as usize % 2];
+        ballot(table.rank).store((purpose as u64) << 32 | u64::from(votes), Relaxed);
+        own.meetings.store(round, Release);
+        table.announce();
+        let waiting_for = || {
+            (0..table.size)
+                .filter(|&rank| table.record(rank).meetings.load(Acquire) < round)
+                .collect::<RankSet>()
+        };
+        let what = || JobBarrier::WORDS[purpose as usize].to_owned();
+        self.wait_at(
+            table.wakeup(),
+            WaitKind::Ranks { what: &what, waiting_for: &waiting_for, all_needed: true },
+            || waiting_for().is_empty(),
+        )?;
+        (0..table.size).try_fold(0, |union, rank| {
+            let theirs = ballot(rank).load(Relaxed);
+            match JobBarrier::WORDS.get((theirs >> 32) as usize) {
+                Some(other) if theirs >> 32 != purpose as u64 => Err(error!(
+                    Mismatch,
+                    "rank {} is about {}, but rank {rank} is about {other}",
+                    table.rank,
+                    what()
+                )),
+                _ => Ok(union | theirs as u32),
+            }
+        })
+    }
+}

@@ -1,0 +1,280 @@
+//! A ring that its first call connects, without holding up a caller who does not wait.
+//!
+//! Frameworks make many groups that they never use, and learn a group's device from its first tensor.
+
+#![forbid(unsafe_code)]
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use super::Runtime;
+use crate::bootstrap::Store;
+use crate::comm::{CommHandle, Issue, Ring, RingSpec, Work, WorkSource};
+use crate::device::{Place, Stream, lock};
+use crate::error::{Error, Result, error};
+use crate::monitor::{Label, Monitor, PendingWait, WaitKind};
+
+/// What a [`LazyRing`] is made of.
+#[derive(Clone)]
+pub struct LazyRingOptions {
+    /// For messages, such as "group 0".
+    pub name: String,
+    /// The same on all members, and on no other ring of the job.
+    pub key: String,
+    /// Their ranks in the job, in ring order.
+    pub members: Vec<usize>,
+    /// Where its tensors lie.
+    pub place: Place,
+    /// As [`RuntimeOptions::engine`](crate::RuntimeOptions::engine).
+    pub engine: Option<String>,
+    /// How long its calls may wait without progress.
+    pub timeout: Duration,
+}
+
+/// A ring with a place, an engine and a timeout of its own. Its calls run in the order issued.
+pub struct LazyRing {
+    runtime: Arc<Runtime>,
+    options: LazyRingOptions,
+    /// Its comm stream on the CPU.
+    queue: Stream,
+    timeout: Mutex<Duration>,
+    stage: Mutex<Stage>,
+    /// Held while connecting.
+    connecting: Mutex<()>,
+}
+
+#[derive(Clone)]
+enum Stage {
+    Unused,
+    /// This member has put its key in the store, and waits for those of the others.
+    Announced(Arc<PendingWait>),
+    Connected(CommHandle),
+    Ended(Error),
+}
+
+impl LazyRing {
+    /// It takes no memory or thread, and the other members do not hear of it, until its first call.
+    pub fn new(runtime: &Arc<Runtime>, options: LazyRingOptions) -> Result<Arc<Self>> {
+        RingSpec::listed(&runtime.monitor, options.name.clone(), &options.members)?;
+        Ok(Arc::new(Self {
+            runtime: Arc::clone(runtime),
+            queue: Stream::cpu().sibling(),
+            timeout: Mutex::new(options.timeout),
+            stage: Mutex::new(Stage::Unused),
+            connecting: Mutex::default(),
+            options,
+        }))
+    }
+
+    /// As [`Ring::set_timeout`].
+    pub fn set_timeout(&self, timeout: Duration) {
+        *lock(&self.timeout) = timeout;
+        self.handle().into_iter().for_each(|handle| Ring::blocking(handle).set_timeout(timeout));
+    }
+
+    /// Makes `calls` on this thread, naming them `label` in messages. On a GPU they are only queued
+    /// on `stream`, so their tensors must outlast that.
+    pub fn run(
+        &self,
+        label: &str,
+        stream: Option<Stream>,
+        calls: &dyn Fn(&Ring<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let (handle, issue) = match stream {
+            Some(stream) => {
+                self.monitor().take_unreported()?;
+                (self.connect(label)?.on_stream(stream), Issue::Comm)
+            }
+            None => {
+                self.monitor().synchronize(&self.queue)?;
+                (self.connect(label)?, Issue::Blocking)
+            }
+        };
+        calls(&Ring::new(handle, issue, Label::new(label, None)))
+    }
+
+    /// As [`LazyRing::run`] on the CPU, but on the ring's own thread.
+    pub fn start(
+        self: &Arc<Self>,
+        label: &str,
+        calls: impl FnOnce(&Ring<'_>) -> Result<()> + Send + 'static,
+    ) -> Result<Work> {
+        Work::submit(self.clone(), &self.queue, self.prepare(label, calls)?)
+    }
+
+    /// What the ring's own thread runs to make `calls`.
+    pub(super) fn prepare<F: FnOnce(&Ring<'_>) -> Result<()> + Send + 'static>(
+        self: &Arc<Self>,
+        label: &str,
+        calls: F,
+    ) -> Result<impl FnOnce() -> Result<()> + Send + use<F>> {
+        self.announce(label)?;
+        let (ring, label) = (Arc::clone(self), Label::new(label, None));
+        Ok(move || {
+            let handle = ring.connect("")?;
+            handle.in_background(|| calls(&Ring::new(handle.clone(), Issue::Background, label)))
+        })
+    }
+
+    pub(super) fn queue(&self) -> &Stream {
+        &self.queue
+    }
+
+    /// Stands for the work that a GPU stream has queued.
+    pub fn mark(self: &Arc<Self>, stream: &Stream) -> Result<Work> {
+        Work::issued_on(self.clone(), stream)
+    }
+
+    /// Blocks until its calls have ended, and returns the ring's error if it has one.
+    pub fn synchronize(&self) -> Result<()> {
+        self.monitor().synchronize(&self.queue)?;
+        self.check_is_usable()?;
+        self.handle().map_or(Ok(()), |handle| handle.communicator().synchronize())
+    }
+
+    /// Ends it. Calls that have not ended fail, so [`LazyRing::synchronize`] comes first if they matter.
+    pub fn close(&self) {
+        let (monitor, name) = (self.monitor(), &self.options.name);
+        let stage = std::mem::replace(&mut *lock(&self.stage), Stage::Ended(self.destroyed()));
+        if let Stage::Connected(handle) = &stage
+            && let control = &handle.communicator().control
+            && (!self.is_idle() || monitor.is_in_flight(control))
+        {
+            let cause =
+                error!(PeerLost, "rank {} destroyed {name} before its calls had ended", monitor.table.rank);
+            monitor
+                .abort_in_flight(&control.fail(monitor.table.after_first_error(monitor.table.rank, cause)));
+            let _our_own = monitor.take_unreported();
+        }
+        let _ended_anyway = monitor.synchronize(&self.queue);
+    }
+
+    /// On a ring of two, whether the other member has posted a send that no call here receives.
+    pub(super) fn has_unmatched_send(&self) -> Result<bool> {
+        let sender = usize::from(self.options.members[0] == self.monitor().table.rank);
+        self.check_is_usable()?;
+        match self.stage() {
+            Stage::Unused => {
+                let key = self.member_key(self.options.members[sender]);
+                Ok(self.runtime.store.get(&key, Duration::ZERO)?.is_some())
+            }
+            Stage::Connected(handle) => {
+                Ok(self.is_idle() && handle.communicator().control.has_unmatched_send(sender))
+            }
+            _ => Ok(false),
+        }
+    }
+
+    /// Returns the ring's error, or why it could not be made.
+    fn check_is_usable(&self) -> Result<()> {
+        if let Stage::Ended(cause) = self.stage() { Err(cause) } else { self.check() }
+    }
+
+    fn destroyed(&self) -> Error {
+        error!(Invalid, "{} has been destroyed", self.options.name)
+    }
+
+    fn stage(&self) -> Stage {
+        lock(&self.stage).clone()
+    }
+
+    fn handle(&self) -> Option<CommHandle> {
+        if let Stage::Connected(handle) = self.stage() { Some(handle) } else { None }
+    }
+
+    fn is_idle(&self) -> bool {
+        self.queue.host_queue().is_none_or(|queue| queue.is_idle())
+    }
+
+    fn member_key(&self, rank: usize) -> String {
+        format!("lazy/{}/{rank}", self.options.key)
+    }
+
+    /// Tells the other members that this one has come. Returns `Announced` or `Connected`.
+    fn announce(&self, label: &str) -> Result<Stage> {
+        let mut stage = lock(&self.stage);
+        if let Stage::Unused = &*stage {
+            let (runtime, LazyRingOptions { name, members, place, engine, .. }) =
+                (&self.runtime, &self.options);
+            let location = runtime.engines.location(engine.as_deref(), &runtime.open(*place)?)?;
+            runtime.store.set(&self.member_key(runtime.rank()), &location.unwrap_or_default())?;
+            let store = Arc::clone(&runtime.store);
+            let keys: Vec<_> = members.iter().map(|&rank| (rank, self.member_key(rank))).collect();
+            let waiting_for = move || {
+                let absent =
+                    keys.iter().filter(|(_, key)| matches!(store.get(key, Duration::ZERO), Ok(None)));
+                absent.map(|(rank, _)| *rank).collect()
+            };
+            let what = format!("in {label}, the first call on {name}");
+            let pending = PendingWait { what, waiting_for: Box::new(waiting_for) };
+            *stage = Stage::Announced(runtime.monitor.register_wait(pending));
+        }
+        if let Stage::Ended(cause) = &*stage { Err(cause.clone()) } else { Ok(stage.clone()) }
+    }
+
+    fn connect(&self, label: &str) -> Result<CommHandle> {
+        if let Some(handle) = self.handle() {
+            return Ok(handle);
+        }
+        let _connecting = lock(&self.connecting);
+        let Stage::Announced(pending) = self.announce(label)? else {
+            return self.handle().ok_or_else(|| self.destroyed());
+        };
+        let made = self.make(&pending);
+        let mut stage = lock(&self.stage);
+        if let Stage::Ended(cause) = &*stage {
+            return Err(cause.clone());
+        }
+        made.iter().for_each(|handle| Ring::blocking(handle.clone()).set_timeout(*lock(&self.timeout)));
+        *stage = made.clone().map_or_else(Stage::Ended, Stage::Connected);
+        made
+    }
+
+    fn make(&self, pending: &PendingWait) -> Result<CommHandle> {
+        let (runtime, LazyRingOptions { name, key, members, place, engine, .. }) =
+            (&self.runtime, &self.options);
+        let (monitor, store, id_key) = (self.monitor(), runtime.store(), format!("lazy/{key}/id"));
+        let mut spec = RingSpec::listed(monitor, name.clone(), members)?;
+        spec.timeout = Some(*lock(&self.timeout));
+        let (backend, calc) = RingSpec::sharing_failure(store, &id_key, |check_others| {
+            let (what, mut locations) = (|| pending.what.clone(), Vec::new());
+            monitor.wait(
+                WaitKind::Members(&spec.wait_for(monitor, &what, &pending.waiting_for)),
+                &mut |nap| {
+                    self.check_is_usable().and_then(|()| check_others())?;
+                    while let Some(&rank) = members.get(locations.len())
+                        && let Some(location) = store.get(&self.member_key(rank), nap)?
+                    {
+                        locations.push(location);
+                    }
+                    Ok(locations.len() == members.len())
+                },
+            )?;
+            let calc = runtime.open(*place)?;
+            Ok((runtime.engines.select(engine.as_deref(), &calc, members, &locations)?, calc))
+        })?;
+        let id = spec.share_id(monitor, store, &id_key, || runtime.unique_id(&*backend, members.len()))?;
+        Ok(CommHandle::new(runtime.connect(&*backend, calc, &id, &spec)?, self.queue.clone(), None))
+    }
+}
+
+impl WorkSource for LazyRing {
+    fn monitor(&self) -> &Monitor {
+        &self.runtime.monitor
+    }
+
+    fn check(&self) -> Result<()> {
+        self.handle().map_or(Ok(()), |handle| handle.communicator().check())
+    }
+
+    fn overdue(&self, timeout: Duration) -> Error {
+        match self.stage() {
+            Stage::Announced(pending) => {
+                self.monitor().timed_out(timeout, (pending.waiting_for)(), &pending.what, &[])
+            }
+            Stage::Connected(handle) => handle.communicator().overdue(timeout),
+            Stage::Ended(cause) => cause,
+            Stage::Unused => error!(Timeout, "timed out after {timeout:?} on {}", self.options.name),
+        }
+    }
+}
