@@ -47,7 +47,7 @@ impl Monitor {
     /// Changes while bytes move on the ring of a call, or else at a rank that is waited for.
     pub(super) fn data_progress(&self, kind: WaitKind<'_>) -> u64 {
         let ranks = match kind {
-            WaitKind::Call(ring)  => return ring.data_progress(),
+            WaitKind::Call(ring) => return ring.data_progress(),
             WaitKind::Ranks { waiting_for, .. } => waiting_for(),
             WaitKind::Members(wait) => (wait.waiting_for)(),
             _ => return 0,

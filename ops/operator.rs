@@ -6,7 +6,7 @@ use super::{Args, Attr, Inference, OpContext};
 use crate::error::Result;
 use crate::kernels::Reduction;
 use crate::monitor::CallKind;
-use crate::tensor::{DType, Shape, TensorSpec};
+use crate::tensor::{DType, Shape, ShapeCode, TensorSpec};
 
 /// An operator with its attributes read and checked.
 ///
@@ -64,6 +64,7 @@ pub struct Traffic {
     pub(crate) dtype: Option<DType>,
     /// The elements of the call's input, unless only running can tell.
     pub(crate) count: Option<usize>,
+    pub(crate) shape: ShapeCode,
     pub(crate) reduction: Option<Reduction>,
     /// The root of a collective, or the peer of a send or receive.
     pub(crate) member: Option<usize>,
@@ -77,6 +78,7 @@ impl Traffic {
             kind,
             dtype: Some(data.dtype),
             count: data.shape.numel(),
+            shape: ShapeCode::of(data.shape.dims()),
             reduction: None,
             member: None,
             setting: None,

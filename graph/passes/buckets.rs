@@ -23,8 +23,9 @@ struct Limits {
 const SHARED_MEMORY: Limits = Limits { member: 4 << 10, bucket: 256 << 10 };
 const OTHER_ENGINES: Limits = Limits { member: 256 << 10, bucket: 4 << 20 };
 
-/// What a rank says of one all-reduce: its size, dtype and reduction, or 0 if it cannot be a member.
-type Offer = u32;
+/// What a rank says of one all-reduce: its shape, size, dtype and reduction, or 0 if it cannot be a
+/// member. A bucket is flat, so all-reduces whose shapes differ stay apart, for the ring to compare.
+type Offer = u64;
 /// Set in an offer that can share a bucket with the ring's all-reduce before it.
 const LINKED: Offer = 1;
 /// The bits from here up hold the bytes.
@@ -59,7 +60,8 @@ fn offer(step: &Step, facts: &Facts, largest: usize) -> Option<Offer> {
     let (dtype, reduction) = (call.dtype?, call.reduction?);
     let bytes = call.count? * dtype.size();
     let fits = bytes <= largest && step.is_plain_collective(facts);
-    fits.then(|| (bytes as u32) << SIZE_SHIFT | (dtype as u32 + 1) << 4 | (reduction as u32) << 1)
+    let shape = call.shape.0.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32 << 32;
+    fits.then(|| shape | (bytes as u64) << SIZE_SHIFT | (dtype as u64 + 1) << 4 | (reduction as u64) << 1)
 }
 
 impl Proposals {
@@ -143,7 +145,7 @@ impl Proposals {
         for Proposal { steps, offers } in self.0.into_values() {
             let (mut start, mut filled) = (0, 0);
             for (at, offer) in offers.into_iter().chain([0]).enumerate() {
-                let bytes = (offer >> SIZE_SHIFT) as usize;
+                let bytes = (offer as u32 >> SIZE_SHIFT) as usize;
                 filled += bytes;
                 if offer & LINKED == 0 || filled > capacity {
                     merge(&steps[start..at], lowered, survey);

@@ -14,6 +14,7 @@ use crate::error::{Error, ErrorKind, Result, error, printable};
 use crate::graph::site::Site;
 use crate::monitor::CallKind;
 use crate::ops::Traffic;
+use crate::tensor::ShapeCode;
 
 /// The most links of a cycle that a message shows.
 const LINKS_SHOWN: usize = 16;
@@ -40,6 +41,8 @@ struct Meeting {
     arrived: Vec<Seat>,
     /// The arrival that states the most, which the others are compared with.
     witness: Option<Seat>,
+    /// One of them for each shape that is not flat.
+    shaped: Vec<(ShapeCode, Seat)>,
 }
 
 /// Every rank's script of one phase.
@@ -72,8 +75,12 @@ struct Simulation<'a> {
 }
 
 pub(super) fn run(Job { ranks, rings, calls }: Job<'_>) -> Result<Outcome> {
-    let meeting =
-        |ring: &Ring| Meeting { seats: vec![None; ring.members.len()], arrived: Vec::new(), witness: None };
+    let meeting = |ring: &Ring| Meeting {
+        seats: vec![None; ring.members.len()],
+        arrived: Vec::new(),
+        witness: None,
+        shaped: Vec::new(),
+    };
     let mut meetings: Vec<_> = rings.iter().map(meeting).collect();
     for (rank, script) in ranks.iter().enumerate() {
         for (queue, &(ring, position)) in script.seats.iter().enumerate() {
@@ -164,6 +171,12 @@ impl<'a> Simulation<'a> {
         }
         let witness = self.meetings[ring].witness.unwrap_or(seat);
         self.compare(witness, seat)?;
+        // Two shapes that both agree with a third can still disagree with each other.
+        let (shape, shaped) = (traffic.shape, &self.meetings[ring].shaped);
+        if shape != ShapeCode::FLAT && shaped.iter().all(|&(other, _)| other != shape) {
+            shaped.iter().try_for_each(|&(_, other)| self.compare(other, seat))?;
+            self.meetings[ring].shaped.push((shape, seat));
+        }
         let stated = |traffic: &Traffic| (traffic.count.is_some(), traffic.dtype.is_some());
         let states_more =
             self.running_call(witness).is_some_and(|(_, known)| stated(traffic) > stated(known));
@@ -172,6 +185,7 @@ impl<'a> Simulation<'a> {
         meeting.arrived.push(seat);
         if meeting.arrived.len() == meeting.seats.len() {
             meeting.witness = None;
+            meeting.shaped.clear();
             let arrived = std::mem::take(&mut meeting.arrived);
             for position in 1..arrived.len() {
                 if let [Some(one), Some(other)] = self.meetings[ring].seats[position - 1..=position] {
@@ -322,13 +336,16 @@ impl<'a> Simulation<'a> {
             ("count", differ(a.count, b.count)),
             ("reduction", a.reduction != b.reduction),
             ("root", !a.kind.is_point_to_point() && a.member != b.member),
+            ("shape", !a.shape.agrees_with(b.shape)),
         ];
         let Some((field, _)) = fields.into_iter().find(|(_, differs)| *differs) else { return Ok(()) };
         let sides = if one.rank < other.rank { [one, other] } else { [other, one] };
         let [first, second] = sides.map(|seat| {
             let stated =
                 setting.and_then(|name| Some(format!(", {name} = {}", value(self.call(seat)?, name)?)));
-            self.describe(seat) + &stated.unwrap_or_default()
+            let shape = self.next_call(seat).and_then(|(_, traffic)| traffic.shape.shape(traffic.count?));
+            let shape = shape.filter(|_| field == "shape").map(|shape| format!(", in shape {shape}"));
+            self.describe(seat) + &stated.or(shape).unwrap_or_default()
         });
         Err(error!(
             Mismatch,

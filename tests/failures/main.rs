@@ -14,8 +14,11 @@ mod memory;
 mod mismatches;
 mod puppets;
 mod recovery;
+mod scope;
+mod shapes;
 mod signals;
 mod start_up;
+mod threads;
 
 use ringops::{ErrorKind, Result, RuntimeOptions};
 

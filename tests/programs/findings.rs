@@ -339,3 +339,21 @@ fn the_verifier_counts_its_ranks() {
         &["the job has 1 rank, and no more can be added"],
     );
 }
+
+#[test]
+fn shapes_may_differ_only_by_merged_axes() {
+    let sum = |shape| format!("m = fill_constant shape={shape}; y = c_allreduce_sum m");
+    check(&[&sum("[24]"), &sum("[2,1,12]"), &sum("[2,3,4]")]).unwrap();
+    let call = "op 1 (c_allreduce_sum), variable `m`: all_reduce(sum) of 6 float32";
+    assert_finding(
+        &[&sum("[6]"), &sum("[2,3]"), &sum("[3,2]")],
+        Mismatch,
+        &[
+            "ranks disagree on the shape on ring 0",
+            &format!("rank 1, {call}, in shape [2, 3]"),
+            &format!("rank 2, {call}, in shape [3, 2]"),
+        ],
+    );
+    let send = "m = fill_constant shape=[2,3]; send_v2 m peer=1";
+    assert_mentions(check(&[send, "m = recv_v2 peer=0 out_shape=[3,2]"]).unwrap_err(), &["on the shape"]);
+}

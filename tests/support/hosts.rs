@@ -43,7 +43,7 @@ impl Site {
             Some(path) => enter(&File::open(path).unwrap()),
             None => variables.push(("RINGOPS_HOST", self.host.to_string())),
         }
-        internal::Launched::new(&variables).unwrap().options().timeout(TIMEOUT)
+        internal::Launched::new(&variables).unwrap().options().timeout(TIMEOUT).single_threaded()
     }
 }
 

@@ -61,8 +61,8 @@ pub enum Call {
     /// The kind, the input unless the call is in place, the output, the reduction and the root.
     Collective(usize, Option<Span>, Span, usize, usize),
     /// An all-to-all: the input and its rows for each rank, and the same for the output.
- AllToAll(Span, Vec<usize>, Span, Vec<usize>),
- /// Sends and receives, each with its peer, and the kind and root of the collective that they
+    AllToAll(Span, Vec<usize>, Span, Vec<usize>),
+    /// Sends and receives, each with its peer, and the kind and root of the collective that they
     /// make up, if any.
     Exchange(Vec<(Span, usize)>, Vec<(Span, usize)>, Option<usize>, Option<usize>),
 }
@@ -146,9 +146,9 @@ impl Call {
                 }
             }
             Self::AllToAll(ref input, ref send_rows, ref output, ref recv_rows) => {
- ring.all_to_all_ragged(read(input)?, send_rows, write(output)?, recv_rows)
-}
- Self::Exchange(ref sends, ref receives, kind, root) => {
+                ring.all_to_all_ragged(read(input)?, send_rows, write(output)?, recv_rows)
+            }
+            Self::Exchange(ref sends, ref receives, kind, root) => {
                 let mut exchange = ring.exchange();
                 for (span, peer) in sends {
                     exchange.send(read(span)?, *peer)?;

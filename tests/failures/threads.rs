@@ -1,0 +1,76 @@
+//! A cycle of waits is a deadlock only if no other thread could break it.
+
+use std::thread;
+use std::time::Duration;
+
+use ringops::{ErrorKind, Ring, RuntimeOptions};
+
+use crate::assert_fails;
+use crate::support::{TIMEOUT, on_threads, processes};
+
+/// Two rings of both ranks, from options that promise nothing about threads.
+fn rings(options: RuntimeOptions) -> [Ring<'static>; 2] {
+    let runtime = options.timeout(TIMEOUT).start().unwrap();
+    [1, 2].map(|ring_id| runtime.create_ring(ring_id, &[0, 1]).and_then(|()| runtime.ring(ring_id)).unwrap())
+}
+
+#[test]
+fn a_thread_that_has_yet_to_make_its_first_call_breaks_the_cycle() {
+    on_threads(2, |options| {
+        let [first, second] = rings(options);
+        if first.rank() == 0 {
+            let sender = thread::spawn(move || {
+                thread::sleep(Duration::from_millis(700));
+                second.send(&[7_i32], 1)
+            });
+            first.barrier().and(sender.join().unwrap()).unwrap();
+        } else {
+            let mut received = [0];
+            second.recv(&mut received, 0).and(first.barrier()).unwrap();
+            assert_eq!(received, [7]);
+        }
+    });
+}
+
+#[test]
+fn a_cycle_beside_a_busy_thread_fails_at_the_deadline() {
+    on_threads(2, |options| {
+        let rings = rings(options);
+        let own = rings[rings[0].rank()].clone();
+        own.set_timeout(Duration::from_secs(1));
+        let waiter = thread::spawn(move || own.barrier());
+        while !waiter.is_finished() {
+            thread::sleep(Duration::from_millis(10));
+        }
+        assert_fails(
+            waiter.join().unwrap(),
+            ErrorKind::Timeout,
+            &["in barrier on ring 1", "in barrier on ring 2"],
+        );
+    });
+}
+
+#[test]
+fn calls_that_are_queued_in_order_are_a_deadlock_beside_any_thread() {
+    on_threads(2, |options| {
+        let [ring, _] = rings(options);
+        let sender = thread::spawn(move || ring.send(&[7_u8], 1 - ring.rank()));
+        while !sender.is_finished() {
+            thread::sleep(Duration::from_millis(10));
+        }
+        assert_fails(sender.join().unwrap(), ErrorKind::Deadlock, &["rank 0 waits for rank 1 in send"]);
+    });
+}
+
+#[test]
+fn a_cycle_beside_threads_that_only_wait_for_it_is_a_deadlock() {
+    processes::run(2, false, |options| {
+        let rings = rings(options);
+        let own = rings[rings[0].rank()].clone();
+        assert_fails(
+            thread::spawn(move || own.barrier()).join().unwrap(),
+            ErrorKind::Deadlock,
+            &["on ring 2"],
+        );
+    });
+}
