@@ -117,7 +117,7 @@ impl Communicator {
             .wait_at(monitor.table.wakeup(), WaitKind::Members(&wait), is_over)
             .map_err(|cause| control.fail(cause))?;
         // Once all have joined, a failure concerns a quicker member's call, and so ours too.
-        if joined().count() < size {
+        if control.is_late || joined().count() < size {
             control.check()?;
         }
 

@@ -298,7 +298,9 @@ impl Ring<'_> {
             CallKind::AllGather if data.is_in_place() => {
                 (buffers.count, input.shape.block(input.count, self.size()))
             }
-            CallKind::Scatter => (buffers.count * self.size(), output.shape),
+            CallKind::Scatter => {
+                (buffers.count * self.size(), output.shape.joined(output.count, self.size()))
+            }
             _ => (input.count, input.shape),
         };
         let info = self.type_info(buffers.dtype, shape);

@@ -77,13 +77,17 @@ impl Monitor {
         peers: &[(usize, String)],
     ) -> Error {
         let table = &self.table;
+        // Ranks in one cycle time out together, so some stalls end while this one pauses.
+        let earlier: Vec<_> = (0..table.size).map(|rank| table.stall_of(rank)).collect();
         let silent = self.silent_ranks();
         let peer_ranks = peers.iter().map(|&(rank, _)| rank);
         if late.is_empty() {
             late.extend(peer_ranks.clone().filter(|&rank| silent.contains(rank)));
         }
         // A late rank may wait for others in turn, and the cause is at the end of that chain.
-        let stall_of = |rank| table.stall_of(rank).filter(|_| !silent.contains(rank));
+        let stall_of = |rank: usize| {
+            table.stall_of(rank).or_else(|| earlier[rank].clone()).filter(|_| !silent.contains(rank))
+        };
         let (mut involved, mut before) = (late.iter().chain(peer_ranks).collect(), RankSet::default());
         while involved != before {
             before = involved;

@@ -31,6 +31,8 @@ pub(crate) struct RingControl {
     pub(crate) comm_stream: OnceLock<Stream>,
     /// Replaces the rank's timeout for calls on this ring.
     pub(crate) timeout: Mutex<Option<Duration>>,
+    /// Whether the other members had given up before this one joined.
+    pub(crate) is_late: bool,
     used: Box<[AtomicBool]>,
     /// The first error, as this rank met it.
     failure: OnceLock<Error>,
@@ -76,6 +78,7 @@ impl RingControl {
             engine,
             comm_stream,
             timeout,
+            is_late: memory.failure().is_set(),
             used,
             failure,
             memory,
@@ -377,11 +380,16 @@ impl RingControl {
     /// Returns the ring's first error, once any member has met one.
     #[inline]
     pub(crate) fn check(&self) -> Result<()> {
-        let shared = self.memory.failure();
-        if !shared.is_set() && self.failure.get().is_none() {
+        if !self.memory.failure().is_set() && self.failure.get().is_none() {
             return Ok(());
         }
-        self.failure.get().cloned().or_else(|| shared.get()).map_or(Ok(()), Err)
+        self.first_failure()
+    }
+
+    #[cold]
+    fn first_failure(&self) -> Result<()> {
+        let first = self.failure.get().cloned().or_else(|| self.memory.failure().get());
+        first.inspect(|cause| self.table.post_first_error(cause)).map_or(Ok(()), Err)
     }
 
     /// Fails the ring for all members, and returns its first error.

@@ -37,6 +37,8 @@ pub trait Payload: Send + 'static {
 pub struct Mailbox {
     runtime: Arc<Runtime>,
     position: usize,
+    /// What messages call a send and a receive, such as "dist.send".
+    labels: [&'static str; 2],
     state: Mutex<State>,
     /// Its thread finds the senders for receives from any rank.
     matcher: Stream,
@@ -72,18 +74,28 @@ struct Message {
 
 impl Mailbox {
     /// `options` describe the group. It takes no memory or thread until a pair of ranks uses it.
-    pub fn new(runtime: &Arc<Runtime>, options: LazyRingOptions) -> Result<Arc<Self>> {
+    pub fn new(
+        runtime: &Arc<Runtime>,
+        options: LazyRingOptions,
+        labels: [&'static str; 2],
+    ) -> Result<Arc<Self>> {
         let position = options.members.iter().position(|&rank| rank == runtime.rank());
         let position = position.ok_or_else(|| error!(Invalid, "{} does not list this rank", options.name))?;
         let (rings, posted, unassigned, unexpected, is_closed) = Default::default();
         let state = Mutex::new(State { options, rings, posted, unassigned, unexpected, is_closed });
-        Ok(Arc::new(Self { runtime: Arc::clone(runtime), position, state, matcher: Stream::cpu().sibling() }))
+        Ok(Arc::new(Self {
+            runtime: Arc::clone(runtime),
+            position,
+            labels,
+            state,
+            matcher: Stream::cpu().sibling(),
+        }))
     }
 
-    /// Starts a send, which messages call `label`.
-    pub fn send(&self, label: &str, peer: usize, tag: i64, mut payload: Box<dyn Payload>) -> Result<Work> {
+    /// Starts a send.
+    pub fn send(&self, peer: usize, tag: i64, mut payload: Box<dyn Payload>) -> Result<Work> {
         let ring = self.ring(&mut lock(&self.state), peer, true, tag)?;
-        ring.start(label, move |ring| {
+        ring.start(self.labels[SENDER], move |ring| {
             let opaque_dtype = payload.opaque_dtype();
             let (ring, data, mut header) =
                 (carrying(ring, opaque_dtype), payload.view()?.into_view(), Header::default());
@@ -202,7 +214,7 @@ impl Mailbox {
         let (ring, completion) =
             (self.ring(state, peer, false, receive.tag)?, Arc::clone(&receive.completion));
         if receive.tag == 0 {
-            let call = ring.prepare("dist.recv", move |ring| {
+            let call = ring.prepare(self.labels[RECEIVER], move |ring| {
                 carrying(ring, receive.payload.opaque_dtype()).recv(receive.payload.view()?, SENDER)
             })?;
             return self
@@ -211,7 +223,7 @@ impl Mailbox {
                 .map(Some);
         }
         let (mailbox, own) = (Arc::clone(self), Arc::clone(&completion));
-        let calls = ring.prepare("dist.recv", move |ring| {
+        let calls = ring.prepare(self.labels[RECEIVER], move |ring| {
             while !own.is_complete() {
                 mailbox.receive_tagged(ring, peer)?;
             }
@@ -295,7 +307,7 @@ impl Mailbox {
         let Some(own) = state.unassigned.iter().find(|receive| is_own(receive)) else { return Ok(()) };
         let members: RankSet =
             self.senders(&state, own).into_iter().map(|peer| state.options.members[peer]).collect();
-        let (what, timeout) = (state.describe_wait(), state.options.timeout);
+        let (what, timeout) = (self.describe_wait(&state), state.options.timeout);
         drop(state);
         let wait = MemberWait {
             what: &|| what.clone(),
@@ -334,11 +346,16 @@ impl Mailbox {
                 } else if std::mem::replace(has_send, Ok(false))? {
                     // Only its header tells a message's tag.
                     let mailbox = Arc::clone(self);
-                    ring.start("dist.recv", move |ring| mailbox.receive_tagged(ring, peer))?.start_deadline();
+                    ring.start(self.labels[RECEIVER], move |ring| mailbox.receive_tagged(ring, peer))?
+                        .start_deadline();
                 }
             }
         }
         Ok(false)
+    }
+
+    fn describe_wait(&self, state: &State) -> String {
+        format!("in {} from any rank on {}", self.labels[RECEIVER], state.options.name)
     }
 
     /// Ends a receive that has no message, and lets go of its buffer.
@@ -354,12 +371,6 @@ impl Mailbox {
             cause = Error::new(cause.kind(), format!("{cause}\n  no receive has taken {}", list(kept)));
         }
         completion.complete(Err(cause));
-    }
-}
-
-impl State {
-    fn describe_wait(&self) -> String {
-        format!("in dist.recv from any rank on {}", self.options.name)
     }
 }
 
@@ -379,7 +390,7 @@ impl WorkSource for Mailbox {
     }
 
     fn overdue(&self, timeout: Duration) -> Error {
-        error!(Timeout, "timed out after {timeout:?} {}", lock(&self.state).describe_wait())
+        error!(Timeout, "timed out after {timeout:?} {}", self.describe_wait(&lock(&self.state)))
     }
 }
 

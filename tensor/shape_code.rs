@@ -76,6 +76,16 @@ impl ShapeCode {
         block.map_or(Self::FLAT, |block| Self::of(block.dims()))
     }
 
+    /// The shape of `parts` such blocks joined along the first axis, or else a flat one.
+    #[inline]
+    pub(crate) fn joined(self, count: usize, parts: usize) -> Self {
+        if self == Self::FLAT {
+            return self;
+        }
+        let whole = self.shape(count).and_then(|shape| shape.joined(0, parts).ok());
+        whole.map_or(Self::FLAT, |whole| Self::of(whole.dims()))
+    }
+
     /// Whether one of two shapes with equally many elements merges adjacent axes of the other.
     ///
     /// If either was hashed, they disagree only if they have equally many axes.

@@ -28,7 +28,7 @@ const OTHER_ENGINES: Limits = Limits { member: 256 << 10, bucket: 4 << 20 };
 type Offer = u64;
 /// Set in an offer that can share a bucket with the ring's all-reduce before it.
 const LINKED: Offer = 1;
-/// The bits from here up hold the bytes.
+/// The bits from here up hold the bytes, and those from 32 up a hash of the shape.
 const SIZE_SHIFT: u32 = 10;
 
 /// A rank's all-reduces on one ring, in order.

@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from contextlib import contextmanager
@@ -144,6 +145,122 @@ def check_a_wait_with_a_timeout_leaves_the_call_running(rig):
     meet(rig, "waited")
     work.wait() if rig.rank < 2 else dist.all_reduce(data)
     same(data, rig.of_all((5,)).sum(0))
+
+
+def check_shapes_must_agree(rig):
+    dist.all_reduce(flat_or_not := rig.tensor((6,)).view([(6,), (2, 3), (1, 2, 3)][rig.rank]))
+    same(flat_or_not.view(6), rig.of_all((6,)).sum(0))
+    with fails(ringops.MismatchError, r"on the shape.*\[2, 3\].*\[3, 2\]"):
+        dist.all_reduce(rig.tensor((3, 2) if rig.rank else (2, 3)))
+
+
+def check_sparse_shapes_must_agree(rig):
+    with pytest.raises(ringops.MismatchError, match=r"rank 0 has shape \[2, 3\].*rank 2 has shape \[3, 3\]"):
+        dist.all_reduce(rig.tensor((2 + (rig.rank == 2), 3)).to_sparse())
+    sums(rig)
+
+
+def check_a_dtype_that_travels_as_bytes_is_compared(rig):
+    with fails(ringops.MismatchError, "on the dtype"):
+        dist.broadcast(rig.tensor((4,), torch.uint8).view(torch.bits8 if rig.rank else torch.uint8), 0)
+
+
+def check_a_scatter_does_not_meet_a_gather(rig):
+    blocks = [rig.tensor((2,)) for _ in range(rig.size)]
+    with fails(ringops.MismatchError, "on the operator.*dist.scatter.*dist.gather"):
+        if rig.rank == 1:
+            dist.gather(rig.tensor((2,)), blocks, 1)
+        else:
+            dist.scatter(rig.tensor((2,)), blocks if rig.rank == 0 else None, 0)
+
+
+def check_a_first_call_that_times_out_spares_the_other_groups(rig):
+    group = dist.new_group(timeout=SHORT)
+    if rig.rank:
+        meet(rig, "timed out")
+    with pytest.raises(ringops.TimeoutError, match="rank 0 waits for ranks 1, 2"):
+        dist.all_reduce(torch.ones(1), group=group)
+    if not rig.rank:
+        meet(rig, "timed out")
+    sums(rig)
+
+
+def check_a_deadline_starts_with_the_wait_and_a_call_may_have_its_own(rig):
+    group = dist.new_group()
+    dist.barrier(group)
+    group.set_timeout(SHORT)
+    receive = dist.irecv(data := torch.zeros(1), rig.previous, group)
+    time.sleep((1 + (rig.rank == 0)) * 2 * SHORT.total_seconds())
+    options = dist.BarrierOptions()
+    options.timeout = TIMEOUT
+    group.barrier(options).wait()
+    group.set_timeout(TIMEOUT)
+    dist.send(torch.tensor([float(rig.rank)]), rig.next, group)
+    receive.wait()
+    assert data.item() == rig.previous
+
+
+def check_a_thread_or_a_wait_with_a_timeout_is_no_deadlock(rig):
+    data = torch.zeros(1)
+    if rig.rank == 0:
+        thread = threading.Timer(1, dist.send, (data + 1, 1))
+        thread.start()
+        dist.barrier()
+        thread.join()
+        reply = dist.irecv(data, 1)
+        with pytest.raises(ringops.TimeoutError):
+            reply.wait(SHORT)
+        dist.send(torch.ones(1), 1)
+        reply.wait()
+        assert data.item() == 2
+    else:
+        if rig.rank == 1:
+            dist.recv(data, 0)
+        dist.barrier()
+        if rig.rank == 1:
+            dist.recv(data, 0)
+            dist.send(data + 1, 0)
+    dist.barrier()
+
+
+def check_a_cycle_beside_a_thread_is_printed_and_times_out(rig):
+    groups = [dist.new_group() for _ in range(2)]
+    for group in groups:
+        dist.all_reduce(torch.ones(1), group=group)
+        group.set_timeout(timedelta(seconds=4))
+    threading.Thread(target=(done := threading.Event()).wait).start()
+    with tempfile.TemporaryFile("w+") as said:
+        stderr = os.dup(2)
+        os.dup2(said.fileno(), 2)
+        try:
+            with pytest.raises(ringops.TimeoutError):
+                dist.all_reduce(torch.ones(1), group=groups[rig.rank == 0])
+        finally:
+            os.dup2(stderr, 2)
+            done.set()
+        said.seek(0)
+        assert said.read().count("ranks wait for each other") == (rig.rank == 0)
+
+
+def check_a_wrong_tag_is_named(rig):
+    if rig.rank == 0:
+        dist.send(torch.ones(1), 1, tag=5)
+        dist.destroy_process_group()
+    elif rig.rank == 1:
+        with pytest.raises(ringops.PeerLostError, match="no receive has taken tag 5 from rank 0"):
+            dist.recv(torch.ones(1), 0, tag=6)
+
+
+def check_the_first_cause_passes_through_destroy(rig):
+    if rig.rank:
+        dist.recv(torch.ones(1), rig.previous)
+    if rig.next:
+        dist.send(torch.ones(1), rig.next)
+    if rig.rank == 0:
+        return dist.destroy_process_group()
+    with pytest.raises(ringops.PeerLostError, match="^rank 0 (closed|left)"):
+        dist.recv(torch.ones(1), rig.previous)
+    dist.destroy_process_group()
 
 
 def check_ctrl_c(rig):

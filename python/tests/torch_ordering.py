@@ -1,5 +1,6 @@
 """Checks of what runs beside what: works, futures, sends and receives, groups, threads and streams."""
 
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -141,15 +142,53 @@ def check_batch_round_a_ring(rig):
 
 
 def check_tags_on_the_cpu(rig):
-    tags = [0, 7, 300]
-    works = [dist.isend(rig.values((6,), salt=tag), rig.next, tag=tag) for tag in tags]
-    for tag in reversed(tags):
-        dist.recv(output := torch.zeros(6), rig.previous, tag=tag)
-        same(output, rig.values((6,), rank=rig.previous, salt=tag))
-    works += [dist.isend(torch.ones(2), rig.next, tag=1)]
-    with pytest.raises(ringops.MismatchError, match=f"rank {rig.previous} sends 1, but .* receives 17"):
-        dist.recv(torch.ones(2), rig.previous, tag=17)
+    tags = [0, 7, 7, *range(100, 140)]
+    threads = len(os.listdir("/proc/self/task"))
+    works = [dist.isend(rig.values((2, 3), salt=at), rig.next, tag=tag) for at, tag in enumerate(tags)]
+    for at in [*reversed(range(3, len(tags))), 1, 2, 0]:
+        dist.recv(output := rig.tensor((2, 3), layout="transposed").cpu(), rig.previous, tag=tags[at])
+        same(output, rig.values((2, 3), rank=rig.previous, salt=at))
     assert all(work.wait() for work in works)
+    assert len(os.listdir("/proc/self/task")) <= threads + 8
+
+    # A receive ends while an earlier one, with another tag, is still posted.
+    first, second = (dist.irecv(output := torch.zeros(1), rig.previous, tag=tag) for tag in (1, 2))
+    dist.send(torch.tensor([float(rig.rank)]), rig.next, tag=2)
+    second.wait()
+    assert output.item() == rig.previous
+    dist.barrier()
+    dist.send(torch.ones(1), rig.next, tag=1)
+    first.wait()
+
+    works = [dist.isend(torch.ones(2), rig.next, tag=tag) for tag in (1, 17)]
+    dist.recv(torch.ones(2), rig.previous, tag=17)
+    with pytest.raises(ringops.MismatchError, match=f"on the count.*rank {rig.previous} sent .* with tag 1,"):
+        dist.recv(torch.ones(3), rig.previous, tag=1)
+    assert all(work.wait() for work in works)
+
+
+def check_receives_from_any_rank_keep_their_order(rig):
+    for tag in [0, 9] * 20:
+        outputs = [torch.tensor([float(at * rig.rank)]) for at in range(6)]
+        if rig.rank == 1:
+            works = [dist.isend(data, 0, tag=tag) for data in outputs]
+        else:
+            sources = [None, None, 1, None, 1, 1] if rig.rank == 0 else []
+            works = [
+                dist.irecv(data, source, tag=tag) for data, source in zip(outputs, sources, strict=False)
+            ]
+        assert all(work.wait() for work in works)
+        assert rig.rank or [data.item() for data in outputs] == list(range(6))
+    dist.barrier()
+
+
+def check_even_splits_on_one_rank_only(rig):
+    rows = [[2 if 0 in (a, b) else a + 2 * b for b in range(rig.size)] for a in range(rig.size)]
+    sent, received = rows[rig.rank], [row[rig.rank] for row in rows]
+    data = torch.full((sum(sent), 3), float(rig.rank), device=rig.device)
+    output = data.new_zeros(sum(received), 3)
+    dist.all_to_all_single(output, data, *([received, sent] if rig.rank else []))
+    same(output[:, 0], torch.arange(float(rig.size)).repeat_interleave(torch.tensor(received)))
 
 
 def check_any_source_on_the_cpu(rig):

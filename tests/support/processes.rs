@@ -37,7 +37,7 @@ pub fn spawn(size: usize, share_gpu: bool, body: impl FnOnce(RuntimeOptions)) ->
     let (job, test) = (internal::new_job().unwrap(), thread::current().name().unwrap().to_owned());
     let start = |rank| {
         Command::new(env::current_exe().unwrap())
-            .args([&test, "--exact", "--include-ignored", "--nocapture", "--quiet"])
+            .args([&test, "--exact", "--include-ignored", "--nocapture", "--quiet", "--test-threads=1"])
             .env(CALL_VARIABLE, &call)
             .envs(internal::rank_environment(&job, rank, size, share_gpu))
             .stdin(Stdio::piped())

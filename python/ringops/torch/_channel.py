@@ -33,7 +33,9 @@ class Channel:
         if device.type == "cpu":
             check_cpu_engine(job, name, members)
         gpu = device.index if device.type == "cuda" else None
-        self.ring = job.runtime.ring(name, key, members, timeout, gpu, None if gpu is None else job.gpu_engine)
+        self.ring = job.runtime.ring(
+            name, key, members, timeout, gpu, None if gpu is None else job.gpu_engine
+        )
         self.device = device
         self.only_receives = False
         self._position, self._size = members.index(job.rank), len(members)

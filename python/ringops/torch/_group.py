@@ -128,7 +128,9 @@ class Group(dist.ProcessGroup):
             raise InvalidError(f"ReduceOp.{op.op.name} cannot reduce sparse tensors")
         own, device = tensor.detach().coalesce(), tensor.device
         # One size on all ranks, whatever their shapes, so that this call itself cannot mismatch.
-        header = [own._nnz(), own.sparse_dim(), own.dim(), *own.shape, *[0] * _SPARSE_DIMS][: 3 + _SPARSE_DIMS]
+        header = [own._nnz(), own.sparse_dim(), own.dim(), *own.shape, *[0] * _SPARSE_DIMS][
+            : 3 + _SPARSE_DIMS
+        ]
         headers = torch.empty(self.size(), len(header), dtype=torch.int64, device=device)
         self.all_gather_single(headers, torch.tensor(header, device=device)).wait()
         rows, joined = self._sparse_rows(headers.tolist()), []

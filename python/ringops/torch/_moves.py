@@ -96,5 +96,7 @@ def _rows(plan: Plan, tensor: Tensor, stated: Sequence[int]) -> list[int]:
         return [shape[0] // plan.size] * plan.size
     rows = [int(count) for count in stated]
     if len(rows) != plan.size or min(rows) < 0 or [sum(rows)] != shape[:1]:
-        raise InvalidError(f"split sizes {rows} do not cut a tensor of shape {shape} for a group of {plan.size}")
+        raise InvalidError(
+            f"split sizes {rows} do not cut a tensor of shape {shape} for a group of {plan.size}"
+        )
     return rows

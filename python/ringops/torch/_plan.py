@@ -124,7 +124,9 @@ class Plan:
     def barrier(self) -> None:
         self.calls.append((BARRIER, None, _NOTHING, 0, 0))
 
-    def exchange(self, sends: Transfers, receives: Transfers, kind: int | None = None, root: int | None = None) -> None:
+    def exchange(
+        self, sends: Transfers, receives: Transfers, kind: int | None = None, root: int | None = None
+    ) -> None:
         """Adds sends and receives of tensors in any layout. With `kind`, they make up that collective."""
         sends = [(self.read(tensor), peer) for tensor, peer in sends]
         storages = {tensor.untyped_storage().data_ptr() for tensor, _ in sends}
@@ -134,7 +136,9 @@ class Plan:
             return self._stand_in(dense) if dense.untyped_storage().data_ptr() in storages else dense
 
         receives = [(target(tensor), peer) for tensor, peer in receives]
-        self.check_own(*([tensor for tensor, peer in side if peer == self.rank] for side in (sends, receives)))
+        self.check_own(
+            *([tensor for tensor, peer in side if peer == self.rank] for side in (sends, receives))
+        )
         for tensor, peer in (*sends, *receives):
             self.check_rank("peer", peer)
             self.tensors.append(tensor)

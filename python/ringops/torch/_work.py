@@ -167,9 +167,7 @@ class _FinisherThread(ServiceThread):
 
 
 class CpuWork(Work):
-    def __init__(
-        self, outputs: Sequence[Tensor], native: NativeWork, plan: Plan, finisher: Finisher
-    ) -> None:
+    def __init__(self, outputs: Sequence[Tensor], native: NativeWork, plan: Plan, finisher: Finisher) -> None:
         super().__init__(outputs)
         self._native, self._plan, self._finisher = native, plan, finisher
         self._finishing = threading.Lock()

@@ -66,12 +66,11 @@ impl Runtime {
         rank: usize,
         size: usize,
         timeout: Duration,
-        
     ) -> Outcome<Self> {
         let config = Launched::from_store(Arc::new(TorchStore(store)), host, rank, size)?;
         let options = config.options().flags(flags()?).timeout(timeout);
         let runtime = Unforked::new(Arc::new(detach(py, || options.start())?));
-Ok(Self(Arc::new(Shared { runtime, has_raised: AtomicBool::new(false) })))
+        Ok(Self(Arc::new(Shared { runtime, has_raised: AtomicBool::new(false) })))
     }
 
     /// The variables with which NCCL accepts a rank that shares its GPU.
@@ -113,7 +112,11 @@ Ok(Self(Arc::new(Shared { runtime, has_raised: AtomicBool::new(false) })))
 
     fn mailbox(&self, name: String, key: String, members: Vec<usize>, timeout: Duration) -> Outcome<Mailbox> {
         let options = LazyRingOptions { name, key, members, place: Place::Cpu, engine: None, timeout };
-        let mailbox = Unforked::new(internal::Mailbox::new(self.0.runtime.get()?, options)?);
+        let mailbox = Unforked::new(internal::Mailbox::new(
+            self.0.runtime.get()?,
+            options,
+            ["dist.send", "dist.recv"],
+        )?);
         Ok(Mailbox { mailbox, shared: Arc::clone(&self.0) })
     }
 

@@ -90,7 +90,7 @@ pub struct Mailbox {
 #[pymethods]
 impl Mailbox {
     fn send(&self, span: Span, tensor: Py<PyAny>, peer: usize, tag: i64) -> Outcome<Work> {
-        let work = self.mailbox.get()?.send("dist.send", peer, tag, Box::new(OwnedSpan(span, tensor)))?;
+        let work = self.mailbox.get()?.send(peer, tag, Box::new(OwnedSpan(span, tensor)))?;
         Ok(Work::new(work, &self.shared))
     }
 
