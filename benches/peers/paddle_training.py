@@ -62,7 +62,8 @@ def steps(width: int, batch: int) -> tuple[Step, list[Step]]:
         inputs = program.load_inputs(f"{folder}/inputs0.npz")
     name = program.default_fetch[0]
     ours = ringops.Executor(program, [name])
-    start, theirs = {key: inputs[key] for key in ours.inputs}, list[Step]()
+    start: dict[str, Any] = {key: inputs[key] for key in ours.inputs}
+    theirs: list[Step] = []
     # Paddle's executors share the weights, so each goes on where the other stopped.
     for settings in SETTINGS:
         paddle.set_flags(settings)

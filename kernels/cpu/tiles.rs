@@ -153,7 +153,6 @@ pub(super) fn for_tiles<T: Number, const N: usize>(
 }
 
 /// Sets each output to `formula` of the operands' elements. Mark that `#[inline(always)]`.
-#[expect(clippy::needless_range_loop, reason = "indices below one length let the loop vectorise")]
 #[inline(always)]
 pub(super) fn map<W: Copy, const N: usize>(
     operands: [&[W]; N],
