@@ -149,3 +149,33 @@ impl Drop for Context {
         unsafe { ringops_gloo_free_context(self.handle) }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::net::{Ipv4Addr, TcpStream};
+    use std::time::Duration;
+
+    use super::*;
+
+    /// Gloo's I/O thread throws if the reset comes before it has accepted the connection.
+    #[test]
+    fn a_connection_that_is_reset_while_it_is_accepted_is_an_error() {
+        let device = Device::open(Ipv4Addr::LOCALHOST.into()).unwrap();
+        let error = || {
+            let mut context = Context::open(Arc::clone(&device), 0, 2).unwrap();
+            // SAFETY: 1 is below the size.
+            let address = unsafe { context.listen(1) }.unwrap();
+            // It starts with a `sockaddr_in`.
+            let port = u16::from_be_bytes([address[2], address[3]]);
+            let stream = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).unwrap();
+            rustix::net::sockopt::set_socket_linger(&stream, Some(Duration::ZERO)).unwrap();
+            drop(stream);
+            std::thread::sleep(Duration::from_millis(2));
+            let receive = Request { address: 0, bytes: 0, slot: 0, peer: 1, sends: false };
+            // SAFETY: there is no data, and the context has a pair for that peer.
+            unsafe { context.start(&[receive]) }.unwrap();
+            std::iter::repeat_with(|| context.wait(0)).take(3000).find_map(Result::err).unwrap()
+        };
+        assert!(std::iter::repeat_with(error).take(1000).any(|cause| cause.contains("getpeername")));
+    }
+}

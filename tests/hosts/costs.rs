@@ -67,3 +67,25 @@ fn rings_give_their_memory_back_on_every_host() {
         assert!(growth.iter().all(|&kib| kib < 500), "{growth:?}");
     }
 }
+
+#[test]
+fn a_relay_forgets_the_rings_of_other_hosts() {
+    let body = |runtime: &Runtime| {
+        let churn = |rounds| {
+            for _ in 0..rounds {
+                let own = if runtime.rank() == 3 { 1..=50 } else { 1..=1 };
+                own.clone().for_each(|ring_id| runtime.create_ring(ring_id, &[runtime.rank()]).unwrap());
+                runtime.finish().unwrap();
+                own.for_each(|ring_id| runtime.destroy_ring(ring_id));
+            }
+            Footprint::measure(runtime).unwrap().kib
+        };
+        let before = churn(4);
+        say(churn(200) - before);
+    };
+    if let Some((_cluster, mut puppets)) = launch(|| Cluster::pretend(UNEVEN), mute, TIMEOUT, body) {
+        // Were their claims kept, rank 0 would grow by more than 1,000 KiB.
+        let growth = [0, 1, 2, 3].map(|rank| puppets.hear::<i64>(rank));
+        assert!(growth[0] < 400, "{growth:?}");
+    }
+}
