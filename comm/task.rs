@@ -60,8 +60,10 @@ impl Task<'_> {
         let work = if issue == Issue::Background {
             Work::submit(source, stream, move || ring.handle.in_background(|| issue_call(&ring)))?
         } else {
-            issue_call(&ring)?;
-            Work::issued_on(source, stream)?
+            // A call that fails may have queued some of its work.
+            issue_call(&ring)
+                .and_then(|()| Work::issued_on(source, stream))
+                .inspect_err(|_| handle.monitor().quarantine(place, stream.mark()))?
         };
         Ok(Self { work: Some(work), tensors, handle, lifetime: PhantomData })
     }

@@ -131,7 +131,12 @@ impl Work {
             let reached = self.source.monitor().has_reached(marker);
             match reached.and_then(|reached| self.source.check().map(|()| reached)) {
                 Ok(false) => {}
-                ended => self.completion.complete(ended.map(drop)),
+                Ok(true) => self.completion.complete(Ok(())),
+                Err(cause) => {
+                    // The caller may now drop the tensors, though the calls are still queued.
+                    self.source.monitor().quarantine(marker.place(), marker.end());
+                    self.completion.complete(Err(cause));
+                }
             }
         }
         self.completion.outcome.get().cloned()

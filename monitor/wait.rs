@@ -38,8 +38,8 @@ pub(crate) enum WaitKind<'a> {
     Work,
     /// The same, for a caller who will give up by itself and may then make other calls.
     WorkWithLimit,
-    /// Work on a device. The closure says whether calls in flight hold it up.
-    Device(&'a dyn Fn() -> bool),
+    /// Work on a device: calls in flight, which have their own deadlines, or else compute.
+    Device { for_calls: bool },
     /// Some members of a ring, outside any call. Other ranks do not matter, and a failure is the
     /// caller's to pass on.
     Members(&'a MemberWait<'a>),
@@ -159,7 +159,7 @@ impl Monitor {
         mut ready: impl FnMut() -> Result<bool>,
     ) -> Result<()> {
         // A device often answers sooner than a yield returns.
-        if matches!(kind, WaitKind::Device(_)) && !self.crowded.load(Relaxed) {
+        if matches!(kind, WaitKind::Device { .. }) && !self.crowded.load(Relaxed) {
             for _ in 0..SPINS {
                 if ready()? {
                     return Ok(());
@@ -270,10 +270,10 @@ impl Monitor {
                 self.check_members(&MemberWait { what, waiting_for, members, all_needed, timeout }, waited)?;
             }
             WaitKind::Members(wait) => self.check_members(wait, waited)?,
-            WaitKind::Device(held) if waited > self.timeout && !held() => {
+            WaitKind::Device { for_calls: false } if waited > self.timeout => {
                 return Err(self.timed_out(self.timeout, RankSet::default(), "for work on its device", &[]));
             }
-            WaitKind::Work | WaitKind::WorkWithLimit | WaitKind::Device(_) => {}
+            WaitKind::Work | WaitKind::WorkWithLimit | WaitKind::Device { .. } => {}
         }
         Ok(())
     }
@@ -338,7 +338,7 @@ impl Monitor {
         match kind {
             WaitKind::Connecting(_) | WaitKind::WorkWithLimit => return None,
             WaitKind::Launch(_) if waited < SLOW_LAUNCH => return None,
-            WaitKind::Device(held) if !held() => return None,
+            WaitKind::Device { for_calls: false } => return None,
             WaitKind::Ranks { what, waiting_for, .. }
             | WaitKind::Members(&MemberWait { what, waiting_for, .. }) => {
                 let what = what();

@@ -282,11 +282,11 @@ impl Monitor {
         let is_pending = || lock(&self.devices.state).in_flight.is_pending(&marker.stream, marker.sequence);
         // Calls have their own deadlines. That of the work behind them starts when they have ended.
         let mut is_over = false;
-        let calls = self.wait_polling(WaitKind::Device(&|| true), || {
+        let calls = self.wait_polling(WaitKind::Device { for_calls: true }, || {
             is_over = self.has_reached(marker)?;
             Ok(is_over || !is_pending())
         });
-        let rest = || self.wait_polling(WaitKind::Device(&|| false), || self.has_reached(marker));
+        let rest = || self.wait_polling(WaitKind::Device { for_calls: false }, || self.has_reached(marker));
         calls.and_then(|()| if is_over { Ok(()) } else { rest() }).inspect_err(|_| self.drain(marker))
     }
 
@@ -299,7 +299,7 @@ impl Monitor {
             thread::sleep(POLL_INTERVAL);
         }
         if !matches!(marker.is_passed(), Ok(true)) {
-            self.abandon(&marker.stream, marker.event.clone().map_or_else(|| marker.stream.mark(), Ok));
+            self.abandon(&marker.stream, marker.end());
         }
     }
 
@@ -315,6 +315,8 @@ impl Monitor {
 
     /// Blocks until calls in flight have made `room` true.
     pub(crate) fn wait_for_room(&self, room: impl Fn() -> bool) -> Result<()> {
-        self.wait_polling(WaitKind::Device(&|| true), || Ok(room() || self.poll_in_flight(true, |_| room())?))
+        self.wait_polling(WaitKind::Device { for_calls: true }, || {
+            Ok(room() || self.poll_in_flight(true, |_| room())?)
+        })
     }
 }

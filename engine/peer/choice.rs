@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use super::ipc_buffers::PendingFrees;
 use super::{Channels, Counters, IpcBuffers, PeerEngine};
-
 use crate::device::Stream;
 use crate::device::cuda::CudaDevice;
 use crate::engine::{Backend, Call, Engine};

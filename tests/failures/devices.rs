@@ -126,6 +126,18 @@ fn a_failed_task_keeps_its_tensor_until_its_work_has_ended() {
 }
 
 #[test]
+fn a_task_that_is_polled_until_it_fails_keeps_its_tensor_too() {
+    assert_frees_wait_for_the_stream(|runtime, reduction| {
+        let group = runtime.new_group(&[0, 1])?;
+        let task = group.all_reduce(runtime.upload(&[1_i32; 1000][..])?, reduction)?;
+        while !task.is_done()? {
+            thread::yield_now();
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn a_failed_call_keeps_its_staged_copies_until_its_work_has_ended() {
     assert_frees_wait_for_the_stream(|runtime, reduction| {
         runtime.world()?.all_reduce(&mut [1_i32; 1000][..], reduction)
