@@ -46,13 +46,14 @@ fn measure(operators: usize, per_rank: bool) -> Result<(Duration, usize)> {
     heap::PEAK_BYTES.store(heap::BYTES.load(Relaxed), Relaxed);
     let (shared, mut verifier, mut time) =
         (Arc::new(program(operators, None)?), Verifier::new(RANKS)?, Duration::ZERO);
-    let mut last = Arc::clone(&shared);
+    // The verifier keeps the last program of each form, and would otherwise be the one to free it.
+    let mut last = [Arc::clone(&shared), Arc::clone(&shared)];
     for rank in 0..RANKS {
         let program = if per_rank { Arc::new(program(operators, Some(rank))?) } else { Arc::clone(&shared) };
         let start = Instant::now();
         verifier.add_rank(&program, None, [])?;
         time += start.elapsed();
-        drop(std::mem::replace(&mut last, program));
+        drop(std::mem::replace(&mut last[rank % 2], program));
     }
     let start = Instant::now();
     let report = verifier.finish()?;
