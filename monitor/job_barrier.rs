@@ -32,15 +32,15 @@ impl Monitor {
     fn barrier_round(&self, purpose: JobBarrier, votes: u32) -> Result<u32> {
         let table = &self.table;
         let own = table.record(table.rank);
-        let round = own.meetings.load(Relaxed) + 1;
-        // Nobody enters the round after next before everybody has read this one's ballots.
-        let ballot = |rank| &table.record(rank).ballots[round as usize % 2];
-        ballot(table.rank).store((purpose as u64) << 32 | u64::from(votes), Relaxed);
-        own.meetings.store(round, Release);
+        let round = own.barriers.load(Relaxed) + 1;
+        // Nobody enters the round after next before everybody has read this one's values.
+        let value = |rank| &table.record(rank).barrier_values[round as usize % 2];
+        value(table.rank).store((purpose as u64) << 32 | u64::from(votes), Relaxed);
+        own.barriers.store(round, Release);
         table.announce();
         let waiting_for = || {
             (0..table.size)
-                .filter(|&rank| table.record(rank).meetings.load(Acquire) < round)
+                .filter(|&rank| table.record(rank).barriers.load(Acquire) < round)
                 .collect::<RankSet>()
         };
         let what = || JobBarrier::WORDS[purpose as usize].to_owned();
@@ -50,7 +50,7 @@ impl Monitor {
             || waiting_for().is_empty(),
         )?;
         (0..table.size).try_fold(0, |union, rank| {
-            let theirs = ballot(rank).load(Relaxed);
+            let theirs = value(rank).load(Relaxed);
             match JobBarrier::WORDS.get((theirs >> 32) as usize) {
                 Some(other) if theirs >> 32 != purpose as u64 => Err(error!(
                     Mismatch,

@@ -58,9 +58,9 @@ pub(super) struct RankRecord {
     pub(super) exit_acknowledged: AtomicU32,
     /// Grows while a long transfer of its moves bytes, on any ring.
     pub(super) data_progress: AtomicU64,
-    /// How many job-wide meetings it has entered, and what it brought to the last two.
-    pub(super) meetings: AtomicU64,
-    pub(super) ballots: [AtomicU64; 2],
+    /// How many job barriers it has entered, and its purpose and votes in the last two.
+    pub(super) barriers: AtomicU64,
+    pub(super) barrier_values: [AtomicU64; 2],
     /// Why it was aborted.
     pub(super) failure: ErrorCell,
     /// The first error of any of its rings. It may go on, but this is the likely cause if it does not.

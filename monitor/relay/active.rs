@@ -116,11 +116,8 @@ impl<'a> ActiveRelay<'a> {
     fn release_acknowledged(&mut self) {
         let (table, peers) = (self.table, &self.peers);
         for (index, &(rank, _)) in self.ranks.iter().enumerate() {
-            if !table.is_present(rank)
-                && peers.iter().all(|peer| peer.has_exit_of(index))
-                && table.record(rank).exit_acknowledged.swap(1, Release) == 0
-            {
-                table.relay().standby.notify_all();
+            if !table.is_present(rank) && peers.iter().all(|peer| peer.has_exit_of(index)) {
+                table.record(rank).exit_acknowledged.store(1, Release);
             }
         }
         self.rings.retire(|ring, hosts| {

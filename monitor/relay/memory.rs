@@ -8,7 +8,7 @@ use rustix::time::{ClockId, clock_gettime};
 
 use crate::error::{Result, ensure};
 use crate::monitor::{MAX_RANKS, RankSet, RankTable, RingShape};
-use crate::shmem::{EventCount, Shareable};
+use crate::shmem::Shareable;
 
 /// The most rings that a host's ranks can be in at a time, in a job on several hosts.
 const MAX_RINGS: usize = 1 << 16;
@@ -17,8 +17,6 @@ const SILENCE: Duration = Duration::from_secs(2);
 
 #[repr(C)]
 pub(in crate::monitor) struct RelayMemory {
-    /// Wakes the standby threads.
-    pub(super) standby: EventCount,
     term: AtomicU64,
     /// Grows while the relay runs.
     pub(super) iterations: AtomicU64,
@@ -95,7 +93,6 @@ impl RelayMemory {
 
     pub(super) fn resign(&self, term: Term) {
         let _may_be_replaced = self.term.compare_exchange(term.0, term.number() << 16, AcqRel, Acquire);
-        self.standby.notify_all();
     }
 
     /// With the fence in [`Self::polls_later_than`]: either a rank that has published something sees

@@ -38,10 +38,12 @@ pub(crate) use store_log::{Replica, StoreEntry};
 use super::RankTable;
 use crate::error::{Error, Result};
 
-/// How often a standby thread checks on the relay's process.
+/// How often a standby thread checks on the relay's process. Each further [`STANDBY_GROUP`] ranks of a
+/// host wait this much longer, so that a large host does little more checking than a small one.
 const STANDBY_INTERVAL: Duration = Duration::from_millis(50);
-/// A relay that does not run for this many checks is replaced, even if its process seems healthy.
-const MISSED_CHECKS: u32 = 100;
+const STANDBY_GROUP: usize = 8;
+/// A relay that does not run for this long is replaced, even if its process seems healthy.
+const LEASE: Duration = Duration::from_secs(5);
 /// How long a rank that leaves waits for the other hosts to acknowledge that.
 const LINGER: Duration = Duration::from_secs(2);
 
@@ -102,8 +104,10 @@ impl Drop for Relay {
     fn drop(&mut self) {
         self.shared.left_at.get_or_init(Instant::now);
         self.shared.table.leave();
-        self.shared.table.relay().standby.notify_all();
-        let _ = self.thread.take().map(JoinHandle::join);
+        if let Some(thread) = self.thread.take() {
+            thread.thread().unpark();
+            let _ = thread.join();
+        }
     }
 }
 
@@ -120,18 +124,25 @@ impl Shared {
     /// Waits until this rank has become the relay, or may exit.
     fn stand_by(&self) -> Option<Term> {
         let (table, relay) = (&self.table, self.table.relay());
-        let (mut iterations, mut missed) = (0, 0);
+        let index = (0..table.rank).filter(|&rank| table.is_local(rank)).count();
+        let interval = STANDBY_INTERVAL * (1 + index / STANDBY_GROUP) as u32;
+        // Pauses are added up instead of timed, so that a suspended job keeps its relay.
+        let (mut iterations, mut standstill) = (0, Duration::ZERO);
         while !self.may_exit() {
             let (term, before) = (relay.term(), iterations);
             iterations = relay.iterations.load(Relaxed);
-            missed = if iterations == before { missed + 1 } else { 0 };
-            let is_out = |rank| table.has_ended(rank) || table.is_stopped(rank) || missed > MISSED_CHECKS;
+            if iterations != before {
+                standstill = Duration::ZERO;
+            }
+            let is_out = |rank| table.has_ended(rank) || table.is_stopped(rank) || standstill > LEASE;
             if term.rank().is_none_or(is_out)
                 && let Some(term) = relay.take_over(term, table.rank)
             {
                 return Some(term);
             }
-            relay.standby.sleep(STANDBY_INTERVAL, || relay.term() != term || self.may_exit());
+            let pause = self.left_at.get().map_or(interval, |left_at| interval.min(left_at.elapsed() / 2));
+            thread::park_timeout(pause);
+            standstill += pause;
         }
         None
     }

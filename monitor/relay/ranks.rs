@@ -15,9 +15,9 @@ struct Summary {
     status: RankStatus,
     has_failed: bool,
     data_progress: u64,
-    has_erred: bool,
-    meetings: u64,
-    ballots: [u64; 2],
+    has_first_error: bool,
+    barriers: u64,
+    barrier_values: [u64; 2],
     counters: StallCounters,
 }
 
@@ -56,15 +56,24 @@ impl SentRank {
         let (rank, record) = (self.rank, table.record(self.rank));
         // In the opposite order to the one that a rank writes them in.
         let (status, has_failed) = (record.status(), record.failure.is_set());
-        let has_erred = record.first_error.is_set();
+        let has_first_error = record.first_error.is_set();
         let (counters, stall) = record.stall.copy_since(self.summary.counters);
-        let meetings = record.meetings.load(Acquire);
-        let ballots = record.ballots.each_ref().map(|ballot| ballot.load(Relaxed));
+        let barriers = record.barriers.load(Acquire);
+        let barrier_values = record.barrier_values.each_ref().map(|value| value.load(Relaxed));
         let data_progress = record.data_progress.load(Relaxed);
-        let summary = Summary { status, has_failed, has_erred, data_progress, meetings, ballots, counters };
+        let summary = Summary {
+            status,
+            has_failed,
+            has_first_error,
+            data_progress,
+            barriers,
+            barrier_values,
+            counters,
+        };
         let before = std::mem::replace(&mut self.summary, summary);
         let failure = (has_failed && !before.has_failed).then(|| record.failure.get()).flatten();
-        let first_error = (has_erred && !before.has_erred).then(|| record.first_error.get()).flatten();
+        let first_error =
+            (has_first_error && !before.has_first_error).then(|| record.first_error.get()).flatten();
         (summary != before).then_some(RankUpdate { rank, summary, failure, first_error, stall })
     }
 }
@@ -80,8 +89,12 @@ impl RankUpdate {
             return;
         }
         let (record, summary) = (table.record(self.rank), &self.summary);
-        record.ballots.iter().zip(summary.ballots).for_each(|(to, from)| to.store(from, Relaxed));
-        record.meetings.fetch_max(summary.meetings, Release);
+        record
+            .barrier_values
+            .iter()
+            .zip(summary.barrier_values)
+            .for_each(|(to, from)| to.store(from, Relaxed));
+        record.barriers.fetch_max(summary.barriers, Release);
         record.data_progress.fetch_max(summary.data_progress, Relaxed);
         record.stall.replay(summary.counters, self.stall.as_ref());
         self.first_error.iter().for_each(|cause| record.first_error.put(self.rank, cause));

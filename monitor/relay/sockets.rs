@@ -17,7 +17,6 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
 
-use super::STANDBY_INTERVAL;
 use super::active::find_ready;
 use crate::device::lock;
 use crate::error::{Error, Result};
@@ -26,6 +25,9 @@ use crate::monitor::{RankTable, read_packet};
 /// The most descriptors that Linux passes in one message.
 const PER_MESSAGE: usize = 253;
 const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(PER_MESSAGE));
+
+/// How often a rank that waits for the sockets checks whether it has left.
+const EXIT_CHECK: Duration = Duration::from_millis(500);
 
 /// One for each other host, in their order. A forked child does not inherit them.
 pub(super) struct Sockets(Vec<OwnedFd>);
@@ -103,7 +105,7 @@ impl Sockets {
             match read_packet(read) {
                 Ok(1..) => {}
                 Err(Errno::AGAIN | Errno::INTR) if !has_left() => {
-                    find_ready([Some(PollFd::new(&socket, PollFlags::IN))].into_iter(), STANDBY_INTERVAL);
+                    find_ready([Some(PollFd::new(&socket, PollFlags::IN))].into_iter(), EXIT_CHECK);
                 }
                 Ok(0) | Err(Errno::AGAIN | Errno::INTR | Errno::CONNRESET) => return Ok(None),
                 Err(cause) => return Err(failed(cause)),

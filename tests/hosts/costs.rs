@@ -84,8 +84,8 @@ fn a_relay_forgets_the_rings_of_other_hosts() {
         say(churn(200) - before);
     };
     if let Some((_cluster, mut puppets)) = launch(|| Cluster::pretend(UNEVEN), mute, TIMEOUT, body) {
-        // Were their claims kept, rank 0 would grow by more than 1,000 KiB.
+        // Were their claims kept, rank 0, the relay, would grow by 1,000 KiB more than rank 1.
         let growth = [0, 1, 2, 3].map(|rank| puppets.hear::<i64>(rank));
-        assert!(growth[0] < 400, "{growth:?}");
+        assert!(growth[0] - growth[1] < 400, "{growth:?}");
     }
 }

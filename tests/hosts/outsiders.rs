@@ -26,7 +26,7 @@ fn use_ring(runtime: &Runtime, ring_id: u32, moves_data: bool) -> Result<()> {
     })
 }
 
-/// Has `upset` act twice on ranks 0 and 2, each time while the members make calls.
+/// Has `upset` act twice on ranks 0 and 2, each time while the members make calls. Then they make a new ring.
 fn check_survival(engine: Setup, moves_data: bool, upset: fn(&mut Puppets, usize, usize)) {
     let body = |runtime: &Runtime| {
         if !MEMBERS.contains(&runtime.rank()) {
@@ -42,6 +42,7 @@ fn check_survival(engine: Setup, moves_data: bool, upset: fn(&mut Puppets, usize
             await_line();
             use_ring(runtime, 1, moves_data).unwrap();
         }
+        runtime.create_ring(2, &[3, 1]).and_then(|()| use_ring(runtime, 2, moves_data)).unwrap();
         say(sum(runtime, 1, 8 + runtime.rank()).err());
         await_line();
     };
