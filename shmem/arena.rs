@@ -26,7 +26,7 @@ struct State {
     /// The chunk that is being filled.
     current: Option<Arc<Chunk>>,
     filled: usize,
-    /// Set once some pages have been withdrawn. Nothing is lent afterwards.
+    /// Set once some pages have been withdrawn. No buffer is shared with peers afterwards.
     is_closed: bool,
 }
 
@@ -59,7 +59,7 @@ pub(crate) struct Location {
 }
 
 impl Arena {
-    /// Smaller messages are staged faster than buffers are lent.
+    /// Smaller messages are staged faster than peers can map the buffers.
     pub(crate) const WORTHWHILE: usize = 32 << 10;
 
     pub(crate) fn new(file: &Arc<SharedFile>) -> Arc<Self> {

@@ -102,6 +102,6 @@ fn bad_peers_slices_and_shapes_are_refused() {
         assert_mentions(recv(op("partial_recv").attr("num", 2).attr("id", 2)), &["`id` is 2"]);
         assert_mentions(recv(op("recv_v2").attr("out_shape", vec![-1, 4])), &["[-1, 4]", "dynamic_shape"]);
         assert_mentions(recv(op("recv_v2").attr("out_shape", vec![1_i64 << 40; 2])), &["`out_shape`"]);
-        assert_mentions(recv(op("recv_v2").attr("dtype", 23)), &["`dtype`"]);
+        assert_mentions(recv(op("recv_v2").attr("dtype", 99)), &["`dtype`"]);
     });
 }
