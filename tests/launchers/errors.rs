@@ -75,7 +75,7 @@ fn a_port_that_another_program_holds_is_named() {
             listener
                 .incoming()
                 .flatten()
-                .inspect(|caller| drop({ caller }.write_all(banner)))
+                .inspect(|client| drop({ client }.write_all(banner)))
                 .collect::<Vec<_>>()
         });
         (port, [0, 1].map(|rank| Rank::within(BRIEF, &with_port(rank, 2, port))))

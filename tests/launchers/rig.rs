@@ -131,7 +131,7 @@ pub fn assert_linked(ranks: &[Met], hosts: &[usize]) {
     }
 }
 
-/// Forwards one connection to `port`. Returns its own port, and what the caller sent and received.
+/// Forwards one connection to `port`. Returns its own port, and what the client sent and received.
 pub fn tap(port: u16) -> (u16, JoinHandle<[Vec<u8>; 2]>) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let copy = |mut from: &TcpStream, mut to: &TcpStream| {
@@ -145,10 +145,10 @@ pub fn tap(port: u16) -> (u16, JoinHandle<[Vec<u8>; 2]>) {
     };
     let own_port = listener.local_addr().unwrap().port();
     let forward = move || {
-        let (caller, callee) = (listener.accept().unwrap().0, connect(port));
+        let (client, server) = (listener.accept().unwrap().0, connect(port));
         thread::scope(|scope| {
-            let back = scope.spawn(|| copy(&callee, &caller));
-            [copy(&caller, &callee), back.join().unwrap()]
+            let back = scope.spawn(|| copy(&server, &client));
+            [copy(&client, &server), back.join().unwrap()]
         })
     };
     (own_port, thread::spawn(forward))

@@ -13,9 +13,9 @@ fn with_token(rank: usize, port: u16, token: &str) -> String {
 }
 
 /// Waits until rank 0 hangs up, which it does long before its deadline.
-fn assert_dropped(mut caller: TcpStream) {
-    caller.set_read_timeout(Some(TIMEOUT / 2)).unwrap();
-    if let Err(cause) = caller.read_to_end(&mut Vec::new()) {
+fn assert_dropped(mut client: TcpStream) {
+    client.set_read_timeout(Some(TIMEOUT / 2)).unwrap();
+    if let Err(cause) = client.read_to_end(&mut Vec::new()) {
         assert_eq!(cause.kind(), std::io::ErrorKind::ConnectionReset);
     }
 }
@@ -73,20 +73,20 @@ fn garbage_and_overlong_messages_are_dropped() {
     };
     let fixed = [b"GET / HTTP/1.1\r\n\r\n".to_vec(), vec![0xff; 4], 129_u32.to_le_bytes().to_vec()];
     for garbage in fixed.into_iter().chain((0..=128).map(|len| framed(len).collect())) {
-        let mut caller = connect(port);
-        caller.write_all(&garbage).unwrap();
-        assert_dropped(caller);
+        let mut client = connect(port);
+        client.write_all(&garbage).unwrap();
+        assert_dropped(client);
     }
     assert_linked(&[first, Rank::start(&with_token(1, port, TOKEN))].map(Rank::met), &[0, 0]);
 }
 
 #[test]
-fn silent_callers_are_bounded_and_keep_no_rank_out() {
+fn silent_clients_are_bounded_and_keep_no_rank_out() {
     let port = free_port();
     let first = Rank::start(&with_token(0, port, TOKEN));
-    let mut callers: Vec<_> = (0..100).map(|_| connect(port)).collect();
+    let mut clients: Vec<_> = (0..100).map(|_| connect(port)).collect();
     // Half a message.
-    callers[99].write_all(&[60, 0, 0, 0, 1]).unwrap();
-    callers.drain(..100 - 65).for_each(assert_dropped);
+    clients[99].write_all(&[60, 0, 0, 0, 1]).unwrap();
+    clients.drain(..100 - 65).for_each(assert_dropped);
     assert_linked(&[first, Rank::start(&with_token(1, port, TOKEN))].map(Rank::met), &[0, 0]);
 }
