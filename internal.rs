@@ -163,7 +163,7 @@ impl Launched {
 
     /// What [`RuntimeOptions::from_env`] would give.
     pub fn options(self) -> RuntimeOptions {
-        RuntimeOptions::seated(self.0)
+        RuntimeOptions::with_config(self.0)
     }
 
     /// Goes through the rendezvous alone, without starting a runtime.

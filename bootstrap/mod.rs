@@ -19,5 +19,5 @@ pub(crate) use launchers::{COUNT_VARIABLES, JOB_VARIABLE};
 pub(crate) use launchers::{LAUNCHER_VARIABLE, MASTER_VARIABLE};
 pub(crate) use rank_config::RankConfig;
 pub use ring_id::RingId;
-pub(crate) use store::JobStore;
+pub(crate) use store::{JobStore, TemporaryKey};
 pub use store::{PrefixStore, Store};

@@ -27,7 +27,7 @@ static RESERVED: Mutex<VecDeque<(u128, OwnedFd)>> = Mutex::new(VecDeque::new());
 /// What the members of one new ring need to find each other, as NCCL's `ncclUniqueId` is.
 ///
 /// Any one member makes it, and passes its bytes to the others. They hold an address of its host and
-/// a secret, so whoever has them can join.
+/// a secret, so whoever has them can join. See [`Ring::from_id`](crate::Ring::from_id).
 #[derive(Clone, PartialEq, Eq)]
 pub struct RingId(pub(super) Contents);
 

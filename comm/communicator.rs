@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, TryLockError, Weak};
 use std::time::Duration;
 
 use super::{RingSpec, WorkSource, check_position};
+use crate::bootstrap::TemporaryKey;
 use crate::device::{Stream, lock};
 use crate::engine::fallback::FallbackEngine;
 use crate::engine::{Backend, Call, Engine, Interrupter, Transfer};
@@ -22,6 +23,9 @@ pub(crate) struct Communicator {
     pub(crate) monitor: Arc<Monitor>,
     /// The calc stream of the ring's place.
     pub(crate) calc: Stream,
+    /// What this member set to make the ring. It stays as long as the ring, so that a rank that
+    /// claims a place too late still finds the ring, and gets an error that says so.
+    pub(crate) store_keys: Vec<TemporaryKey>,
     spans_hosts: bool,
     shared: Arc<Shared>,
     /// Keeps the rank in its job. It is dropped last.
@@ -140,6 +144,7 @@ impl Communicator {
             control,
             monitor: Arc::clone(monitor),
             calc,
+            store_keys: Vec::new(),
             spans_hosts,
             shared,
             _membership: Arc::clone(membership),

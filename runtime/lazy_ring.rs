@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::Runtime;
-use crate::bootstrap::Store;
+use crate::bootstrap::{Store, TemporaryKey};
 use crate::comm::{CommHandle, Issue, Ring, RingSpec, Work, WorkSource};
 use crate::device::{Place, Stream, lock};
 use crate::error::{Error, Result, error};
@@ -254,7 +254,11 @@ impl LazyRing {
             Ok((runtime.engines.select(engine.as_deref(), &calc, members, &locations)?, calc))
         })?;
         let id = spec.share_id(monitor, store, &id_key, || runtime.unique_id(&*backend, members.len()))?;
-        Ok(CommHandle::new(runtime.connect(&*backend, calc, &id, &spec)?, self.queue.clone(), None))
+        let mut communicator = runtime.connect(&*backend, calc, &id, &spec)?;
+        let keys =
+            [self.member_key(runtime.rank())].into_iter().chain((spec.position == 0).then_some(id_key));
+        communicator.store_keys.extend(keys.map(|key| TemporaryKey(Arc::clone(&runtime.store), key)));
+        Ok(CommHandle::new(communicator, self.queue.clone(), None))
     }
 }
 

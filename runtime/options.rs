@@ -7,7 +7,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Runtime;
-use crate::bootstrap::{RankConfig, join};
+use crate::bootstrap::{RankConfig, RingId, join};
+use crate::comm::Ring;
 use crate::device::cuda::{CudaDevice, gpu_count};
 use crate::device::{Device, Place, Stream};
 use crate::engine::Backend;
@@ -26,7 +27,7 @@ type OpenDevice = dyn Fn(u32) -> Result<Arc<dyn Device>> + Send + Sync;
 /// ```
 #[derive(Clone)]
 pub struct RuntimeOptions {
-    seat: RankConfig,
+    config: RankConfig,
     pub(super) place: Place,
     pub(super) engine: Option<String>,
     timeout: Duration,
@@ -63,18 +64,19 @@ impl RuntimeOptions {
     /// One of `size` ranks on this host. They find each other by `job`, which no other job of
     /// this user may start under at the same time.
     pub fn new(job: impl Into<String>, rank: usize, size: usize) -> Self {
-        Self::seated(RankConfig::local(job.into(), rank, size))
+        Self::with_config(RankConfig::local(job.into(), rank, size))
     }
 
     /// The rank that torchrun, Paddle's launcher, srun, Open MPI or MPICH has started, or that
-    /// `RANK`, `WORLD_SIZE`, `MASTER_ADDR` and `MASTER_PORT` describe, or else a job of one.
+    /// `RANK`, `WORLD_SIZE`, `MASTER_ADDR` and `MASTER_PORT` describe, or else a job of one. A rank of
+    /// another launcher is refused, unless `RINGOPS_ALONE=1` asks for a job of one.
     pub fn from_env() -> Result<Self> {
-        RankConfig::from_env().map(Self::seated)
+        RankConfig::from_env().map(Self::with_config)
     }
 
     /// One of the `size` ranks that have this id, on any hosts. They make a job of their own.
-    pub fn from_id(id: &crate::RingId, rank: usize, size: usize) -> Result<Self> {
-        RankConfig::from_id(id, rank, size).map(Self::seated)
+    pub fn from_id(id: &RingId, rank: usize, size: usize) -> Result<Self> {
+        RankConfig::from_id(id, rank, size).map(Self::with_config)
     }
 
     /// Options for every rank of a new job, to start on a thread each.
@@ -98,10 +100,10 @@ impl RuntimeOptions {
         Ok((0..size).map(|rank| Self::new(&job, rank, size)).collect())
     }
 
-    pub(crate) fn seated(seat: RankConfig) -> Self {
+    pub(crate) fn with_config(config: RankConfig) -> Self {
         let (place, engine, flags, is_single_threaded, devices, engines) = Default::default();
         Self {
-            seat,
+            config,
             place,
             engine,
             timeout: Self::DEFAULT_TIMEOUT,
@@ -114,22 +116,22 @@ impl RuntimeOptions {
 
     /// This rank's number in the job.
     pub fn rank(&self) -> usize {
-        self.seat.rank
+        self.config.rank
     }
 
     /// The number of ranks in the job.
     pub fn size(&self) -> usize {
-        self.seat.size
+        self.config.size
     }
 
     /// This rank's number on its host, if the launcher says, and else its rank.
     pub fn local_rank(&self) -> usize {
-        self.seat.local_rank
+        self.config.local_rank
     }
 
     /// The GPU that is meant for this rank: a host's ranks take the visible ones in turn.
     pub fn local_gpu(&self) -> Result<Place> {
-        gpu_count().map(|visible| Place::Cuda(self.seat.gpu_among(visible)))
+        gpu_count().map(|visible| Place::Cuda(self.config.gpu_among(visible)))
     }
 
     /// Where tensors live. The default is the CPU.
@@ -201,7 +203,7 @@ impl RuntimeOptions {
         let flags = self.flags.map_or_else(Flags::from_env, Ok)?;
         let mut settings = vec![("the engine".to_owned(), self.engine_name().to_owned())];
         settings.extend(Flag::all().map(|flag| (flag.name().to_owned(), flags.get(flag).to_string())));
-        Runtime::new(join(&self.seat, settings, self.timeout)?, self, flags)
+        Runtime::new(join(&self.config, settings, self.timeout)?, self, flags)
     }
 
     /// What ranks must agree on. A GPU's default depends on where the ranks turn out to be.
@@ -211,5 +213,14 @@ impl RuntimeOptions {
             Place::Cuda(_) => "peer or nccl",
             Place::Custom(name, _) => name,
         })
+    }
+}
+
+impl Ring<'static> {
+    /// Joins the ring with this id as member `rank` of `size`, on the CPU. Returns once all have.
+    ///
+    /// For another place or timeout, start [`RuntimeOptions::from_id`] and take its [`Runtime::world`].
+    pub fn from_id(id: &RingId, rank: usize, size: usize) -> Result<Self> {
+        RuntimeOptions::from_id(id, rank, size)?.start()?.world()
     }
 }

@@ -47,6 +47,8 @@ pub struct Runtime {
     pub(super) making_world: Mutex<()>,
     /// How often this rank has used each key of a store.
     pub(super) generations: Mutex<HashMap<String, u64>>,
+    /// The key of each id that this rank has put in the job's store, until that ring is connected.
+    pub(super) id_keys: Mutex<HashMap<Vec<u8>, String>>,
     /// Whether a program has made rings of its own, so that ring 0 is not implied.
     pub(crate) ran_startup: AtomicBool,
     /// Temporaries of operators that are called outside a plan.
@@ -97,6 +99,7 @@ impl Runtime {
             rings: Arc::default(),
             making_world: Mutex::default(),
             generations: Mutex::default(),
+            id_keys: Mutex::default(),
             ran_startup: AtomicBool::default(),
             scratch: Mutex::default(),
             framework_streams: Mutex::default(),

@@ -4,10 +4,11 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::Runtime;
 use super::manager::{Context, Key};
-use crate::bootstrap::{PrefixStore, Store};
+use crate::bootstrap::{PrefixStore, Store, TemporaryKey};
 use crate::comm::{CommHandle, Communicator, Ring, RingSpec, check_position};
 use crate::device::{Stream, lock};
 use crate::engine::Backend;
@@ -193,7 +194,11 @@ impl Runtime {
         id: &[u8],
         spec: &RingSpec<'_>,
     ) -> Result<Communicator> {
-        Communicator::connect(&self.membership, backend, calc, self.checksum.verify(id)?, spec)
+        let key = lock(&self.id_keys).remove(id);
+        let mut communicator =
+            Communicator::connect(&self.membership, backend, calc, self.checksum.verify(id)?, spec)?;
+        communicator.store_keys.extend(key.map(|key| TemporaryKey(Arc::clone(&self.store), key)));
+        Ok(communicator)
     }
 
     /// A new ring's id, which its first member makes and the others take from `store`.
@@ -201,7 +206,13 @@ impl Runtime {
         check_position(&self.monitor, spec.position, spec.size)?;
         // A ring that is made again must not meet the id of its earlier self.
         let key = format!("{key}/{}", self.next_generation(format!("{}{key}", store.scope())));
-        spec.share_id(&self.monitor, store, &key, || self.unique_id(&*self.backend, spec.size))
+        let id = spec.share_id(&self.monitor, store, &key, || self.unique_id(&*self.backend, spec.size))?;
+        // No two ids are equal, so this tells whether `store` is the job's own. Any other keeps its keys.
+        let key = format!("{}{key}", store.scope());
+        if spec.position == 0 && self.store.get(&key, Duration::ZERO)?.as_ref() == Some(&id) {
+            lock(&self.id_keys).insert(id.clone(), key);
+        }
+        Ok(id)
     }
 
     /// Counts this rank's uses of `key`, from 1.

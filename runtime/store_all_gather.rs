@@ -14,7 +14,7 @@ use crate::monitor::{Monitor, RankSet, WaitKind};
 
 impl Runtime {
     /// Puts this rank's value for `topic` in the store, and returns those of `peers`, by rank.
-    /// All of the job's ranks call this.
+    /// All of the job's ranks call this, and pass a job barrier between two calls on one topic.
     pub(crate) fn store_all_gather<T: Serialize + DeserializeOwned>(
         &self,
         topic: &str,
@@ -36,6 +36,9 @@ pub(super) fn all_gather<T: Serialize + DeserializeOwned>(
 ) -> Result<BTreeMap<usize, T>> {
     let key = |rank| format!("{topic}/{round}/{rank}");
     let garbled = |cause| error!(Invalid, "a value for {topic} is garbled: {cause}");
+    if round > 1 {
+        store.remove(&format!("{topic}/{}/{}", round - 1, monitor.table.rank))?;
+    }
     store.set(&key(monitor.table.rank), &serde_json::to_vec(own).map_err(garbled)?)?;
     let read = |peer| {
         let (what, waiting_for) = (|| format!("to agree on {topic}"), || RankSet::from_iter([peer]));

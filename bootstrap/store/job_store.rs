@@ -41,6 +41,15 @@ pub(crate) struct JobStore {
     timeout: Duration,
 }
 
+/// A key that this rank has set. Dropping this removes it on every host.
+pub(crate) struct TemporaryKey(pub(crate) Arc<JobStore>, pub(crate) String);
+
+impl Drop for TemporaryKey {
+    fn drop(&mut self) {
+        let _kept_on_failure = self.0.remove(&self.1);
+    }
+}
+
 /// Holds the writers' lock.
 struct Writer<'a>(&'a JobStore);
 

@@ -5,7 +5,7 @@ mod job_store;
 
 use std::time::Duration;
 
-pub(crate) use job_store::JobStore;
+pub(crate) use job_store::{JobStore, TemporaryKey};
 
 use crate::error::Result;
 

@@ -56,15 +56,15 @@ fn rings_give_their_memory_back_on_every_host() {
                 runtime.create_ring(1, &members).and_then(|()| sum(runtime, 1, 8)).unwrap();
                 runtime.destroy_ring(1);
             }
-            Footprint::measure(runtime).unwrap().kib
+            Footprint::measure(runtime).unwrap()
         };
-        let before = churn(10);
-        say(churn(400) - before);
+        let (before, after) = (churn(10), churn(2000));
+        say([after.kib - before.kib, after.shared_kib - before.shared_kib]);
     };
     if let Some((_cluster, mut puppets)) = launch(|| Cluster::pretend(EVEN), mute, TIMEOUT, body) {
-        // Were they kept, they would take more than 1,500 KiB for each rank.
-        let growth = [0, 1, 2, 3].map(|rank| puppets.hear::<i64>(rank));
-        assert!(growth.iter().all(|&kib| kib < 500), "{growth:?}");
+        // Their ids in the store alone would take 375 KiB of shared memory.
+        let growth = [0, 1, 2, 3].map(|rank| puppets.hear::<[i64; 2]>(rank));
+        assert!(growth.iter().all(|&[kib, shared_kib]| kib < 500 && shared_kib < 150), "{growth:?}");
     }
 }
 

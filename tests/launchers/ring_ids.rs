@@ -3,7 +3,7 @@
 use std::net::Ipv4Addr;
 use std::thread::{self, JoinHandle};
 
-use ringops::{ErrorKind, Reduction, Result, RingId, RuntimeOptions};
+use ringops::{ErrorKind, Reduction, Result, Ring, RingId, RuntimeOptions};
 
 use crate::rig::BRIEF;
 use crate::support::{TIMEOUT, assert_mentions, with_flag};
@@ -34,6 +34,22 @@ fn rings_of_different_ids_form_side_by_side_in_any_order() {
         members.extend(order.iter().map(start));
     }
     members.into_iter().for_each(|(member, expected)| assert_eq!(member.join().unwrap().unwrap(), expected));
+}
+
+#[test]
+fn a_ring_from_an_id_needs_no_runtime() {
+    let id = local_id();
+    let rings = [0, 1]
+        .map(|rank| (rank, id.clone()))
+        .map(|(rank, id)| thread::spawn(move || Ring::from_id(&id, rank, 2)));
+    let gather = |ring: Ring<'static>| {
+        let mut all = [0_i64; 2];
+        ring.all_gather((&[10 + ring.rank() as i64], &mut all)).map(|()| all)
+    };
+    let rings = rings.map(|ring| ring.join().unwrap().unwrap());
+    for member in rings.map(|ring| thread::spawn(move || gather(ring))) {
+        assert_eq!(member.join().unwrap().unwrap(), [10, 11]);
+    }
 }
 
 #[test]

@@ -1,6 +1,10 @@
 //! What rings cost. Each rank is a process, so that nothing else is counted.
 
-use ringops::{Reduction, Runtime, Tensor};
+use std::ops::Range;
+use std::sync::Arc;
+
+use ringops::internal::{LazyRing, LazyRingOptions};
+use ringops::{Place, Reduction, Ring, Runtime, Tensor};
 
 use crate::support::footprint::Footprint;
 use crate::support::*;
@@ -21,6 +25,14 @@ fn measure(runtime: &Runtime) -> Footprint {
 fn assert_within(before: Footprint, after: Footprint, kib: i64) {
     let same = (after.threads, after.descriptors) == (before.threads, before.descriptors);
     assert!(same && after.kib - before.kib < kib, "from {before:?} to {after:?}");
+}
+
+/// A key in the store takes 128 bytes of shared memory or more. Private memory grows a little, as malloc's
+/// caches fill.
+#[track_caller]
+fn assert_flat(before: Footprint, after: Footprint) {
+    assert_within(before, after, 256);
+    assert!(after.shared_kib - before.shared_kib < 16, "from {before:?} to {after:?}");
 }
 
 #[test]
@@ -52,7 +64,38 @@ fn a_used_ring_takes_no_more_for_larger_messages() {
 }
 
 #[test]
-fn two_hundred_rings_and_groups_come_and_go_without_a_trace() {
+fn a_thousand_rings_of_a_framework_leave_nothing_in_the_store() {
+    for unified in [true, false] {
+        processes::run(MEMBERS.len(), false, |options| {
+            let runtime = Arc::new(with_flag(options, unified).start().unwrap());
+            let cycles = |keys: Range<i32>| {
+                for key in keys {
+                    let (name, members, place) = (format!("group {key}"), MEMBERS.into(), Place::Cpu);
+                    let options = LazyRingOptions {
+                        key: name.clone(),
+                        name,
+                        members,
+                        place,
+                        engine: None,
+                        timeout: TIMEOUT,
+                    };
+                    let ring = LazyRing::new(&runtime, options).unwrap();
+                    let sum = |ring: &Ring<'_>| {
+                        let mut total = [key + ring.rank() as i32];
+                        ring.all_reduce(&mut total, Reduction::Sum).map(|()| assert_eq!(total, [2 * key + 1]))
+                    };
+                    ring.run("sum", None, &sum).unwrap();
+                    ring.close();
+                }
+                measure(&runtime)
+            };
+            assert_flat(cycles(0..10), cycles(10..1010));
+        });
+    }
+}
+
+#[test]
+fn two_thousand_rings_and_groups_come_and_go_without_a_trace() {
     on_processes(|runtime| {
         let cycles = |count| {
             for _ in 0..count {
@@ -66,8 +109,6 @@ fn two_hundred_rings_and_groups_come_and_go_without_a_trace() {
             // The kernel lists a thread for a moment after it has been joined.
             (0..20).map(|_| measure(runtime)).min_by_key(|footprint| footprint.threads).unwrap()
         };
-        let before = cycles(10);
-        // Each ring leaves its id in the store. A leak of one page a cycle would be 400 KiB a rank.
-        assert_within(before, cycles(200), 128);
+        assert_flat(cycles(10), cycles(1000));
     });
 }

@@ -9,6 +9,8 @@ use ringops::{Result, Runtime};
 pub struct Footprint {
     /// Its resident private memory, and its share of all the memory that the job's ranks share.
     pub kib: i64,
+    /// All the memory that its host's ranks share. Unlike `kib`, it leaves out malloc's caches.
+    pub shared_kib: i64,
     pub threads: i64,
     pub descriptors: i64,
 }
@@ -27,6 +29,7 @@ impl Footprint {
         let private = summary.split_whitespace().skip_while(|&word| word != "Anonymous:").nth(1).unwrap();
         let footprint = Self {
             kib: private.parse::<i64>().unwrap() + shared_blocks as i64 / 2 / runtime.size() as i64,
+            shared_kib: shared_blocks as i64 / 2,
             threads: entries("/proc/self/task").count() as i64,
             descriptors: entries("/proc/self/fd").count() as i64,
         };
