@@ -133,8 +133,7 @@ impl Work {
                 Ok(false) => {}
                 Ok(true) => self.completion.complete(Ok(())),
                 Err(cause) => {
-                    // The caller may now drop the tensors, though the calls are still queued.
-                    self.source.monitor().quarantine(marker.place(), marker.end());
+                    self.source.monitor().hand_over_failure(marker, &cause);
                     self.completion.complete(Err(cause));
                 }
             }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::RingControl;
 use super::deadline::Stopwatch;
 use crate::device::cuda::CudaStream;
-use crate::device::{Event, Place, Stream};
+use crate::device::{Event, Stream};
 use crate::error::Result;
 
 /// A point in a stream, to wait for or to order another stream after.
@@ -29,12 +29,8 @@ impl Marker {
         self.stream.host_queue().inspect(|queue| queue.mark_awaited(self.sequence));
     }
 
-    pub(crate) fn place(&self) -> Place {
-        self.stream.place()
-    }
-
     /// An event that is not done before a device has passed it.
-    pub(crate) fn end(&self) -> Result<Event> {
+    pub(super) fn end(&self) -> Result<Event> {
         self.event.clone().map_or_else(|| self.stream.mark(), Ok)
     }
 

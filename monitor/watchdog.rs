@@ -175,6 +175,14 @@ impl Monitor {
         let _ = end.and_then(|end| stream.calc_waits_for(&end));
     }
 
+    /// For a caller who learns without a wait that the calls before `marker` have failed. It may drop
+    /// their buffers at once, and its next wait does not fail for the same `cause`.
+    pub(crate) fn hand_over_failure(&self, marker: &Marker, cause: &Error) {
+        self.abort_in_flight(cause);
+        lock(&self.devices.state).unreported.take_if(|other| other.to_string() == cause.to_string());
+        self.quarantine(marker.stream.place(), marker.end());
+    }
+
     /// Keeps the error of a wait on a device that had no caller to return it to, for the next wait.
     pub(crate) fn report_later(&self, cause: &Error) {
         lock(&self.devices.state).unreported.get_or_insert_with(|| cause.clone());

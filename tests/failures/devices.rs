@@ -1,10 +1,12 @@
 //! Calls that are queued on a device: when their deadlines start, and what becomes of their memory.
 
 use std::ffi::c_void;
+use std::pin::Pin;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Barrier};
+use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 use std::{ptr, thread};
 
@@ -134,6 +136,25 @@ fn a_task_that_is_polled_until_it_fails_keeps_its_tensor_too() {
             thread::yield_now();
         }
         Ok(())
+    });
+}
+
+#[test]
+fn a_failure_that_a_future_has_returned_is_not_reported_again() {
+    on_two_ranks(TIMEOUT, |runtime| {
+        let (group, data) = (runtime.new_group(&[0, 1]).unwrap(), runtime.upload(&[1_i32][..]).unwrap());
+        let busy = occupy(runtime.device_context().stream());
+        let mut task = group.all_reduce(data, [Reduction::Sum, Reduction::Max][runtime.rank()]);
+        while let Ok(pending) = &mut task {
+            if let Poll::Ready(outcome) = Pin::new(pending).poll(&mut Context::from_waker(Waker::noop())) {
+                task = Err(outcome.unwrap_err());
+            }
+        }
+        assert_fails(task, ErrorKind::Mismatch, &["the reduction"]);
+        drop(busy);
+        // Long enough for the watchdog to look again.
+        thread::sleep(Duration::from_millis(200));
+        runtime.synchronize().unwrap();
     });
 }
 
