@@ -167,7 +167,7 @@ def check_a_dtype_that_travels_as_bytes_is_compared(rig):
 
 def check_a_scatter_does_not_meet_a_gather(rig):
     blocks = [rig.tensor((2,)) for _ in range(rig.size)]
-    with fails(ringops.MismatchError, "on the operator.*dist.scatter.*dist.gather"):
+    with fails(ringops.MismatchError, "on the operator(?=.*dist.scatter)(?=.*dist.gather)"):
         if rig.rank == 1:
             dist.gather(rig.tensor((2,)), blocks, 1)
         else:
