@@ -92,6 +92,11 @@ pub fn wait_for_gpu(stream: &Stream) -> Result<()> {
     CudaDevice::behind(stream)?.wait_for_all_streams()
 }
 
+/// Fails if `dtype` cannot be reduced in this way.
+pub fn check_reduction(reduction: crate::Reduction, dtype: crate::DType) -> Result<()> {
+ reduction.applied_to(dtype).map(drop)
+}
+
 /// The output slots that a call of the operator must bind.
 pub fn required_outputs(op: &Op) -> impl Iterator<Item = &'static str> {
     op.def.outputs.iter().filter(|slot| !slot.optional).map(|slot| slot.name)

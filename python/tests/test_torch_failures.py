@@ -120,7 +120,10 @@ def check_a_group_has_its_own_timeout(rig):
         with pytest.raises(
             ringops.TimeoutError, match="after 500ms: rank . waits for rank 2 in dist.all_reduce"
         ):
-            dist.all_reduce(rig.tensor((4,)), group=group, async_op=True).wait(TIMEOUT)
+            # On the CPU, a wait's own timeout would replace the group's.
+            dist.all_reduce(data := rig.tensor((4,)), group=group, async_op=True).wait(
+                *[TIMEOUT] * data.is_cuda
+            )
     meet(rig, "late")
     if rig.rank == 2:
         with pytest.raises(ringops.TimeoutError, match="waits for rank 2"):

@@ -287,9 +287,11 @@ def check_bad_arguments_leave_the_group_usable(rig):
     refusals = {
         "a DTensor has no data": lambda: dist.all_reduce(wrapper),
         "pass a local tensor": lambda: dist.all_reduce(wrapper[1]),
-        "BAND cannot reduce torch.float32": lambda: dist.all_reduce(new(2), ReduceOp.BAND, async_op=True),
-        "AVG cannot reduce torch.bool": lambda: dist.all_reduce(new(2, dtype=torch.bool), ReduceOp.AVG),
-        "MAX cannot reduce torch.uint64": lambda: dist.all_reduce(new(2, dtype=torch.uint64), ReduceOp.MAX),
+        "takes integers and bools, not float32": lambda: dist.all_reduce(
+            new(2), ReduceOp.BAND, async_op=True
+        ),
+        "bools have no average": lambda: dist.all_reduce(new(2, dtype=torch.bool), ReduceOp.AVG),
+        "has no order": lambda: world.allreduce([new(2, dtype=torch.complex64)], ReduceOp.MAX),
         "expanded": lambda: dist.all_reduce(new(1).expand(3)),
         f"7 float32 are not {rig.size} blocks of 2 float32": lambda: all_gather_single(new(7), new(2)),
         "a list's length is 1": lambda: dist.all_gather([new(2)], new(2)),

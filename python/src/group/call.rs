@@ -1,7 +1,7 @@
 //! One call on a ring, as `ringops/torch/_plan.py` describes it.
 
 use pyo3::prelude::*;
-use ringops::internal::Payload;
+use ringops::internal::{Payload, check_reduction};
 use ringops::operator::CallKind;
 use ringops::{DType, InOut, Place, Reduction, Result, Ring, Shape, TensorView, TensorViewMut};
 
@@ -113,6 +113,12 @@ impl Payload for OwnedSpan {
 }
 
 impl Call {
+    /// Refuses a reduction that its dtype lacks. Once queued, that would fail the ring.
+    pub fn check(&self) -> Result<()> {
+        let Self::Collective(_, _, output, reduction, _) = self else { return Ok(()) };
+        check_reduction(numbered(&REDUCTIONS, *reduction)?, output.dtype())
+    }
+
     fn opaque_dtype(&self) -> Option<u16> {
         match self {
             Self::Collective(_, _, output, ..) | Self::AllToAll(_, _, output, _) => output.opaque_dtype(),
@@ -169,8 +175,8 @@ impl Call {
 /// The spans lie on `place` and stay valid until the calls have ended. What a call writes overlaps
 /// none of its other spans.
 pub unsafe fn make_all(calls: &[Call], ring: &Ring<'_>, place: Place) -> Result<()> {
-    calls.iter().try_for_each(|call| {
-        let opaque = call.opaque_dtype().map(|tag| ring.with_opaque_dtype(tag));
+    calls.iter().try_for_each(Call::check)?;
+ calls.iter().try_for_each(|call| { let opaque = call.opaque_dtype().map(|tag| ring.with_opaque_dtype(tag));
         // SAFETY: the caller vouches for the spans.
         unsafe { call.make(opaque.as_ref().unwrap_or(ring), place) }
     })
