@@ -94,7 +94,7 @@ pub fn wait_for_gpu(stream: &Stream) -> Result<()> {
 
 /// Fails if `dtype` cannot be reduced in this way.
 pub fn check_reduction(reduction: crate::Reduction, dtype: crate::DType) -> Result<()> {
- reduction.applied_to(dtype).map(drop)
+    reduction.applied_to(dtype).map(drop)
 }
 
 /// The output slots that a call of the operator must bind.

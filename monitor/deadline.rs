@@ -63,8 +63,8 @@ impl Monitor {
     /// The error for a call on `ring` that has waited for `timeout`.
     pub(crate) fn overdue(&self, ring: &RingControl, timeout: Duration) -> Error {
         let (call, late) =
-            ring.front().unwrap_or_else(|| (format!("a call on {}", ring.name), RankSet::default()));
-        self.timed_out(timeout, late, &format!("in {call}"), &ring.laggards())
+            ring.running_call().unwrap_or_else(|| (format!("a call on {}", ring.name), RankSet::default()));
+        self.timed_out(timeout, late, &format!("in {call}"), &ring.unfinished_peers())
     }
 
     /// `what` completes "waits for rank 1 ...". `peers` pairs the ranks that take part with their

@@ -20,6 +20,13 @@ impl JobBarrier {
 impl Monitor {
     /// Returns when all ranks have come to the same `purpose`, with the union of their `votes`.
     pub(crate) fn job_barrier(&self, purpose: JobBarrier, votes: u32) -> Result<u32> {
+        let _alone = self.in_job_barrier.try_lock().map_err(|_| {
+            let what = JobBarrier::WORDS[purpose as usize];
+            error!(
+                Invalid,
+                "a thread is about {what} while another waits for the whole job; do one at a time"
+            )
+        })?;
         let union = self.barrier_round(purpose, votes)?;
         // A process may exit after the last barrier, and its links with it. Once all have come a
         // second time, no host still needs news of the first, so the second may fail.

@@ -77,6 +77,8 @@ pub(crate) struct Monitor {
     pub(crate) is_single_threaded: AtomicBool,
     /// Held by the thread that posts the rank's stall.
     stall_writer: Mutex<()>,
+    /// Held by the thread that is in a job barrier.
+    pub(super) in_job_barrier: Mutex<()>,
     pub(super) pending: Mutex<Vec<Weak<PendingWait>>>,
     rings: Mutex<Vec<Weak<RingControl>>>,
     crowded: AtomicBool,
@@ -85,7 +87,8 @@ pub(crate) struct Monitor {
 
 impl Monitor {
     pub(crate) fn new(table: RankTable, timeout: Duration) -> Arc<Self> {
-        let (devices, relay, is_single_threaded, stall_writer, pending, rings, failure) = Default::default();
+        let (devices, relay, is_single_threaded, stall_writer, in_job_barrier, pending, rings, failure) =
+            Default::default();
         Arc::new(Self {
             arena: Arena::new(&table.file),
             table: Arc::new(table),
@@ -94,6 +97,7 @@ impl Monitor {
             relay,
             is_single_threaded,
             stall_writer,
+            in_job_barrier,
             pending,
             rings,
             crowded: AtomicBool::new(true),
@@ -247,7 +251,7 @@ impl Monitor {
         self.table.wake_relay();
         match kind {
             WaitKind::Call(ring) | WaitKind::Launch(ring) => {
-                ring.inspect()?;
+                ring.find_fault()?;
                 let timeout = self.timeout_of(ring);
                 // A launched call's deadline starts at the head of its stream, and the watchdog keeps it.
                 if waited > timeout && !matches!(kind, WaitKind::Launch(_)) {
@@ -255,7 +259,7 @@ impl Monitor {
                 }
             }
             WaitKind::Connecting(ring) => {
-                ring.inspect()?;
+                ring.find_fault()?;
                 let what = || format!("to connect {}", ring.name);
                 let members: RankSet = (0..ring.size).filter_map(|position| ring.rank_at(position)).collect();
 
@@ -349,7 +353,7 @@ impl Monitor {
         }
         let mut is_behind_queued_calls = waits.is_empty();
         for ring in rings.iter().filter(|ring| ring.is_busy() && ring.check().is_ok()) {
-            let (call, waiting_for) = ring.front()?;
+            let (call, waiting_for) = ring.running_call()?;
             is_behind_queued_calls &= ring.are_all_in_calls(waiting_for);
             waits.push((format!("in {call}"), waiting_for));
         }

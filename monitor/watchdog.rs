@@ -102,7 +102,7 @@ impl Monitor {
     pub(crate) fn check_in_flight(&self) {
         let rings = lock(&self.devices.state).in_flight.rings();
         let inspect = |ring: &Arc<RingControl>| {
-            ring.inspect()?;
+            ring.find_fault()?;
             let engine = ring.engine.get().and_then(Weak::upgrade);
             engine
                 .map_or(Ok(()), |engine| engine.poll())
@@ -124,7 +124,7 @@ impl Monitor {
     /// before the process ends, and cannot name it, so the control channel gets that moment.
     pub(crate) fn fail_with_root_cause(&self, ring: &RingControl, cause: Error) -> Error {
         let start = Instant::now();
-        while ring.size > 1 && ring.inspect().is_ok() && start.elapsed() < ROOT_CAUSE_LIMIT {
+        while ring.size > 1 && ring.find_fault().is_ok() && start.elapsed() < ROOT_CAUSE_LIMIT {
             thread::sleep(5 * POLL_INTERVAL);
         }
         ring.fail(cause)

@@ -17,7 +17,8 @@ mod mesh;
 mod reductions;
 
 use std::net::IpAddr;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
+use std::thread;
 
 use bridge::Device;
 use layout::Layout;
@@ -34,13 +35,19 @@ use crate::tensor::DType;
 pub(super) fn network(address: IpAddr) -> Box<Network> {
     let device = OnceLock::new();
     Box::new(move |setup, hosts, local| {
-        let device = device.get_or_init(|| Device::open(address)).clone();
+        let device = device.get_or_init(|| open_device(address)).clone();
         let device = device.map_err(|cause| error!(Io, "Gloo cannot use the address {address}: {cause}"))?;
         let layout = Layout::new(hosts, setup.position, setup.size);
         let mesh = Mesh::connect(device, setup, |member| layout.locations[member].host != layout.own.host)?;
         let (blocks, partials) = Default::default();
         Ok(Box::new(GlooEngine { layout, transport: Transport { mesh, local }, blocks, partials }))
     })
+}
+
+/// Gloo's thread inherits the name of the one that starts it, which marks it as not the program's.
+fn open_device(address: IpAddr) -> Result<Arc<Device>, String> {
+    let opener = thread::Builder::new().name("ringops-gloo".into()).spawn(move || Device::open(address));
+    opener.map_err(|cause| cause.to_string())?.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
 struct GlooEngine {

@@ -74,3 +74,12 @@ fn a_cycle_beside_threads_that_only_wait_for_it_is_a_deadlock() {
         );
     });
 }
+
+#[cfg(feature = "gloo")]
+#[test]
+fn the_thread_that_gloo_starts_is_not_the_programs() {
+    processes::run(2, false, |options| {
+        let rings = rings(options.engine("gloo"));
+        assert_fails(rings[rings[0].rank()].barrier(), ErrorKind::Deadlock, &["on ring 2"]);
+    });
+}

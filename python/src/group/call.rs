@@ -176,7 +176,8 @@ impl Call {
 /// none of its other spans.
 pub unsafe fn make_all(calls: &[Call], ring: &Ring<'_>, place: Place) -> Result<()> {
     calls.iter().try_for_each(Call::check)?;
- calls.iter().try_for_each(|call| { let opaque = call.opaque_dtype().map(|tag| ring.with_opaque_dtype(tag));
+    calls.iter().try_for_each(|call| {
+        let opaque = call.opaque_dtype().map(|tag| ring.with_opaque_dtype(tag));
         // SAFETY: the caller vouches for the spans.
         unsafe { call.make(opaque.as_ref().unwrap_or(ring), place) }
     })

@@ -33,7 +33,7 @@ impl LazyRing {
     /// Has the ring's thread make calls on the CPU. `tensors` is held until it has.
     fn start(&self, label: &str, calls: Vec<Call>, tensors: Py<PyAny>) -> Outcome<Work> {
         calls.iter().try_for_each(Call::check)?;
- let work = self.ring.get()?.start(label, move |ring| {
+        let work = self.ring.get()?.start(label, move |ring| {
             let _held = &tensors;
             // SAFETY: this closure holds the tensors.
             unsafe { call::make_all(&calls, ring, Place::Cpu) }

@@ -1,28 +1,29 @@
 //! Sends and receives on the CPU that match by tag and source, as MPI's and Gloo's do.
 //!
 //! A ring's calls run in order, and a send ends when it is received. So each direction between two
-//! ranks has rings of its own: one for tag 0, and one for all other tags. There each message follows
-//! a header with its tag, and one that arrives before its receive is kept in a buffer.
+//! ranks has rings of its own: one for tag 0, and one for all other tags.
 
 #![forbid(unsafe_code)]
+
+mod any_source;
+mod tags;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
+use tags::Message;
+
 use super::{LazyRing, LazyRingOptions, Runtime};
 use crate::comm::{Completion, Ring, Work, WorkSource, host_callback};
-use crate::device::{Allocator, Stream, lock};
+use crate::device::{Stream, lock};
 use crate::error::{Error, Result, ensure, error, list};
-use crate::monitor::{Marker, MemberWait, Monitor, PendingWait, RankSet, WaitKind};
-use crate::tensor::{DType, Shape, ShapeCode, Tensor, TensorSpec, TensorViewMut};
+use crate::monitor::{Marker, Monitor, PendingWait, RankSet};
+use crate::tensor::TensorViewMut;
 
 /// Positions in the ring of one direction.
 const SENDER: usize = 0;
 const RECEIVER: usize = 1;
-
-/// The tag, the dtype's number, the opaque dtype's tag or -1, the number of axes, and their lengths.
-type Header = [i64; 4 + Shape::MAX_DIMS];
 
 /// The caller's buffer for a send or a receive, which is held until that has ended.
 pub trait Payload: Send + 'static {
@@ -65,13 +66,6 @@ struct Receive {
     completion: Arc<Completion>,
 }
 
-struct Message {
-    peer: usize,
-    tag: i64,
-    data: Tensor,
-    opaque_dtype: Option<u16>,
-}
-
 impl Mailbox {
     /// `options` describe the group. It takes no memory or thread until a pair of ranks uses it.
     pub fn new(
@@ -97,14 +91,10 @@ impl Mailbox {
         let ring = self.ring(&mut lock(&self.state), peer, true, tag)?;
         ring.start(self.labels[SENDER], move |ring| {
             let opaque_dtype = payload.opaque_dtype();
-            let (ring, data, mut header) =
-                (carrying(ring, opaque_dtype), payload.view()?.into_view(), Header::default());
+            let (ring, data) = (with_opaque_dtype(ring, opaque_dtype), payload.view()?.into_view());
+            let header = tags::header(tag, &data, opaque_dtype);
             let mut exchange = ring.exchange();
             if tag != 0 {
-                let fields =
-                    [tag, data.dtype() as i64, opaque_dtype.map_or(-1, i64::from), data.dims().len() as i64];
-                let values = fields.into_iter().chain(data.dims().iter().map(|&length| length as i64));
-                header.iter_mut().zip(values).for_each(|(to, from)| *to = from);
                 exchange.send(&header, RECEIVER)?;
             }
             exchange.send(data, RECEIVER)?.run()
@@ -215,7 +205,7 @@ impl Mailbox {
             (self.ring(state, peer, false, receive.tag)?, Arc::clone(&receive.completion));
         if receive.tag == 0 {
             let call = ring.prepare(self.labels[RECEIVER], move |ring| {
-                carrying(ring, receive.payload.opaque_dtype()).recv(receive.payload.view()?, SENDER)
+                with_opaque_dtype(ring, receive.payload.opaque_dtype()).recv(receive.payload.view()?, SENDER)
             })?;
             return self
                 .monitor()
@@ -238,124 +228,6 @@ impl Mailbox {
         let callback =
             host_callback(move || calls().unwrap_or_else(|cause| mailbox.fail(&completion, cause)));
         self.monitor().submit(ring.queue(), callback).map(Some)
-    }
-
-    /// Takes the next tagged message from `peer`, straight into its receive if that has been posted.
-    fn receive_tagged(&self, ring: &Ring<'_>, peer: usize) -> Result<()> {
-        let mut header = Header::default();
-        ring.recv(&mut header, SENDER)?;
-        let [tag, dtype, opaque_dtype, axes, lengths @ ..] = header;
-        let mut state = lock(&self.state);
-        let index = state.posted.iter().position(|receive| receive.takes(peer, tag));
-        let receive = index.map(|index| state.posted.remove(index));
-        drop(state);
-        if let Some(Receive { mut payload, completion, .. }) = receive {
-            let ring = carrying(ring, payload.opaque_dtype());
-            let outcome = payload.view().and_then(|buffer| ring.recv(buffer, SENDER));
-            drop(payload);
-            completion.complete(outcome.clone());
-            return outcome;
-        }
-        let shape = Shape::from_signed(&lengths[..lengths.len().min(axes as usize)])?;
-        let spec = TensorSpec::new(DType::ALL[dtype as usize % DType::ALL.len()], shape);
-        let (mut data, opaque_dtype) =
-            (Tensor::allocate(&Allocator::HOST, spec)?, opaque_dtype.try_into().ok());
-        carrying(ring, opaque_dtype).recv(&mut data, SENDER)?;
-        let mut state = lock(&self.state);
-        state.unexpected.push_back(Message { peer, tag, data, opaque_dtype });
-        self.deliver_unexpected(&mut state);
-        Ok(())
-    }
-
-    /// Completes the posted receive, if any, that a buffered message is for. There is at most one
-    /// such pair, since this runs whenever either is added.
-    fn deliver_unexpected(&self, state: &mut State) {
-        let pair = state.posted.iter().enumerate().find_map(|(index, receive)| {
-            let message =
-                state.unexpected.iter().position(|message| receive.takes(message.peer, message.tag));
-            Some((index, state.unexpected.remove(message?)?))
-        });
-        let Some((index, Message { peer, tag, data, opaque_dtype })) = pair else { return };
-        let Receive { mut payload, completion, .. } = state.posted.remove(index);
-        let is_same_type = payload.opaque_dtype() == opaque_dtype;
-        let outcome = payload.view().and_then(|buffer| {
-            let (sent, wanted) = (data.view(), *buffer.view().spec());
-            let fields = [
-                ("dtype", is_same_type && sent.dtype() == wanted.dtype),
-                ("count", sent.numel() == buffer.view().numel()),
-                ("shape", ShapeCode::of(sent.dims()).agrees_with(ShapeCode::of(wanted.shape.dims()))),
-            ];
-            let Some((field, _)) = fields.into_iter().find(|(_, same)| !same) else {
-                return Stream::cpu().copy(sent, buffer);
-            };
-            let LazyRingOptions { name, members, .. } = &state.options;
-            Err(error!(
-                Mismatch,
-                "ranks disagree on the {field} on {name}: rank {} sent {} with tag {tag}, but rank {} receives {wanted}",
-                members[peer],
-                sent.spec(),
-                self.runtime.rank()
-            ))
-        });
-        completion.complete(outcome);
-    }
-
-    /// Finds senders for the unassigned receives, until the one with `completion` has one.
-    fn assign_until(self: &Arc<Self>, completion: &Arc<Completion>) -> Result<()> {
-        let is_own = |receive: &Receive| Arc::ptr_eq(&receive.completion, completion);
-        let state = lock(&self.state);
-        let Some(own) = state.unassigned.iter().find(|receive| is_own(receive)) else { return Ok(()) };
-        let members: RankSet =
-            self.senders(&state, own).into_iter().map(|peer| state.options.members[peer]).collect();
-        let (what, timeout) = (self.describe_wait(&state), state.options.timeout);
-        drop(state);
-        let wait = MemberWait {
-            what: &|| what.clone(),
-            waiting_for: &|| members,
-            members,
-            all_needed: false,
-            timeout,
-        };
-        self.monitor().wait_polling(WaitKind::Members(&wait), || {
-            let mut state = lock(&self.state);
-            while self.assign_one(&mut state)? {}
-            Ok(!state.unassigned.iter().any(is_own))
-        })
-    }
-
-    /// Posts the earliest unassigned receive that some rank has a message for, and says whether any has.
-    fn assign_one(self: &Arc<Self>, state: &mut State) -> Result<bool> {
-        let mut unmatched = BTreeMap::new();
-        for index in 0..state.unassigned.len() {
-            let tag = state.unassigned[index].tag;
-            for peer in self.senders(state, &state.unassigned[index]) {
-                let ring = self.ring(state, peer, false, tag)?;
-                // Each ring is asked once, or a later receive could see a send that an earlier one missed.
-                let has_send = unmatched.entry((peer, tag != 0)).or_insert_with(|| ring.has_unmatched_send());
-                let is_here =
-                    state.unexpected.iter().any(|message| (message.peer, message.tag) == (peer, tag));
-                if is_here || (tag == 0 && has_send.clone()?) {
-                    let receive = state.unassigned.remove(index);
-                    let completion = Arc::clone(&receive.completion);
-                    receive.peer.get_or_init(|| peer);
-                    match self.post(state, peer, receive) {
-                        Ok(marker) => marker.iter().for_each(Marker::mark_awaited),
-                        Err(cause) => completion.complete(Err(cause)),
-                    }
-                    return Ok(true);
-                } else if std::mem::replace(has_send, Ok(false))? {
-                    // Only its header tells a message's tag.
-                    let mailbox = Arc::clone(self);
-                    ring.start(self.labels[RECEIVER], move |ring| mailbox.receive_tagged(ring, peer))?
-                        .start_deadline();
-                }
-            }
-        }
-        Ok(false)
-    }
-
-    fn describe_wait(&self, state: &State) -> String {
-        format!("in {} from any rank on {}", self.labels[RECEIVER], state.options.name)
     }
 
     /// Ends a receive that has no message, and lets go of its buffer.
@@ -394,6 +266,6 @@ impl WorkSource for Mailbox {
     }
 }
 
-fn carrying<'a>(ring: &Ring<'a>, opaque_dtype: Option<u16>) -> Ring<'a> {
+fn with_opaque_dtype<'a>(ring: &Ring<'a>, opaque_dtype: Option<u16>) -> Ring<'a> {
     opaque_dtype.map_or_else(|| ring.clone(), |tag| ring.with_opaque_dtype(tag))
 }

@@ -1,0 +1,89 @@
+//! Messages with a tag other than 0, which share one ring for each direction.
+//!
+//! Each follows a header with its tag. One that arrives before its receive is kept in a buffer, so
+//! that it does not hold up the ones behind it.
+
+use super::{LazyRingOptions, Mailbox, Receive, SENDER, State, with_opaque_dtype};
+use crate::comm::Ring;
+use crate::device::{Allocator, Stream, lock};
+use crate::error::{Result, error};
+use crate::tensor::{DType, Shape, ShapeCode, Tensor, TensorSpec, TensorView};
+
+/// The tag, the dtype's number, the opaque dtype's tag or -1, the number of axes, and their lengths.
+type Header = [i64; 4 + Shape::MAX_DIMS];
+
+/// A message that arrived before its receive.
+pub(super) struct Message {
+    pub(super) peer: usize,
+    pub(super) tag: i64,
+    data: Tensor,
+    opaque_dtype: Option<u16>,
+}
+
+pub(super) fn header(tag: i64, data: &TensorView<'_>, opaque_dtype: Option<u16>) -> Header {
+    let fields = [tag, data.dtype() as i64, opaque_dtype.map_or(-1, i64::from), data.dims().len() as i64];
+    let mut values = fields.into_iter().chain(data.dims().iter().map(|&length| length as i64));
+    std::array::from_fn(|_| values.next().unwrap_or_default())
+}
+
+impl Mailbox {
+    /// Takes the next tagged message from `peer`, straight into its receive if that has been posted.
+    pub(super) fn receive_tagged(&self, ring: &Ring<'_>, peer: usize) -> Result<()> {
+        let mut header = Header::default();
+        ring.recv(&mut header, SENDER)?;
+        let [tag, dtype, opaque_dtype, axes, lengths @ ..] = header;
+        let mut state = lock(&self.state);
+        let index = state.posted.iter().position(|receive| receive.takes(peer, tag));
+        let receive = index.map(|index| state.posted.remove(index));
+        drop(state);
+        if let Some(Receive { mut payload, completion, .. }) = receive {
+            let ring = with_opaque_dtype(ring, payload.opaque_dtype());
+            let outcome = payload.view().and_then(|buffer| ring.recv(buffer, SENDER));
+            drop(payload);
+            completion.complete(outcome.clone());
+            return outcome;
+        }
+        let shape = Shape::from_signed(&lengths[..lengths.len().min(axes as usize)])?;
+        let spec = TensorSpec::new(DType::ALL[dtype as usize % DType::ALL.len()], shape);
+        let (mut data, opaque_dtype) =
+            (Tensor::allocate(&Allocator::HOST, spec)?, opaque_dtype.try_into().ok());
+        with_opaque_dtype(ring, opaque_dtype).recv(&mut data, SENDER)?;
+        let mut state = lock(&self.state);
+        state.unexpected.push_back(Message { peer, tag, data, opaque_dtype });
+        self.deliver_unexpected(&mut state);
+        Ok(())
+    }
+
+    /// Completes the posted receive, if any, that a buffered message is for. There is at most one
+    /// such pair, since this runs whenever either is added.
+    pub(super) fn deliver_unexpected(&self, state: &mut State) {
+        let pair = state.posted.iter().enumerate().find_map(|(index, receive)| {
+            let message =
+                state.unexpected.iter().position(|message| receive.takes(message.peer, message.tag));
+            Some((index, state.unexpected.remove(message?)?))
+        });
+        let Some((index, Message { peer, tag, data, opaque_dtype })) = pair else { return };
+        let Receive { mut payload, completion, .. } = state.posted.remove(index);
+        let is_same_type = payload.opaque_dtype() == opaque_dtype;
+        let outcome = payload.view().and_then(|buffer| {
+            let (sent, wanted) = (data.view(), *buffer.view().spec());
+            let fields = [
+                ("dtype", is_same_type && sent.dtype() == wanted.dtype),
+                ("count", sent.numel() == buffer.view().numel()),
+                ("shape", ShapeCode::of(sent.dims()).agrees_with(ShapeCode::of(wanted.shape.dims()))),
+            ];
+            let Some((field, _)) = fields.into_iter().find(|(_, same)| !same) else {
+                return Stream::cpu().copy(sent, buffer);
+            };
+            let LazyRingOptions { name, members, .. } = &state.options;
+            Err(error!(
+                Mismatch,
+                "ranks disagree on the {field} on {name}: rank {} sent {} with tag {tag}, but rank {} receives {wanted}",
+                members[peer],
+                sent.spec(),
+                self.runtime.rank()
+            ))
+        });
+        completion.complete(outcome);
+    }
+}
