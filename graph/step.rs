@@ -136,7 +136,9 @@ impl Layout {
             step.inputs.iter().for_each(|_| args.inputs.push(None));
             step.outputs.iter().for_each(|_| args.outputs.push(None));
             for (source, tensor) in self.sources.iter().zip(&inputs) {
-                args.inputs[source.slot] = Some(tensor.view());
+                // With the slot found first, the view is built in it and not copied there.
+                let slot = &mut args.inputs[source.slot];
+                *slot = Some(tensor.view());
             }
             let mut outputs = outputs.iter_mut().map(|guard| &mut **guard);
             for Target { slot, spec, in_place, is_partial, spare, .. } in &mut self.targets {
@@ -151,7 +153,8 @@ impl Layout {
                 if *is_partial && (step.clears_output || changed.is_some()) {
                     fill(cx.stream(), 0, tensor.view_mut())?;
                 }
-                args.outputs[*slot] = Some(Output::Tensor(tensor));
+                let slot = &mut args.outputs[*slot];
+                *slot = Some(Output::Tensor(tensor));
             }
             op.execute(cx, &mut args)?;
         }

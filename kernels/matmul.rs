@@ -11,11 +11,13 @@ use crate::error::{Result, ensure};
 use crate::tensor::{DType, TensorView, TensorViewMut};
 
 /// The bytes of scratch that [`matmul`] needs for these three tensors, in any order.
+#[inline]
 pub(crate) fn matmul_scratch(tensors: [&TensorView<'_>; 3]) -> usize {
     let widened = tensors.iter().filter(|view| view.place() == Place::Cpu && view.dtype().size() == 2);
     widened.map(|view| view.numel() * size_of::<f32>()).sum()
 }
 
+#[inline(always)]
 pub(crate) fn matmul(
     stream: &Stream,
     left: Matrix<'_>,

@@ -191,6 +191,9 @@ impl<'a> Args<'a> {
             .scratch
             .next()
             .ok_or_else(|| error!(Invalid, "an operator can take {MAX_SCRATCH} temporaries"))?;
+        if tensor.dtype() == dtype && tensor.dims() == [numel] {
+            return Ok(tensor.view_mut());
+        }
         let shape = if numel <= Shape::MAX_NUMEL { Shape::flat(numel) } else { Shape::new(&[numel])? };
         Output::Tensor(tensor).fit(&TensorSpec::new(dtype, shape), self.stream)
     }

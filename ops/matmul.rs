@@ -86,6 +86,7 @@ impl Matmul {
         Ok(TensorSpec::new(x.dtype, Shape::new(&dims)?))
     }
 
+    #[inline(always)]
     fn factor<'a>(&self, args: &Args<'a>, slot: usize) -> Result<Matrix<'a>> {
         let view = args.input(slot)?;
         let row_axes = self.row_axes.unwrap_or(view.dims().len() - 1);
@@ -94,7 +95,7 @@ impl Matmul {
 }
 
 /// `view`, with its first `row_axes` axes as one and the rest as another.
-#[inline]
+#[inline(always)]
 fn as_matrix(view: TensorView<'_>, row_axes: usize) -> Result<TensorView<'_>> {
     if view.dims().len() == 2 {
         return Ok(view);
@@ -103,8 +104,12 @@ fn as_matrix(view: TensorView<'_>, row_axes: usize) -> Result<TensorView<'_>> {
     view.reshape(&[outer, inner].map(|dims| dims.iter().product()))
 }
 
+#[inline(always)]
 fn scratch<'a>(args: &mut Args<'a>, tensors: [&TensorView<'_>; 3]) -> Result<TensorViewMut<'a>> {
-    args.scratch(DType::U8, matmul_scratch(tensors))
+    match matmul_scratch(tensors) {
+        0 => Ok(<&mut [u8]>::default().into()),
+        bytes => args.scratch(DType::U8, bytes),
+    }
 }
 
 impl Operator for Matmul {

@@ -107,16 +107,26 @@ pub(super) fn add_to_rows(data: InOut<'_>, row: TensorView<'_>) -> Result<()> {
     Ok(())
 }
 
+/// A zero that changes no number that it is added to, although the compiler cannot know that. A loop
+/// that either keeps or replaces an element gets masked stores, which are very slow on AMD's processors.
+#[inline(always)]
+fn hidden_zero<T: Number>() -> T::Wide {
+    std::hint::black_box(T::Wide::of(-0.0))
+}
+
 pub(in crate::kernels) fn relu(data: InOut<'_>) -> Result<()> {
     with_float!(data.input().dtype(), T => {
-        Slices::<T>::of(data)?.map_vectorised(|value| if value.widen() > 0.0 { value } else { T::default() });
+        let zero = hidden_zero::<T>();
+        let keep = move |value: T| T::narrow(if value.widen() > 0.0 { value.widen() + zero } else { 0.0 });
+        Slices::<T>::of(data)?.map_vectorised(keep);
     });
     Ok(())
 }
 
 pub(in crate::kernels) fn relu_grad(gradient: InOut<'_>, activation: TensorView<'_>) -> Result<()> {
     with_float!(activation.dtype(), T => {
-        let pass = |gradient, activation| if activation > 0.0 { gradient } else { 0.0 };
+        let zero = hidden_zero::<T>();
+        let pass = move |gradient, activation| if activation > 0.0 { gradient + zero } else { 0.0 };
         Slices::<T>::of(gradient)?.zip_vectorised(activation.as_slice()?, pass);
     });
     Ok(())

@@ -1,17 +1,15 @@
 //! Products so small that the `gemm` crate would spend much of their time planning and allocating.
 
-use arrayvec::ArrayVec;
+use std::mem::MaybeUninit;
 
 use super::Level;
-use super::simd::{Holds, Isa, Lanes, Real, with_isa};
+use super::simd::{Holds, Isa, Lanes, Real, Twice, with_isa};
 
 /// The longest sums, which bounds the panel on the stack.
 const MOST_DEPTH: usize = 128;
 const MOST_TERMS: usize = 1 << 18;
 /// The lanes of the widest vector.
 const MOST_LANES: usize = 32;
-/// The rows that are summed side by side.
-const ROWS: usize = 4;
 
 /// A matrix's elements, with the distances to the next row and to the next column.
 pub(super) type Factor<'a, T> = (&'a [T], [usize; 2]);
@@ -31,121 +29,156 @@ pub(super) fn multiply<T: Real>(
     for ((values, [down, across]), size) in factors.iter().zip(sizes.windows(2)) {
         assert!(size[0] > 0 && size[1] > 0 && (size[0] - 1) * down + (size[1] - 1) * across < values.len());
     }
-    assert!(level <= Level::detect());
+    assert!(level <= Level::detect() && sizes[1] <= MOST_DEPTH && output.len() == sizes[0] * sizes[2]);
     // SAFETY: the level and the factors' sizes were checked above.
     with_isa!(level, I => unsafe {
-        I::enable(#[inline(always)] move || by_panels::<T, T::Lanes<I>>(sizes, factors, output));
+        I::enable(#[inline(always)] move || by_panels::<T, T::Lanes<I>>(level, sizes, factors, output));
     });
+}
+
+/// Where a matrix starts, and the distances to the next row and to the next column.
+#[derive(Clone, Copy)]
+struct Strided<T> {
+    start: *const T,
+    down: usize,
+    across: usize,
+}
+
+impl<T> Strided<T> {
+    /// The part from this element on.
+    #[inline(always)]
+    fn at(self, row: usize, column: usize) -> Self {
+        Self { start: self.start.wrapping_add(row * self.down + column * self.across), ..self }
+    }
 }
 
 /// A panel is as many columns as a vector has lanes.
 ///
 /// # Safety
-/// The processor has the instructions of `V`, and the factors hold matrices of these sizes.
+/// The processor runs `level`, which `V` belongs to, and the slices hold matrices of these sizes.
 #[inline(always)]
 unsafe fn by_panels<T: Real, V: Holds<T> + Lanes<Real = T>>(
+    level: Level,
     [rows, depth, columns]: [usize; 3],
-    [left, right @ (values, [down, across])]: [Factor<'_, T>; 2],
+    factors: [Factor<'_, T>; 2],
     output: &mut [T],
 ) {
     const { assert!(V::WIDTH <= MOST_LANES) };
-    let mut panel = ArrayVec::<V, MOST_DEPTH>::new();
-    // The last panel goes first: its spare lanes spill into elements that are written later.
-    for first in (0..columns).step_by(V::WIDTH).rev() {
-        let (sizes, output) = ([rows, depth, columns], &mut output[first..rows * columns]);
-        // SAFETY: the caller vouches for the instructions and the sizes, and each branch for its vectors.
-        unsafe {
-            if across == 1 && (depth - 1) * down + first + V::WIDTH <= values.len() {
-                let start = values.as_ptr().add(first);
-                by_bands(
-                    sizes,
-                    left,
-                    output,
-                    #[inline(always)]
-                    |row| V::load(start.add(row * down)),
-                );
-                continue;
+    let [left, right] = factors.map(|(values, [down, across])| Strided { start: values.as_ptr(), down, across });
+    let mut packed = MaybeUninit::<[V; MOST_DEPTH]>::uninit();
+    let packed = packed.as_mut_ptr().cast::<T>();
+    // One row has too few sums to keep the processor busy, unless it takes several panels at once.
+    let wide = if rows == 1 && right.across == 1 { columns - columns % (4 * V::WIDTH) } else { 0 };
+    // SAFETY: the caller vouches for the instructions and the sizes. A panel is read where it lies only
+    // if its last vector ends within the factor.
+    unsafe {
+        // The last panel goes first: its spare lanes spill into elements that are written later.
+        for first in (wide..columns).step_by(V::WIDTH).rev() {
+            let mut panel = right.at(0, first);
+            if right.across != 1 || (depth - 1) * right.down + first + V::WIDTH > factors[1].0.len() {
+                pack::<T, V>(level, panel, [depth, V::WIDTH.min(columns - first)], packed);
+                panel = Strided { start: packed, down: V::WIDTH, across: 1 };
             }
-            panel.clear();
-            for row in 0..depth {
-                panel.push(load(right, [row, first], V::WIDTH.min(columns - first)));
+            let mut top = 0;
+            while top < rows {
+                let (left, output) = (left.at(top, 0), &mut output[top * columns + first..]);
+                // Six rows fill the registers of AVX2, and fewer than four leave its multipliers idle.
+                top += match rows - top {
+                    1 => band::<T, V, 1>(left, panel, [depth, columns], output),
+                    2 | 3 => band::<T, V, 2>(left, panel, [depth, columns], output),
+                    4 | 5 | 8 => band::<T, V, 4>(left, panel, [depth, columns], output),
+                    _ => band::<T, V, 6>(left, panel, [depth, columns], output),
+                };
             }
-            let vectors = &panel[..depth];
-            by_bands(
-                sizes,
-                left,
-                output,
-                #[inline(always)]
-                |row| vectors[row],
-            );
+        }
+        for first in (0..wide).step_by(4 * V::WIDTH) {
+            band::<T, Twice<Twice<V>>, 1>(left, right.at(0, first), [depth, columns], &mut output[first..]);
         }
     }
 }
 
-/// Multiplies `left` by the panel whose rows `vector` gives, [`ROWS`] rows at a time.
+/// Multiplies `ROWS` rows of `left` by a panel, and returns their number.
 ///
 /// # Safety
-/// As for [`by_panels`].
+/// The processor has the instructions of `V`. `left` has those rows, and `panel` has `depth` whole vectors.
 #[inline(always)]
-unsafe fn by_bands<T: Real, V: Holds<T> + Lanes<Real = T>>(
-    [rows, depth, columns]: [usize; 3],
-    (left, [down, across]): Factor<'_, T>,
+unsafe fn band<T: Real, V: Holds<T> + Lanes<Real = T>, const ROWS: usize>(
+    left: Strided<T>,
+    panel: Strided<T>,
+    [depth, columns]: [usize; 2],
     output: &mut [T],
-    vector: impl Fn(usize) -> V,
+) -> usize {
+    // SAFETY: the caller vouches for what is read, and each vector is stored where it has room.
+    unsafe {
+        let mut sums = [V::splat(T::ZERO); ROWS];
+        for term in 0..depth {
+            let vector = V::load(panel.at(term, 0).start);
+            for (row, sum) in sums.iter_mut().enumerate() {
+                *sum = vector.mul_add(V::splat(*left.at(row, term).start), *sum);
+            }
+        }
+        if (ROWS - 1) * columns + V::WIDTH <= output.len() {
+            for (row, sum) in sums.iter().enumerate() {
+                output.as_mut_ptr().add(row * columns).cast::<V>().write_unaligned(*sum);
+            }
+        } else {
+            store_what_fits(&{ sums }, columns, output);
+        }
+    }
+    ROWS
+}
+
+#[inline(never)]
+fn store_what_fits<V: Lanes>(rows: &[V], columns: usize, output: &mut [V::Real]) {
+    for (row, vector) in rows.iter().enumerate() {
+        let to = &mut output[row * columns..];
+        let len = to.len().min(V::WIDTH);
+        to[..len].copy_from_slice(&vector.lanes()[..len]);
+    }
+}
+
+/// Copies `depth` rows of `width` elements to as many vectors. Further lanes get other elements, or zeros.
+///
+/// # Safety
+/// The processor runs `level`, which `V` belongs to. `from` has those elements, and `to` that room.
+#[inline(always)]
+unsafe fn pack<T: Real, V: Holds<T> + Lanes<Real = T>>(
+    level: Level,
+    from: Strided<T>,
+    [depth, width]: [usize; 2],
+    to: *mut T,
 ) {
-    for top in (0..rows).step_by(ROWS) {
-        let band: [usize; ROWS] = std::array::from_fn(|offset| (top + offset).min(rows - 1));
-        // SAFETY: the caller vouches for the instructions, and the indices lie within the sizes.
-        unsafe {
-            let mut sums = [V::splat(T::ZERO); ROWS];
-            for term in 0..depth {
-                let vector = vector(term);
-                for at in 0..ROWS {
-                    let factor = V::splat(*left.get_unchecked(band[at] * down + term * across));
-                    sums[at] = vector.mul_add(factor, sums[at]);
+    let (mut done, to) = (0, to.cast::<V>());
+    // SAFETY: the caller's. Each row that is read whole ends before the last row does.
+    unsafe {
+        if from.across == 1 {
+            while (done * from.down + V::WIDTH) <= (depth - 1) * from.down + width {
+                to.add(done).write(V::load(from.at(done, 0).start));
+                done += 1;
+                if done == depth {
+                    return;
                 }
             }
-            for at in 0..ROWS {
-                store(sums[at], &mut output[band[at] * columns..]);
+        }
+        #[cfg(target_arch = "x86_64")]
+        if size_of::<T>() == 4 && level >= Level::Avx2 && from.down == 1 && from.across != 1 && depth >= 8 {
+            // The last block overlaps the one before it, and the last column stands in for missing ones.
+            for top in (0..depth).step_by(8).map(|top| top.min(depth - 8)) {
+                for first in (0..V::WIDTH).step_by(8) {
+                    let column = |offset: usize| from.at(top, (first + offset).min(width - 1)).start.cast();
+                    super::simd::transpose_block(column, to.add(top).cast::<f32>().add(first), V::WIDTH);
+                }
+            }
+            return;
+        }
+        for row in done..depth {
+            to.add(row).write(V::splat(T::ZERO));
+            for lane in 0..width {
+                to.add(row).cast::<T>().add(lane).write(*from.at(row, lane).start);
             }
         }
     }
-}
-
-/// `width` elements of a row, from a column on. Further lanes hold other elements.
-///
-/// # Safety
-/// The processor has the instructions of `V`, and the matrix has those elements.
-#[inline(always)]
-unsafe fn load<T: Real, V: Holds<T>>(
-    (values, [down, across]): Factor<'_, T>,
-    [row, column]: [usize; 2],
-    width: usize,
-) -> V {
-    let (rest, mut lanes) = (&values[row * down + column * across..], [T::ZERO; MOST_LANES]);
-    // SAFETY: the caller vouches for the instructions and the elements, and each source has a whole vector.
-    unsafe {
-        if across == 1 && rest.len() >= V::WIDTH {
-            return V::load(rest.as_ptr());
-        }
-        for (lane, value) in lanes[..V::WIDTH].iter_mut().enumerate() {
-            *value = *rest.get_unchecked(lane.min(width - 1) * across);
-        }
-        V::load(lanes.as_ptr())
-    }
-}
-
-/// Writes as many lanes as fit.
-#[inline(always)]
-fn store<T: Real, V: Holds<T>>(vector: V, to: &mut [T]) {
-    if to.len() >= V::WIDTH {
-        // SAFETY: it has room for a vector.
-        return unsafe { vector.store(to.as_mut_ptr()) };
-    }
-    let mut lanes = [T::ZERO; MOST_LANES];
-    // SAFETY: as above.
-    unsafe { vector.store(lanes.as_mut_ptr()) };
-    to.copy_from_slice(&lanes[..to.len()]);
+    let _only_x86_needs_it = level;
 }
 
 #[cfg(test)]
@@ -181,6 +214,7 @@ mod tests {
         {
             for transposed in [[false, false], [false, true], [true, false], [true, true]] {
                 check::<f32>(level, [1 + columns % 9, [1, 5, MOST_DEPTH][columns % 3], columns], transposed);
+                check::<f32>(level, [1 + columns % 2 * 18, 8 + columns % 11, 3 * columns], transposed);
                 check::<f64>(level, [1 + columns % 7, 1 + columns % 4, columns], transposed);
             }
         }

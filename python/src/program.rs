@@ -5,6 +5,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedStr;
+use pyo3::types::{PyDict, PyString};
 use ringops::{Executor, Plan, PlanOptions, Result, Runtime, Verifier};
 
 use crate::dlpack::{Array, Tensor};
@@ -20,10 +22,11 @@ type Tensors<'py> = BTreeMap<String, Bound<'py, PyAny>>;
 pub struct Program(Arc<ringops::Program>);
 
 fn borrow_all<'a>(tensors: &'a Tensors<'_>) -> Outcome<Vec<(&'a str, Array)>> {
-    tensors
-        .iter()
-        .map(|(name, tensor)| Ok((&**name, Array::borrow(tensor, &format!("input `{name}`"))?)))
-        .collect()
+    tensors.iter().map(|(name, tensor)| Ok((&**name, borrow_input(name, tensor)?))).collect()
+}
+
+fn borrow_input(name: &str, tensor: &Bound<'_, PyAny>) -> Outcome<Array> {
+    Array::borrow(tensor, &["input `", name, "`"].concat())
 }
 
 fn lend_all(tensors: BTreeMap<String, ringops::Tensor>) -> Outcome<BTreeMap<String, Tensor>> {
@@ -90,7 +93,8 @@ pub fn check(
 pub struct Runner {
     member: Arc<Member>,
     number: u64,
-    fetch: Vec<String>,
+    /// Sorted, and each also as a key for the results.
+    fetch: Vec<(String, Py<PyString>)>,
     #[pyo3(get)]
     inputs: Vec<String>,
 }
@@ -110,7 +114,7 @@ impl Runner {
     fn new(
         job: &Bound<'_, Job>,
         program: &Program,
-        fetch: Vec<String>,
+        mut fetch: Vec<String>,
         startup: Option<&Program>,
         optimize: bool,
     ) -> Outcome<Self> {
@@ -142,19 +146,31 @@ impl Runner {
             executors.table.insert(executors.made, executor);
             Ok((executors.made, inputs))
         })?;
+        fetch.sort();
+        let fetch = fetch.iter().map(|name| (name.clone(), PyString::new(job.py(), name).unbind())).collect();
         Ok(Self { member, number, fetch, inputs })
     }
 
-    fn run(&self, py: Python<'_>, feed: Tensors<'_>) -> Outcome<BTreeMap<String, Tensor>> {
-        let feed = borrow_all(&feed)?;
-        lend_all(with_executors(py, &self.member, |runtime, executors| {
+    /// No other thread has `feed`.
+    fn run<'py>(&self, py: Python<'py>, feed: &Bound<'py, PyDict>) -> Outcome<Bound<'py, PyDict>> {
+        let borrow = |(name, tensor): (Bound<'py, PyAny>, _)| {
+            let name: PyBackedStr = name.extract()?;
+            borrow_input(&name, &tensor).map(|array| (name, array))
+        };
+        let feed: Vec<_> = feed.iter().map(borrow).collect::<Outcome<_>>()?;
+        let fetched: Vec<_> = with_executors(py, &self.member, |runtime, executors| {
             let executor = executors.table.get_mut(&self.number).expect("it is kept until this is dropped");
             for (name, array) in &feed {
                 array.hand_to(runtime).and_then(|()| executor.feed(name, array.view()))?;
             }
             executor.run()?;
-            self.fetch.iter().map(|name| Ok((name.clone(), executor.fetch(name)?))).collect()
-        })?)
+            self.fetch.iter().map(|(name, _)| executor.fetch(name)).collect()
+        })?;
+        let results = PyDict::new(py);
+        for ((_, key), tensor) in self.fetch.iter().zip(fetched) {
+            results.set_item(key, Tensor::new(tensor, None)?)?;
+        }
+        Ok(results)
     }
 }
 

@@ -5,8 +5,9 @@
 //! processor runs.
 
 mod passes;
+mod short_rows;
 
-use self::passes::{Map, Mass, scan, write};
+use self::passes::{Map, Mass, SHORT_ROW, scan, write};
 use super::Level;
 use super::number::with_float;
 use super::simd::Float;
@@ -55,6 +56,7 @@ impl<'a> Locator<'a> {
         }
     }
 
+    #[inline(always)]
     fn column(&self, row: usize) -> Result<Column> {
         match self.label(row) {
             label if Some(label) == self.loss.ignored_label() => Ok(Column::Ignored),
@@ -119,6 +121,7 @@ impl<'a, T: Float> Matrices<'a, T> {
     }
 
     /// Maps a row, except that `label` gives one column's value.
+    #[inline(always)]
     fn write_row(&mut self, level: Level, row: usize, map: Map, label: Option<(usize, f64)>) {
         let input = self.input.map(|input| &input[row * self.width..][..self.width]);
         let output = self.output_row(row);
@@ -137,6 +140,11 @@ pub(in crate::kernels) fn summarise(
 ) -> Result<()> {
     let (locator, margin) = (Locator::new(shard)?, shard.loss.margin());
     let summaries: &mut [Summary] = bytemuck::cast_slice_mut(summaries.into_slice::<i64>()?);
+    if (1..SHORT_ROW).contains(&shard.classes) {
+        return with_float!(shard.dtype, T => {
+            short_rows::summarise::<T>(level, &locator, shard.classes, logits.as_slice()?, summaries)
+        });
+    }
     for (row, summary) in summaries.iter_mut().enumerate() {
         let (mass, target) = with_float!(shard.dtype, T => {
             let logits = &logits.as_slice::<T>()?[row * shard.classes..][..shard.classes];
@@ -167,7 +175,12 @@ pub(in crate::kernels) fn finish(
 }
 
 /// The mass and the target of a row over all ranks.
+#[inline(always)]
 fn combine(shard: &Shard<'_>, summaries: &[Summary], row: usize) -> Result<(Mass, f64)> {
+    if summaries.len() == shard.rows() {
+        let Summary { max, sum, target, .. } = summaries[row];
+        return Ok((Mass { max, sum }, target));
+    }
     let (mut mass, mut target) = (Mass::NONE, 0.0);
     for (rank, part) in summaries[row..].iter().step_by(shard.rows()).enumerate() {
         if part.label != summaries[row].label {
@@ -191,6 +204,7 @@ fn finish_as<T: Float>(
         Keep::LogSums(log_sums) => (Some(log_sums.into_slice::<f64>()?), None),
         Keep::Softmax(data) => (None, Some(Matrices::<T>::new(data, shard.classes)?)),
     };
+    let mut short = (1..SHORT_ROW).contains(&shard.classes).then(short_rows::Softmax::<T>::new);
     for row in 0..shard.rows() {
         let (Mass { max, sum }, target) = combine(shard, summaries, row)?;
         let column = locator.column(row)?;
@@ -199,7 +213,12 @@ fn finish_as<T: Float>(
         if let Some(log_sums) = &mut log_sums {
             log_sums[row] = max + sum.ln();
         }
-        if let Some(softmax) = &mut softmax {
+        if let (Some(softmax), Some(short)) = (&mut softmax, &mut short) {
+            short.add(softmax, row, shard.loss.margin().scale, Mass { max, sum }, (column, target));
+            if short.is_full(softmax) || row + 1 == shard.rows() {
+                short.flush(level, softmax, row + 1);
+            }
+        } else if let Some(softmax) = &mut softmax {
             let map = Map::Exponentiate { scale: shard.loss.margin().scale, shift: max, factor: 1.0 / sum };
             let label = match column {
                 Column::Here(column) => Some((column, (target - max).exp() / sum)),

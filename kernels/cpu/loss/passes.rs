@@ -13,6 +13,11 @@ const VECTORS_PER_MAXIMUM: usize = 32;
 /// Logits that are summed in their own precision before the sum moves to `f64`.
 const LOGITS_PER_SUM: usize = 1 << 16;
 
+/// Rows under this many logits are too short for a pass each, and go through a tile together.
+pub(super) const SHORT_ROW: usize = 64;
+/// The elements of that tile, which are whole vectors at every level.
+pub(super) const TILE: usize = 256;
+
 /// The sum of `exp(z - max)` over some scaled logits `z`.
 #[derive(Clone, Copy)]
 pub(super) struct Mass {
@@ -86,6 +91,21 @@ unsafe fn scan_lanes<T, V: Holds<T>>(mass: Mass, logits: &[T], scale: V::Real) -
     mass.merge(Mass { max: top.to_f64(), sum: sum.lanes().iter().map(|lane| lane.to_f64()).sum() })
 }
 
+/// Replaces the first `count` elements, none of them positive, by their exponentials. It may change
+/// the others too. The processor runs `level`.
+pub(super) fn exponentiate<R: Real>(level: Level, tile: &mut [R; TILE], count: usize) {
+    assert!(level <= Level::detect() && count <= TILE);
+    let start = tile.as_mut_ptr();
+    // SAFETY: the level was checked above, and a tile is whole vectors.
+    with_isa!(level, I => unsafe {
+        I::enable(#[inline(always)] move || {
+            for first in (0..count).step_by(<R::Lanes<I>>::WIDTH) {
+                exp(<R::Lanes<I>>::load(start.add(first))).store(start.add(first));
+            }
+        });
+    })
+}
+
 /// What each element `x` of a row becomes.
 #[derive(Clone, Copy)]
 pub(super) enum Map {
@@ -96,6 +116,7 @@ pub(super) enum Map {
 }
 
 /// Maps `input`, or else `output` itself, to `output`. The processor runs `level`.
+#[inline]
 pub(super) fn write<T: Float>(level: Level, map: Map, input: Option<&[T]>, output: &mut [T]) {
     let count = output.len();
     assert!(level <= Level::detect() && input.is_none_or(|input| input.len() == count));
@@ -104,7 +125,9 @@ pub(super) fn write<T: Float>(level: Level, map: Map, input: Option<&[T]>, outpu
     // SAFETY: the level and the lengths were checked above.
     with_isa!(level, I => unsafe {
         let body = count - count % <Twice<T::Lanes<I>>>::WIDTH;
-        I::enable(#[inline(always)] move || write_lanes::<T, Twice<T::Lanes<I>>>(map, from, to, body));
+        if body > 0 {
+            I::enable(#[inline(always)] move || write_lanes::<T, Twice<T::Lanes<I>>>(map, from, to, body));
+        }
         write_lanes::<T, T::Lanes<Scalar>>(map, from.add(body), to.add(body), count - body);
     })
 }

@@ -17,7 +17,7 @@ pub(crate) use self::arrays::{Portable, Scalar};
 pub(crate) use self::exp::{add_exp, exp, exp_times};
 pub(crate) use self::twice::Twice;
 #[cfg(target_arch = "x86_64")]
-pub(crate) use self::x86::{Avx2, Avx512};
+pub(crate) use self::x86::{Avx2, Avx512, transpose_block};
 use crate::tensor::Convert;
 
 /// An instruction set and its vectors.

@@ -35,6 +35,30 @@ impl Isa for Avx512 {
     }
 }
 
+/// Writes eight runs of eight floats as the columns of a block whose rows lie `step` apart.
+///
+/// # Safety
+/// The processor has AVX, and the runs and the rows are valid.
+#[inline(always)]
+pub(crate) unsafe fn transpose_block(run: impl Fn(usize) -> *const f32, to: *mut f32, step: usize) {
+    for top in [0, 4] {
+        // SAFETY: the caller's.
+        unsafe {
+            let mut pairs = [_mm256_setzero_ps(); 4];
+            for (index, pair) in pairs.iter_mut().enumerate() {
+                *pair = _mm256_loadu2_m128(run(index + 4).add(top), run(index).add(top));
+            }
+            let [a, b, c, d] = pairs;
+            let (ab_low, ab_high) = (_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
+            let (cd_low, cd_high) = (_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
+            _mm256_storeu_ps(to.add(top * step), _mm256_shuffle_ps::<0x44>(ab_low, cd_low));
+            _mm256_storeu_ps(to.add((top + 1) * step), _mm256_shuffle_ps::<0xee>(ab_low, cd_low));
+            _mm256_storeu_ps(to.add((top + 2) * step), _mm256_shuffle_ps::<0x44>(ab_high, cd_high));
+            _mm256_storeu_ps(to.add((top + 3) * step), _mm256_shuffle_ps::<0xee>(ab_high, cd_high));
+        }
+    }
+}
+
 /// Keeps a branch from becoming a blend.
 #[cold]
 #[inline(always)]
