@@ -16,6 +16,7 @@ pub(crate) mod loss;
 pub(crate) mod matmul;
 mod operands;
 pub(crate) mod optimizers;
+pub(crate) mod picks;
 pub(crate) mod random;
 mod reduction;
 pub(crate) mod rows;

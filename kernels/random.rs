@@ -6,7 +6,7 @@
 
 use rustix::rand::{GetRandomFlags, getrandom};
 
-pub(crate) use super::arguments::random::Distribution;
+pub(crate) use super::arguments::random::{Distribution, Truncated};
 use super::arguments::random::{Key, draw};
 use super::operands::{expect_float, expect_place};
 use super::{cpu, cuda};

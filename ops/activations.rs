@@ -28,6 +28,8 @@ const PLAIN: [([&str; 2], &str, Function); 15] = [
     (["tanh", "tanh_grad"], "The hyperbolic tangent of X", Function::Tanh),
 ];
 
+const HARD_SWISH: [(&str, f64); 3] = [("threshold", 6.0), ("scale", 6.0), ("offset", 3.0)];
+
 pub(super) fn defs() -> Vec<OpDef> {
     let plain =
         PLAIN.map(|(names, summary, function)| pair(names, summary, move |_| Ok(function.with([0.0; 2]))));
@@ -53,7 +55,15 @@ pub(super) fn defs() -> Vec<OpDef> {
         ensure!(min <= max, "attributes `min` and `max` are {min:?} and {max:?}, which is no range");
         Ok(Function::Clip.with([min, max]))
     });
+    let hard = pair(["hard_swish", "hard_swish_grad"], "X * relu6(X + 3) / 6", |attrs| {
+        for (name, supported) in HARD_SWISH {
+            let value = attrs.float(name)?;
+            ensure!(value == supported, "attribute `{name}` is {value:?}, but only {supported} is supported");
+        }
+        Ok(Function::HardSwish.with([0.0; 2]))
+    });
     let with_attributes = [
+        hard.map(|def| HARD_SWISH.into_iter().fold(def, |def, (name, value)| def.attr(name, value))),
         gelu.map(|def| def.attr("approximate", false)),
         leaky.map(|def| def.attr("alpha", 0.02)),
         elu.map(|def| def.attr("alpha", 1.0)),

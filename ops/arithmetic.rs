@@ -5,6 +5,7 @@ use super::{Args, Attrs, Inference, OpContext, OpDef, Operator};
 use crate::device::Stream;
 use crate::error::{Result, ensure, error};
 use crate::kernels::broadcast::{self, Binary, Strides, Walk, spread};
+use crate::kernels::elementwise::{self, Affine};
 use crate::kernels::functions;
 use crate::kernels::sums::{self, Total, sum_scratch};
 use crate::tensor::{DType, InOut, Shape, TensorSpec, TensorView};
@@ -47,6 +48,20 @@ pub(super) fn defs() -> Vec<OpDef> {
         let build = move |attrs: &Attrs<'_>| Ok(Compare { pair: Pair::new(attrs, function)?, is_swapped });
         defs.push(operands(OpDef::new(name, summary, build)).outputs(&["Out"]));
     }
+    let sloped =
+        |def: OpDef| def.computes().inputs(&["X", "Alpha"]).attr("mode", "all").attr("data_format", "NCHW");
+    let summary =
+        "X where it is positive, else Alpha * X; one Alpha for `all`, each `channel` or each `element`";
+    defs.push(sloped(OpDef::new("prelu", summary, Pair::prelu)).outputs(&["Out"]).in_place(0, 0));
+    let backward =
+        sloped(OpDef::new("prelu_grad", "Its gradients", |attrs| Pair::prelu(attrs).map(PairGrad)));
+    defs.push(
+        backward
+            .inputs(&["Out@GRAD"])
+            .optional_output("X@GRAD")
+            .optional_output("Alpha@GRAD")
+            .in_place(OUT_GRAD, 0),
+    );
     let sum = OpDef::new("sum", "The sum of tensors of one shape, in their order", |_| Ok(Sum));
     defs.push(sum.computes().input_list("X").outputs(&["Out"]).in_place(0, 0));
     defs
@@ -56,6 +71,10 @@ pub(super) fn defs() -> Vec<OpDef> {
 pub(super) fn combine(stream: &Stream, function: Binary, data: InOut<'_>, y: TensorView<'_>) -> Result<()> {
     let walk = Walk::new(data.output().dims(), [spread(data.input().dims(), 0), spread(y.dims(), 0)]);
     broadcast::binary(stream, function, &walk, data, y)
+}
+
+pub(super) fn negate(stream: &Stream, data: InOut<'_>) -> Result<()> {
+    elementwise::scale(stream, &Affine::new(-1.0, 0.0, true), None, data)
 }
 
 struct Pair {
@@ -69,6 +88,20 @@ impl Pair {
         let axis = attrs.int("axis")?;
         ensure!(axis >= -1, "attribute `axis` is {axis}, but must be -1 or an axis of X");
         Ok(Self { function, axis: usize::try_from(axis).ok() })
+    }
+
+    fn prelu(attrs: &Attrs<'_>) -> Result<Self> {
+        let axis = match attrs.string("mode")? {
+            "all" | "element" => None,
+            "channel" => (!attrs.has_channels_last("data_format")?).then_some(1),
+            other => {
+                return Err(error!(
+                    Invalid,
+                    "attribute `mode` is `{other:.200}`, not `all`, `channel` or `element`"
+                ));
+            }
+        };
+        Ok(Self { function: Binary::Prelu, axis })
     }
 
     /// The result's axis on which an operand with `rank` axes starts.
@@ -103,7 +136,12 @@ impl Pair {
                 };
             }
         }
-        Ok(TensorSpec::new(x.dtype, Shape::new(&dims)?))
+        let shape = Shape::new(&dims)?;
+        ensure!(
+            self.function != Binary::Prelu || shape.agrees_with(&x.shape),
+            "input Alpha is {y}, which does not fit X {x}"
+        );
+        Ok(TensorSpec::new(x.dtype, shape))
     }
 }
 

@@ -26,6 +26,18 @@ pub(super) fn product(dims: &[usize]) -> Result<usize> {
 }
 
 impl Attrs<'_> {
+    /// Whether a layout such as NCHW or NHWC has its channels on the last axis, and not on the second.
+    pub(super) fn has_channels_last(&self, name: &str) -> Result<bool> {
+        match self.string(name)? {
+            "NC" | "NCL" | "NCHW" | "NCDHW" | "AnyLayout" => Ok(false),
+            "NLC" | "NHWC" | "NDHWC" => Ok(true),
+            other => Err(error!(
+                Invalid,
+                "attribute `{name}` is `{other:.200}`, which is no layout such as `NCHW`"
+            )),
+        }
+    }
+
     /// A list of integers with at most one for each axis of a tensor.
     pub(super) fn per_axis(&self, name: &str) -> Result<Vec<i64>> {
         let values = self.ints(name)?;

@@ -25,6 +25,8 @@ pub struct OpDef {
     pub(crate) inputs: Vec<Slot>,
     pub(crate) outputs: Vec<Slot>,
     pub(crate) attrs: Vec<AttrDef>,
+    /// Input slots that Paddle fills, and whose variables are not read.
+    pub(super) unread: &'static [&'static str],
     /// The inputs and outputs that may be one tensor. The first pair is the operator's main one.
     pub(crate) in_place: Vec<(usize, usize)>,
     /// Whether Paddle's operator of this name also takes slots or attributes that this one lacks.
@@ -103,6 +105,7 @@ impl OpDef {
             inputs,
             outputs,
             attrs,
+            unread: &[],
             in_place,
             has_other_forms: false,
             coverage: Coverage::Whole,
@@ -143,6 +146,11 @@ impl OpDef {
     pub fn optional_output(mut self, name: &'static str) -> Self {
         self.outputs.push(Slot { name, optional: true, is_list: false });
         self
+    }
+
+    #[must_use]
+    pub(super) fn unread_inputs(self, unread: &'static [&'static str]) -> Self {
+        Self { unread, ..self }
     }
 
     /// Adds a last input slot, which takes a list.

@@ -3,7 +3,7 @@
 use super::{Args, Attr, Attrs, Inference, OpContext, OpDef, Operator};
 use crate::error::{Result, ensure, error};
 use crate::kernels::elementwise;
-use crate::kernels::random::{self, Distribution};
+use crate::kernels::random::{self, Distribution, Truncated};
 use crate::tensor::{Convert, DType, Shape, Tensor, TensorSpec, with_element};
 
 /// Paddle 3 has the first, and Paddle 2 one for each dtype.
@@ -47,6 +47,17 @@ pub(super) fn defs() -> Vec<OpDef> {
         )
         .attr("mean", 0.0)
         .attr("std", 1.0)
+        .attr("seed", 0),
+        def(
+            "truncated_gaussian_random",
+            "As gaussian_random, from `a` to `b`; if both are left out, within twice `std` of `mean`",
+            DType::F32,
+            truncated,
+        )
+        .attr("mean", 0.0)
+        .attr("std", 1.0)
+        .attr("a", -2.0)
+        .attr("b", 2.0)
         .attr("seed", 0),
         def(
             "randint",
@@ -209,14 +220,28 @@ fn uniform(attrs: &Attrs<'_>, dtype: DType) -> Result<Content> {
     random_floats(attrs, dtype, Distribution::Uniform { min, max })
 }
 
-fn gaussian(attrs: &Attrs<'_>, dtype: DType) -> Result<Content> {
+fn mean_and_deviation(attrs: &Attrs<'_>) -> Result<(f64, f64)> {
     let (mean, deviation) = (attrs.float("mean")?, attrs.float("std")?);
     ensure!(mean.is_finite(), "attribute `mean` is {mean:?}, but must be finite");
     ensure!(
         (0.0..f64::INFINITY).contains(&deviation),
         "attribute `std` is {deviation:?}, but must be finite, from 0 up"
     );
+    Ok((mean, deviation))
+}
+
+fn gaussian(attrs: &Attrs<'_>, dtype: DType) -> Result<Content> {
+    let (mean, deviation) = mean_and_deviation(attrs)?;
     random_floats(attrs, dtype, Distribution::Normal { mean, deviation })
+}
+
+fn truncated(attrs: &Attrs<'_>, dtype: DType) -> Result<Content> {
+    let ((mean, deviation), a, b) = (mean_and_deviation(attrs)?, attrs.float("a")?, attrs.float("b")?);
+    ensure!(a <= b, "attributes `a` and `b` are {a:?} and {b:?}, which is no range");
+    // Paddle 2 has no bounds.
+    let is_bounded = ["a", "b"].iter().any(|&name| attrs.desc.attrs.contains_key(name));
+    let bounds = [a, b].map(|bound| if is_bounded { bound } else { mean + bound * deviation });
+    random_floats(attrs, dtype, Distribution::Truncated(Truncated::new(mean, deviation, bounds)))
 }
 
 fn random_floats(attrs: &Attrs<'_>, dtype: DType, distribution: Distribution) -> Result<Content> {

@@ -71,6 +71,11 @@ impl<'a> Inference<'a> {
         self.input_of(slot, &[DType::F16, DType::BF16, DType::F32, DType::F64])
     }
 
+    /// An input of floats that are precise enough to be rounded between an operator's steps.
+    pub(super) fn wide_float_input(&self, slot: usize) -> Result<TensorSpec> {
+        self.input_of(slot, &[DType::F32, DType::F64])
+    }
+
     /// An input of any basic dtype but bool.
     pub(super) fn number_input(&self, slot: usize) -> Result<TensorSpec> {
         let [_bool, numbers @ ..] = DType::BASIC;

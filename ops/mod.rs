@@ -30,11 +30,14 @@ mod feed_fetch;
 mod fill;
 mod join;
 mod last_axis;
+mod likelihood;
 mod lookup;
 mod losses;
 mod matmul;
 mod norm;
+mod normalize;
 mod optimizers;
+mod ranking;
 mod reductions;
 mod reshape;
 mod ring_setup;
@@ -85,11 +88,14 @@ fn builtin() -> impl Iterator<Item = OpDef> {
         elementwise::defs(),
         fill::defs(),
         join::defs(),
+        likelihood::defs(),
         lookup::defs(),
         losses::defs(),
         matmul::defs(),
         norm::defs(),
+        normalize::defs(),
         optimizers::defs(),
+        ranking::defs(),
         reductions::defs(),
         reshape::defs(),
         slice::defs(),

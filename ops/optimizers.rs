@@ -13,6 +13,9 @@ const VELOCITY: (usize, usize) = (3, 1);
 const MOMENTS: [(usize, usize); 2] = [(3, 1), (4, 2)];
 const POWERS: [(usize, usize); 2] = [(5, 3), (6, 4)];
 const PEAK: (usize, usize) = (7, 5);
+const MOMENT: (usize, usize) = (3, 1);
+const MEAN_SQUARE: (usize, usize) = (4, 2);
+const MEAN_GRAD: (usize, usize) = (5, 3);
 
 pub(super) fn defs() -> Vec<OpDef> {
     let step = |def: OpDef| {
@@ -54,6 +57,26 @@ pub(super) fn defs() -> Vec<OpDef> {
             .attr("regularization_method", "")
             .attr("regularization_coeff", 0.0)
             .attr("rescale_grad", 1.0),
+        step(OpDef::new("adagrad", "A step of Adagrad", |attrs| {
+            attrs.require("multi_precision", false)?;
+            Ok(Adagrad { epsilon: attrs.float("epsilon")? })
+        }))
+        .inputs(&["Moment"])
+        .outputs(&["MomentOut"])
+        .state(MOMENT.0, MOMENT.1)
+        .attr("epsilon", 1e-6),
+        step(OpDef::new("rmsprop", "A step of RMSProp; `centered`, it needs MeanGrad", RmsProp::new))
+            .inputs(&["Moment", "MeanSquare"])
+            .optional_input("MeanGrad")
+            .outputs(&["MomentOut", "MeanSquareOut"])
+            .optional_output("MeanGradOut")
+            .state(MOMENT.0, MOMENT.1)
+            .state(MEAN_SQUARE.0, MEAN_SQUARE.1)
+            .state(MEAN_GRAD.0, MEAN_GRAD.1)
+            .attr("epsilon", 1e-10)
+            .attr("decay", 0.9)
+            .attr("momentum", 0.0)
+            .attr("centered", false),
         adam("adam", "A step of Adam"),
         adam("adamw", "As adam; `with_decay`, Param first shrinks by `coeff` times the rate")
             .attr("lr_ratio", 1.0)
@@ -111,6 +134,53 @@ impl Operator for Momentum {
     fn run(&self, cx: &OpContext<'_>, args: &mut Args<'_>) -> Result<()> {
         let state = [args.state((PARAM, 0))?, args.state(VELOCITY)?];
         optimizers::momentum(cx.stream(), &self.0, state, args.input(GRAD)?, args.input(RATE)?)
+    }
+}
+
+struct Adagrad {
+    epsilon: f64,
+}
+
+impl Operator for Adagrad {
+    fn infer(&self, cx: &mut Inference<'_>) -> Result<()> {
+        infer_step(cx, &[MOMENT])
+    }
+
+    fn run(&self, cx: &OpContext<'_>, args: &mut Args<'_>) -> Result<()> {
+        let state = [args.state((PARAM, 0))?, args.state(MOMENT)?];
+        optimizers::adagrad(cx.stream(), self.epsilon, state, args.input(GRAD)?, args.input(RATE)?)
+    }
+}
+
+struct RmsProp {
+    settings: optimizers::RmsProp,
+    is_centred: bool,
+}
+
+impl RmsProp {
+    fn new(attrs: &Attrs<'_>) -> Result<Self> {
+        attrs.require("multi_precision", false)?;
+        let (decay, momentum, epsilon) =
+            (attrs.float("decay")?, attrs.float("momentum")?, attrs.float("epsilon")?);
+        Ok(Self {
+            settings: optimizers::RmsProp { decay, momentum, epsilon },
+            is_centred: attrs.bool("centered")?,
+        })
+    }
+}
+
+impl Operator for RmsProp {
+    fn infer(&self, cx: &mut Inference<'_>) -> Result<()> {
+        let has_mean = self.is_centred || cx.optional_input(MEAN_GRAD.0).is_some();
+        infer_step(cx, &[MOMENT, MEAN_SQUARE, MEAN_GRAD][..2 + usize::from(has_mean)])
+    }
+
+    fn run(&self, cx: &OpContext<'_>, args: &mut Args<'_>) -> Result<()> {
+        let state = [args.state((PARAM, 0))?, args.state(MOMENT)?, args.state(MEAN_SQUARE)?];
+        let mean =
+            (self.is_centred || args.has_output(MEAN_GRAD.1)).then(|| args.state(MEAN_GRAD)).transpose()?;
+        let inputs = [args.input(GRAD)?, args.input(RATE)?];
+        optimizers::rms_prop(cx.stream(), &self.settings, state, mean.filter(|_| self.is_centred), inputs)
     }
 }
 

@@ -151,6 +151,9 @@ impl OpDef {
     ) -> Result<[&'d [String]; MAX_SLOTS]> {
         let mut lists: [&[String]; MAX_SLOTS] = Default::default();
         for (name, variables) in given.iter().filter(|(_, variables)| !variables.is_empty()) {
+            if side == "input" && self.unread.contains(&name.as_str()) {
+                continue;
+            }
             let slot = slot_number(side, slots, name)?;
             ensure!(
                 variables.len() == 1 || slots[slot].is_list || self.role == Role::Pairwise,

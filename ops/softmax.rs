@@ -1,13 +1,13 @@
 //! Softmax and cross entropy over classes that one rank has all of. The kernels are the sharded losses'.
 
-use super::arithmetic::combine;
+use super::arithmetic::{combine, negate};
 use super::axes::resolve;
 use super::{Args, Attrs, Inference, OpContext, OpDef, Operator};
 use crate::device::Stream;
 use crate::error::{Result, ensure};
 use crate::kernels::broadcast::{Binary, spread};
 use crate::kernels::elementwise::fill;
-use crate::kernels::functions;
+use crate::kernels::functions::{self, Function};
 use crate::kernels::loss::{Keep, Kept, Loss, Shard, Summary, scratch_bytes};
 use crate::kernels::sums::{self, Total, sum_scratch};
 use crate::tensor::{DType, InOut, Shape, TensorSpec, TensorView, TensorViewMut};
@@ -31,6 +31,13 @@ pub(super) fn defs() -> Vec<OpDef> {
             .outputs(&["Out"])
             .in_place(0, 0),
         OpDef::new("softmax_grad", "Its gradient", |attrs| attrs.int("axis").map(SoftmaxGrad))
+            .inputs(&["Out", "Out@GRAD"])
+            .outputs(&["X@GRAD"]),
+        OpDef::new("log_softmax", "The logarithm of softmax", |attrs| attrs.int("axis").map(LogSoftmax))
+            .inputs(&["X"])
+            .outputs(&["Out"])
+            .in_place(0, 0),
+        OpDef::new("log_softmax_grad", "Its gradient", |attrs| attrs.int("axis").map(LogSoftmaxGrad))
             .inputs(&["Out", "Out@GRAD"])
             .outputs(&["X@GRAD"]),
         loss(OpDef::new("softmax_with_cross_entropy", summary, CrossEntropy::new))
@@ -125,6 +132,54 @@ impl Operator for SoftmaxGrad {
         sums::sum(stream, Total::Sum, (*output.view(), spread(column.dims(), 0)), dots.reborrow(), scratch)?;
         combine(stream, Binary::Sub, InOut::Separate(gradient, output.reborrow()), dots.into_view())?;
         combine(stream, Binary::Mul, output.into(), softmax)
+    }
+}
+
+struct LogSoftmax(i64);
+
+impl Operator for LogSoftmax {
+    fn infer(&self, cx: &mut Inference<'_>) -> Result<()> {
+        cx.set_output(0, matrix(cx, self.0)?)
+    }
+
+    fn run(&self, cx: &OpContext<'_>, args: &mut Args<'_>) -> Result<()> {
+        let (stream, mut data) = (cx.stream(), args.in_out()?);
+        let mut column = args.temporary(data.input().dtype(), per_row(data.input().spec())?.dims())?;
+        let mut rounded = args.scratch(DType::F64, 2 * column.view().numel())?;
+        let mut log_sums = rounded.take_front(column.view().numel())?;
+        Rows::new(stream, args, *data.input(), None)?.finish(
+            stream,
+            column.reborrow(),
+            Keep::LogSums(log_sums.reborrow()),
+        )?;
+        // Large logits need more of the log-sum's digits than their dtype has, so it is subtracted in two parts.
+        functions::cast(stream, *log_sums.view(), column.reborrow())?;
+        combine(stream, Binary::Sub, data.reborrow(), *column.view())?;
+        functions::cast(stream, *column.view(), rounded.reborrow())?;
+        combine(stream, Binary::Sub, log_sums.reborrow().into(), rounded.into_view())?;
+        functions::cast(stream, log_sums.into_view(), column.reborrow())?;
+        combine(stream, Binary::Sub, data.split().1.into(), column.into_view())
+    }
+}
+
+struct LogSoftmaxGrad(i64);
+
+impl Operator for LogSoftmaxGrad {
+    fn infer(&self, cx: &mut Inference<'_>) -> Result<()> {
+        cx.set_output(0, cx.input_like(1, matrix(cx, self.0)?)?)
+    }
+
+    fn run(&self, cx: &OpContext<'_>, args: &mut Args<'_>) -> Result<()> {
+        let (stream, logs, gradient, mut output) =
+            (cx.stream(), args.input(0)?, args.input(1)?, args.output(0)?);
+        let column = per_row(logs.spec())?;
+        let mut totals = args.temporary(logs.dtype(), column.dims())?;
+        let scratch = args.scratch(DType::F64, sum_scratch(totals.view().numel()))?;
+        sums::sum(stream, Total::Sum, (gradient, spread(column.dims(), 0)), totals.reborrow(), scratch)?;
+        negate(stream, totals.reborrow().into())?;
+        functions::apply(stream, Function::Exp.with([0.0; 2]), InOut::Separate(logs, output.reborrow()))?;
+        combine(stream, Binary::Mul, output.reborrow().into(), totals.into_view())?;
+        combine(stream, Binary::Add, output.into(), gradient)
     }
 }
 

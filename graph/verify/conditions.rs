@@ -76,8 +76,15 @@ const DETERMINISTIC: &[&str] = &[
 ];
 
 /// The built-in operators without a ring whose results may differ between ranks with equal operands.
-const UNREPEATABLE: [&str; 6] =
-    ["coalesce_tensor", "dropout", "feed", "gaussian_random", "randint", "uniform_random"];
+const UNREPEATABLE: [&str; 7] = [
+    "coalesce_tensor",
+    "dropout",
+    "feed",
+    "gaussian_random",
+    "randint",
+    "truncated_gaussian_random",
+    "uniform_random",
+];
 
 /// Who has one value, among the ranks that compute it in one way.
 #[derive(Clone, Copy, PartialEq)]

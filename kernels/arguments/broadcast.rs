@@ -12,6 +12,8 @@ pub(crate) enum Binary {
     Max,
     Min,
     Pow,
+    /// The first where it is positive, else their product.
+    Prelu,
     Equal,
     NotEqual,
     Less,
@@ -21,6 +23,6 @@ pub(crate) enum Binary {
 impl Binary {
     /// Whether it takes integers too.
     pub(crate) fn takes_integers(self) -> bool {
-        !matches!(self, Self::Div | Self::Pow)
+        !matches!(self, Self::Div | Self::Pow | Self::Prelu)
     }
 }

@@ -21,6 +21,7 @@ pub(crate) enum Function {
     Sign,
     Cos,
     Acos,
+    HardSwish,
     /// The first term is the depth that it falls to.
     Elu,
     /// The terms are the steepness, and the threshold above which it is the identity.

@@ -8,6 +8,7 @@ pub(super) mod functions;
 pub(super) mod loss;
 pub(super) mod matmul;
 pub(super) mod optimizers;
+pub(super) mod picks;
 pub(super) mod random;
 pub(super) mod rows;
 pub(super) mod sample;

@@ -26,6 +26,15 @@ pub(crate) struct Adam {
     pub(crate) decay: f64,
 }
 
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub(crate) struct RmsProp {
+    /// The weight of the old value in the running means.
+    pub(crate) decay: f64,
+    pub(crate) momentum: f64,
+    pub(crate) epsilon: f64,
+}
+
 /// What an Adam step updates, all of one dtype and size, and the numbers that it reads.
 pub(crate) struct AdamState<'a> {
     pub(crate) parameter: TensorViewMut<'a>,

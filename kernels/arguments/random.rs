@@ -12,11 +12,32 @@ pub(crate) enum Distribution {
         mean: f64,
         deviation: f64,
     },
+    Truncated(Truncated),
     /// i32 or i64 in `[low, high)`.
     Integers {
         low: i64,
         high: i64,
     },
+}
+
+/// A normal distribution between two bounds; `Truncated` in `cuda/random.cu`.
+#[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub(crate) struct Truncated {
+    pub(in crate::kernels) mean: f64,
+    /// Negative if the range is mirrored into the lower tail, where probabilities are precise.
+    pub(in crate::kernels) deviation: f64,
+    /// The standard distribution function at the range's ends.
+    pub(in crate::kernels) shares: [f64; 2],
+    pub(in crate::kernels) bounds: [f64; 2],
+}
+
+impl Truncated {
+    pub(crate) fn new(mean: f64, deviation: f64, bounds: [f64; 2]) -> Self {
+        let deviation = if bounds[0] + bounds[1] > 2.0 * mean { -deviation } else { deviation };
+        let share = |bound| 0.5 * libm::erfc((mean - bound) / deviation * std::f64::consts::FRAC_1_SQRT_2);
+        Self { mean, deviation, shares: bounds.map(share), bounds }
+    }
 }
 
 /// Starts a sequence of [`draw`]s; `Key` in `cuda/random.cuh`.

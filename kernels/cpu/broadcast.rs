@@ -42,6 +42,7 @@ fn values<W: Wide>(function: Binary, pairs: [&[W]; 2], out: &mut [W]) {
         Binary::Max => each!(pairs, out, |[x, y]| if x > y || is_nan(x) { x } else { y }),
         Binary::Min => each!(pairs, out, |[x, y]| if x < y || is_nan(x) { x } else { y }),
         Binary::Pow => each!(pairs, out, |[x, y]| W::of(x.into_f64().powf(y.into_f64()))),
+        Binary::Prelu => each!(pairs, out, |[x, y]| if x > no { x } else { x * y }),
         Binary::Equal => each!(pairs, out, |[x, y]| if x == y { yes } else { no }),
         Binary::NotEqual => each!(pairs, out, |[x, y]| if x == y { no } else { yes }),
         Binary::Less => each!(pairs, out, |[x, y]| if x < y { yes } else { no }),
@@ -93,6 +94,8 @@ fn slopes<W: Math>(function: Binary, side: usize, [gs, xs, ys]: [&[W]; 3], out: 
                 g * x.ln() * power(x, y)
             })
         }
+        (Binary::Prelu, 0) => each!([gs, xs, ys], out, |[g, x, y]| if x > zero { g } else { g * y }),
+        (Binary::Prelu, _) => each!([gs, xs], out, |[g, x]| if x > zero { zero } else { g * x }),
         (Binary::Equal | Binary::NotEqual | Binary::Less | Binary::LessEqual, _) => out.fill(zero),
     }
 }

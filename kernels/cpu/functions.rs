@@ -61,6 +61,7 @@ fn values<W: Math>(Unary { function, terms }: Unary, xs: [&[W]; 1], out: &mut [W
         }),
         Function::Cos => each!(xs, out, |[x]| W::of(x.into_f64().cos())),
         Function::Acos => each!(xs, out, |[x]| W::of(x.into_f64().acos())),
+        Function::HardSwish => each!(xs, out, |[x]| x * clip(x + half * six, zero, six) / six),
         Function::Elu => each!(xs, out, |[x]| if x > zero { x } else { a * (x.exp() - one) }),
         Function::Softplus => each!(xs, out, |[x]| if a * x > b { x } else { (a * x).exp().ln_1p() / a }),
         Function::LeakyRelu => each!(xs, out, |[x]| if x < zero { a * x } else { x }),
@@ -109,6 +110,11 @@ fn slopes<W: Math>(Unary { function, terms }: Unary, pairs: [&[W]; 2], out: &mut
         Function::Sign => out.fill(zero),
         Function::Cos => each!(pairs, out, |[g, x]| -g * W::of(x.into_f64().sin())),
         Function::Acos => each!(pairs, out, |[g, x]| -g / (one - x * x).sqrt()),
+        Function::HardSwish => each!(pairs, out, |[g, x]| match () {
+            () if x <= -three => zero,
+            () if x >= three => g,
+            () => g * (x / three + half),
+        }),
         Function::Elu => each!(pairs, out, |[g, x]| if x > zero { g } else { g * a * x.exp() }),
         Function::Softplus => each!(pairs, out, |[g, x]| if a * x > b { g } else { g * (a * x).sigmoid() }),
         Function::LeakyRelu => each!(pairs, out, |[g, x]| match () {

@@ -12,6 +12,7 @@ pub(super) mod matmul;
 mod number;
 pub(super) mod optimizers;
 mod permutation;
+pub(super) mod picks;
 pub(super) mod random;
 pub(crate) mod reduce;
 pub(super) mod rows;

@@ -4,7 +4,7 @@ use super::math::Math;
 use super::number::{Number, Wide, only_element, with_float};
 use super::vectorised::vectorised;
 use crate::error::Result;
-use crate::kernels::arguments::optimizers::{Adam, AdamState, Momentum};
+use crate::kernels::arguments::optimizers::{Adam, AdamState, Momentum, RmsProp};
 use crate::tensor::{TensorView, TensorViewMut};
 
 pub(in crate::kernels) fn momentum(
@@ -87,6 +87,80 @@ fn adam_slices<T: Number<Wide: Math>>(
             Some(peaks) => {
                 for (row, peak) in rows.zip(peaks) {
                     step(row, Some(peak));
+                }
+            }
+        },
+    );
+}
+
+pub(in crate::kernels) fn adagrad(
+    epsilon: f64,
+    [parameter, total]: [TensorViewMut<'_>; 2],
+    gradient: TensorView<'_>,
+    rate: TensorView<'_>,
+) -> Result<()> {
+    with_float!(gradient.dtype(), T => {
+        let [rate, epsilon] = [only_element(&rate)?, epsilon].map(<T as Number>::Wide::of);
+        let rows = parameter.into_slice::<T>()?.iter_mut().zip(total.into_slice::<T>()?).zip(gradient.as_slice::<T>()?);
+        vectorised(gradient.numel(), #[inline(always)] move || {
+            for ((parameter, total), gradient) in rows {
+                let squares = total.widen() + gradient.widen() * gradient.widen();
+                *total = T::narrow(squares);
+                *parameter = T::narrow(parameter.widen() - rate * gradient.widen() / (squares.sqrt() + epsilon));
+            }
+        });
+    });
+    Ok(())
+}
+
+pub(in crate::kernels) fn rms_prop(
+    settings: &RmsProp,
+    state: [TensorViewMut<'_>; 3],
+    mean: Option<TensorViewMut<'_>>,
+    gradient: TensorView<'_>,
+    rate: TensorView<'_>,
+) -> Result<()> {
+    let terms = [only_element(&rate)?, settings.decay, settings.momentum, settings.epsilon];
+    with_float!(gradient.dtype(), T => {
+        let [parameters, steps, squares] = state.map(TensorViewMut::into_slice::<T>);
+        let means = mean.map(TensorViewMut::into_slice).transpose()?;
+        rms_prop_slices(terms.map(Wide::of), [parameters?, steps?, squares?], means, gradient.as_slice()?);
+    });
+    Ok(())
+}
+
+fn rms_prop_slices<T: Number<Wide: Math>>(
+    [rate, decay, momentum, epsilon]: [T::Wide; 4],
+    [parameters, steps, squares]: [&mut [T]; 3],
+    means: Option<&mut [T]>,
+    gradients: &[T],
+) {
+    let share = T::Wide::of(1.0) - decay;
+    let rows = parameters.iter_mut().zip(steps).zip(squares).zip(gradients);
+    let update = move |(((parameter, step), square), gradient): (((&mut T, &mut T), &mut T), &T),
+                       mean: Option<&mut T>| {
+        let slope = gradient.widen();
+        let mut spread = decay * square.widen() + share * slope * slope;
+        *square = T::narrow(spread);
+        if let Some(mean) = mean {
+            let centre = decay * mean.widen() + share * slope;
+            (*mean, spread) = (T::narrow(centre), spread - centre * centre);
+        }
+        let length = momentum * step.widen() + rate * slope / (spread + epsilon).sqrt();
+        (*step, *parameter) = (T::narrow(length), T::narrow(parameter.widen() - length));
+    };
+    vectorised(
+        gradients.len(),
+        #[inline(always)]
+        move || match means {
+            None => {
+                for row in rows {
+                    update(row, None);
+                }
+            }
+            Some(means) => {
+                for (row, mean) in rows.zip(means) {
+                    update(row, Some(mean));
                 }
             }
         },

@@ -2,10 +2,11 @@
 
 use std::f64::consts::TAU;
 
+use super::math::Math;
 use super::number::{Number, with_float};
 use super::vectorised::vectorised;
 use crate::error::Result;
-use crate::kernels::arguments::random::{Distribution, draw};
+use crate::kernels::arguments::random::{Distribution, Truncated, draw};
 use crate::tensor::{DType, TensorViewMut};
 
 pub(in crate::kernels) fn fill(
@@ -20,6 +21,17 @@ pub(in crate::kernels) fn fill(
         }
         Distribution::Normal { mean, deviation } => {
             with_float!(dtype, T => normal::<T>(key, mean, deviation, output.into_slice()?));
+        }
+        Distribution::Truncated(Truncated {
+            mean,
+            deviation,
+            shares: [first, last],
+            bounds: [low, high],
+        }) => {
+            let value = |index| {
+                (mean + deviation * quantile(first + (last - first) * unit(key, index))).clamp(low, high)
+            };
+            with_float!(dtype, T => generate(output.into_slice()?, |index| T::rounded(value(index))));
         }
         Distribution::Integers { low, high } => {
             let span = u128::from(high.abs_diff(low));
@@ -73,4 +85,17 @@ fn normal<T: Number>(key: u64, mean: f64, deviation: f64, output: &mut [T]) {
             *value = T::rounded(mean + radius * side);
         }
     }
+}
+
+/// The inverse of the standard normal distribution function, and finite even at 0, 1 and NaN: formula
+/// 26.2.23 of Abramowitz and Stegun, then a step of Halley's method.
+fn quantile(share: f64) -> f64 {
+    let tail = share.min(1.0 - share).max(1e-300);
+    let t = (-2.0 * tail.ln()).sqrt();
+    let rough = (2.515_517 + t * (0.802_853 + t * 0.010_328))
+        / (1.0 + t * (1.432_788 + t * (0.189_269 + t * 0.001_308)))
+        - t;
+    let step = (rough.normal_cdf() - tail) * TAU.sqrt() * (0.5 * rough * rough).exp();
+    let lower = rough - step / (1.0 + 0.5 * rough * step);
+    if share > 0.5 { -lower } else { lower }
 }

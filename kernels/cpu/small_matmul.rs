@@ -64,7 +64,8 @@ unsafe fn by_panels<T: Real, V: Holds<T> + Lanes<Real = T>>(
     output: &mut [T],
 ) {
     const { assert!(V::WIDTH <= MOST_LANES) };
-    let [left, right] = factors.map(|(values, [down, across])| Strided { start: values.as_ptr(), down, across });
+    let [left, right] =
+        factors.map(|(values, [down, across])| Strided { start: values.as_ptr(), down, across });
     let mut packed = MaybeUninit::<[V; MOST_DEPTH]>::uninit();
     let packed = packed.as_mut_ptr().cast::<T>();
     // One row has too few sums to keep the processor busy, unless it takes several panels at once.

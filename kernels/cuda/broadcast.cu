@@ -1,7 +1,7 @@
 // Functions of two tensors, and strided copies. An output may be an input, so nothing here is __restrict__.
 #include "walk.cuh"
 
-enum Binary : uint32 { ADD, SUB, MUL, DIV, MAX, MIN, POW, EQUAL, NOT_EQUAL, LESS, LESS_EQUAL };
+enum Binary : uint32 { ADD, SUB, MUL, DIV, MAX, MIN, POW, PRELU, EQUAL, NOT_EQUAL, LESS, LESS_EQUAL };
 
 // `Sum` is the type to add and multiply in; for integers it is unsigned, so that they wrap.
 template <typename Sum, typename W> __device__ W value(Binary function, W x, W y) {
@@ -19,6 +19,7 @@ template <typename Sum, typename W> __device__ W value(Binary function, W x, W y
 }
 
 template <typename W> __device__ W float_value(Binary function, W x, W y) {
+    if (function == PRELU) return x > 0 ? x : x * y;
     return function == DIV ? x / y : function == POW ? pow(x, y) : value<W>(function, x, y);
 }
 
@@ -33,6 +34,7 @@ template <typename W> __device__ W slope(Binary function, bool by_x, W g, W x, W
         case POW:
             if (by_x) return y == 0 ? W(0) : g * y * pow(x, y - 1);
             return x == 0 && y >= 0 ? W(0) : g * log(x) * pow(x, y);
+        case PRELU: return by_x ? (x > 0 ? g : g * y) : (x > 0 ? W(0) : g * x);
         default: return 0;
     }
 }

@@ -3,7 +3,8 @@
 
 enum Function : uint32 {
     SIGMOID, TANH, SQRT, RSQRT, EXP, RECIPROCAL, RELU6,
-    GELU, GELU_TANH, SILU, LOG, ABS, SQUARE, SIGN, COS, ACOS, ELU, SOFTPLUS, LEAKY_RELU, POW, CLIP, DIVIDE
+    GELU, GELU_TANH, SILU, LOG, ABS, SQUARE, SIGN, COS, ACOS, HARD_SWISH, ELU, SOFTPLUS,
+    LEAKY_RELU, POW, CLIP, DIVIDE
 };
 
 struct Terms {
@@ -35,6 +36,7 @@ template <typename W> __device__ W value(Function function, W a, W b, W x) {
         case SIGN: return x > 0 ? W(1) : x < 0 ? W(-1) : fabs(x);
         case COS: return cos(x);
         case ACOS: return acos(x);
+        case HARD_SWISH: return x * (x < -3 ? W(0) : x > 3 ? W(6) : x + 3) / 6;
         case ELU: return x > 0 ? x : a * (exp(x) - 1);
         case SOFTPLUS: return a * x > b ? x : log1p(exp(a * x)) / a;
         case LEAKY_RELU: return x < 0 ? a * x : x;
@@ -69,6 +71,7 @@ template <typename W> __device__ W slope(Function function, W a, W b, W g, W x) 
         case SIGN: return 0;
         case COS: return -g * sin(x);
         case ACOS: return -g / sqrt(1 - x * x);
+        case HARD_SWISH: return x <= -3 ? W(0) : x >= 3 ? g : g * (x / 3 + W(0.5));
         case ELU: return x > 0 ? g : g * a * exp(x);
         case SOFTPLUS: return a * x > b ? g : g * sigmoid(a * x);
         case LEAKY_RELU: return x < 0 ? a * g : x >= 0 ? g : W(0);

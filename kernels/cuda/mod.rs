@@ -11,6 +11,7 @@ pub(super) mod elementwise;
 pub(super) mod functions;
 pub(super) mod loss;
 pub(super) mod optimizers;
+pub(super) mod picks;
 pub(super) mod random;
 pub(super) mod rows;
 pub(super) mod sums;

@@ -10,6 +10,10 @@ struct Adam {
     double beta1, beta2, epsilon, rate_ratio, decay;
 };
 
+struct RmsProp {
+    double decay, momentum, epsilon;
+};
+
 struct Scalars {
     Untyped rate, first_power, second_power;
 };
@@ -50,7 +54,46 @@ __device__ void adam(
     }
 }
 
+template <typename T>
+__device__ void adagrad(double epsilon, Untyped rate, T *parameters, T *totals, const T *gradients, int64 count) {
+    using W = Wide<T>;
+    W length = rate.read();
+    GRID_LOOP(i, count) {
+        W slope = W(gradients[i]), squares = W(totals[i]) + product(slope, slope);
+        totals[i] = T(squares);
+        parameters[i] = T(W(parameters[i]) - product(length, slope) / (sqrt(squares) + W(epsilon)));
+    }
+}
+
+// `means` is null unless it is centred.
+template <typename T>
+__device__ void rms_prop(
+    RmsProp settings, Untyped rate, T *parameters, T *steps, T *squares, T *means, const T *gradients, int64 count) {
+    using W = Wide<T>;
+    W given = rate.read(), decay = settings.decay, momentum = settings.momentum, epsilon = settings.epsilon;
+    GRID_LOOP(i, count) {
+        W slope = W(gradients[i]), spread = product(decay, W(squares[i])) + product(product(1 - decay, slope), slope);
+        squares[i] = T(spread);
+        if (means) {
+            W centre = product(decay, W(means[i])) + product(1 - decay, slope);
+            means[i] = T(centre);
+            spread -= product(centre, centre);
+        }
+        W length = product(momentum, W(steps[i])) + product(given, slope) / sqrt(spread + epsilon);
+        steps[i] = T(length);
+        parameters[i] = T(W(parameters[i]) - length);
+    }
+}
+
 #define KERNELS(T) \
+    extern "C" __global__ void adagrad_##T( \
+        double epsilon, Untyped rate, T *parameters, T *totals, const T *gradients, int64 count) { \
+        adagrad(epsilon, rate, parameters, totals, gradients, count); \
+    } \
+    extern "C" __global__ void rms_prop_##T( \
+        RmsProp settings, Untyped rate, T *parameters, T *steps, T *squares, T *means, const T *gradients, int64 count) { \
+        rms_prop(settings, rate, parameters, steps, squares, means, gradients, count); \
+    } \
     extern "C" __global__ void momentum_##T( \
         Momentum settings, Untyped rate, T *parameters, T *velocities, const T *gradients, int64 count) { \
         momentum(settings, rate, parameters, velocities, gradients, count); \

@@ -5,7 +5,7 @@ use super::sources::OPTIMIZERS;
 use crate::device::Stream;
 use crate::device::cuda::Argument;
 use crate::error::Result;
-use crate::kernels::arguments::optimizers::{Adam, AdamState, Momentum};
+use crate::kernels::arguments::optimizers::{Adam, AdamState, Momentum, RmsProp};
 use crate::tensor::{TensorView, TensorViewMut};
 
 pub(in crate::kernels) unsafe fn momentum(
@@ -37,5 +37,37 @@ pub(in crate::kernels) unsafe fn adam(
     let arguments: [&dyn Argument; _] =
         [settings, &scalars, &parameter, &means, &squares, &peaks, &gradient.address(), &count];
     // SAFETY: the scalars are one element each, and the other views are alike.
+    unsafe { launch_each(stream, &OPTIMIZERS, &name, count, &arguments) }
+}
+
+pub(in crate::kernels) unsafe fn adagrad(
+    stream: &Stream,
+    epsilon: f64,
+    state: [TensorViewMut<'_>; 2],
+    gradient: TensorView<'_>,
+    rate: TensorView<'_>,
+) -> Result<()> {
+    let (name, count) = (["adagrad", gradient.dtype().name()], gradient.numel());
+    let [parameter, total] = state.map(|view| view.view().address());
+    let arguments: [&dyn Argument; _] =
+        [&epsilon, &untyped(&rate), &parameter, &total, &gradient.address(), &count];
+    // SAFETY: the rate is one element, and the other views are alike.
+    unsafe { launch_each(stream, &OPTIMIZERS, &name, count, &arguments) }
+}
+
+pub(in crate::kernels) unsafe fn rms_prop(
+    stream: &Stream,
+    settings: &RmsProp,
+    state: [TensorViewMut<'_>; 3],
+    mean: Option<TensorViewMut<'_>>,
+    gradient: TensorView<'_>,
+    rate: TensorView<'_>,
+) -> Result<()> {
+    let (name, count) = (["rms_prop", gradient.dtype().name()], gradient.numel());
+    let address = |view: TensorViewMut<'_>| view.view().address();
+    let ([parameter, steps, squares], means) = (state.map(address), mean.map_or(0, address));
+    let arguments: [&dyn Argument; _] =
+        [settings, &untyped(&rate), &parameter, &steps, &squares, &means, &gradient.address(), &count];
+    // SAFETY: the rate is one element, and the other views are alike.
     unsafe { launch_each(stream, &OPTIMIZERS, &name, count, &arguments) }
 }

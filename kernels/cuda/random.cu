@@ -15,7 +15,22 @@ __device__ __noinline__ double normal(uint64 key, int64 index, double mean, doub
     return mean + product(radius, index & 1 ? cosine : sine);
 }
 
+struct Truncated {
+    double mean, deviation, shares[2], bounds[2];
+};
+
+__device__ __noinline__ double truncated(uint64 key, int64 index, Truncated range) {
+    double share = range.shares[0] + product(range.shares[1] - range.shares[0], unit(key, index));
+    double lower = normcdfinv(fmax(fmin(share, 1 - share), 1e-300));
+    double value = range.mean + product(range.deviation, share > 0.5 ? -lower : lower);
+    return fmin(fmax(value, range.bounds[0]), range.bounds[1]);
+}
+
 #define FLOAT_KERNELS(T) \
+    extern "C" __global__ void truncated_##T(T *output, int64 count, Key seed, Truncated range) { \
+        uint64 key = seed.current(); \
+        GRID_LOOP(i, count) output[i] = rounded<T>(truncated(key, i, range)); \
+    } \
     extern "C" __global__ void uniform_##T(T *output, int64 count, Key seed, double low, double high) { \
         uint64 key = seed.current(); \
         GRID_LOOP(i, count) { \

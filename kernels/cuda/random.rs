@@ -21,12 +21,19 @@ pub(in crate::kernels) unsafe fn fill(
     key: Key,
     output: TensorViewMut<'_>,
 ) -> Result<()> {
+    let output = output.view();
     let (name, first, second) = match distribution {
+        Distribution::Truncated(range) => {
+            let (name, count) = (["truncated", output.dtype().name()], output.numel());
+            // SAFETY: it writes the view's `count` elements.
+            return unsafe {
+                launch_each(stream, &RANDOM, &name, count, &[&output.address(), &count, &key, &range])
+            };
+        }
         Distribution::Uniform { min, max } => ("uniform", min.to_bits(), max.to_bits()),
         Distribution::Normal { mean, deviation } => ("normal", mean.to_bits(), deviation.to_bits()),
         Distribution::Integers { low, high } => ("integers", low as u64, high.abs_diff(low)),
     };
-    let output = output.view();
     let (name, count) = ([name, output.dtype().name()], output.numel());
     // SAFETY: it writes the view's `count` elements; its last two parameters are 8 bytes each.
     unsafe { launch_each(stream, &RANDOM, &name, count, &[&output.address(), &count, &key, &first, &second]) }

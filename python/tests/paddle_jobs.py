@@ -7,10 +7,11 @@ A name is words joined by `_`:
     fleet, engine, pir     Fleet; auto_parallel; a PIR program with its collectives written out
     dp, tp, pp, sharding   an MLP, and how it is divided
     arcface, partialfc     a margin head, divided by class
-    sgd, momentum, adam, adamw
+    sgd, momentum, adam, adamw, rmsprop, adagrad
     decay, clip, schedule  weight decay, clipping by global norm, a learning-rate schedule
     gelu, tanh, sigmoid    in place of relu
     mse                    in place of cross-entropy
+    layers                 also prelu, both norms, hardswish, other losses and metrics; with `fleet_tp`
     merged                 auto_parallel merges the gradients of two micro-batches
     dynamic                no batch size is declared
 
@@ -76,8 +77,8 @@ class Job:
         return {name: np.ascontiguousarray(part(name, array)) for name, array in arrays.items()}
 
     def optimizer(self, **options):
-        kind = self.pick("momentum", "adam", "adamw") or "sgd"
-        rate = 0.01 if kind.startswith("adam") else 0.1
+        kind = self.pick("momentum", "adam", "adamw", "rmsprop", "adagrad") or "sgd"
+        rate = 0.01 if kind.startswith(("ada", "rms")) else 0.1
         if "schedule" in self.words:
             rate = paddle.optimizer.lr.StepDecay(rate, 1, 0.5)
             rate.step()
@@ -86,6 +87,7 @@ class Job:
         if "clip" in self.words:
             options["grad_clip"] = nn.ClipGradByGlobalNorm(0.2)
         names = {"sgd": "SGD", "momentum": "Momentum", "adam": "Adam", "adamw": "AdamW"}
+        names |= {"rmsprop": "RMSProp", "adagrad": "Adagrad"}
         return getattr(paddle.optimizer, names[kind])(rate, **options)
 
     def declare(self, feed):
@@ -109,7 +111,13 @@ class Job:
             x, y = self.declare(feed)
             hidden = self.activation(layer(0, x))
         with stage(1):
-            return self.loss(layer(2, self.activation(layer(1, hidden))), y)
+            if "layers" not in self.words:
+                return self.loss(layer(2, self.activation(layer(1, hidden))), y)
+            layers = nn.Sequential(nn.Tanh(), nn.PReLU(8), nn.BatchNorm1D(8), nn.Hardswish(), nn.LayerNorm(8))
+            logits = layer(2, layers(layer(1, hidden)))
+            paddle.metric.accuracy(logits, y, k=2), paddle.argmax(logits, 1)
+            binary = functional.binary_cross_entropy_with_logits(logits, functional.one_hot(y.flatten(), 4))
+            return functional.nll_loss(functional.log_softmax(logits), y.flatten()) + binary
 
     def head(self, feed, is_divided):
         x, y = self.declare(feed)
@@ -249,7 +257,8 @@ def cosines_of(*matrices):
 
 
 def attributes(index):
-    return {"weight_attr": paddle.ParamAttr(f"w{index}"), "bias_attr": paddle.ParamAttr(f"b{index}")}
+    weight = paddle.ParamAttr(f"w{index}", nn.initializer.TruncatedNormal() if index == 2 else None)
+    return {"weight_attr": weight, "bias_attr": paddle.ParamAttr(f"b{index}")}
 
 
 def fleet_strategy(division):

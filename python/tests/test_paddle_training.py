@@ -15,6 +15,7 @@ from conftest import PACKAGE_HOME
 ROOT = Path(__file__).parents[2]
 # paddle_jobs.py explains the names.
 JOBS = [
+    "fleet_tp_adagrad_layers",
     "fleet_dp_adam_dynamic",
     "fleet_tp_momentum_decay",
     "fleet_pp_adamw_mse",

@@ -9,10 +9,11 @@ use ringops::{Place, load_tensors};
 
 use crate::support::{place_arguments, values};
 
-const JOBS: [&str; 7] = [
+const JOBS: [&str; 8] = [
     "fleet_dp_adam_clip_gelu_dynamic",
     "fleet_pp_momentum_mse",
     "fleet_sharding_momentum_decay",
+    "fleet_tp_rmsprop_layers",
     "fleet_arcface_momentum",
     "engine_sharding_adamw_schedule",
     "engine_tp_adamw_clip_tanh",

@@ -69,8 +69,41 @@ const UNCHANGED: &[(&[&str], &[&str], &[&str])] = &[
         &["ParamOut", "VelocityOut", "MasterParamOut"],
     ),
     (&["adam", "adamw"], ADAM_OPERANDS, ADAM_RESULTS),
+    (
+        &["adagrad"],
+        &["Param", "Grad", "Moment", "LearningRate", "MasterParam"],
+        &["ParamOut", "MomentOut", "MasterParamOut"],
+    ),
+    (
+        &["rmsprop"],
+        &["Param", "MeanSquare", "Grad", "Moment", "LearningRate", "MeanGrad", "MasterParam"],
+        &["ParamOut", "MomentOut", "MeanSquareOut", "MeanGradOut", "MasterParamOut"],
+    ),
+    (&["log_softmax"], &["X"], &["Out"]),
+    (&["log_softmax_grad"], &["Out", "Out@GRAD"], &["X@GRAD"]),
+    (&["nll_loss"], &["X", "Label", "Weight"], &["Out", "Total_weight"]),
+    (&["nll_loss_grad"], &["X", "Label", "Weight", "Total_weight", "Out@GRAD"], &["X@GRAD"]),
+    (&["sigmoid_cross_entropy_with_logits"], &["X", "Label", "pos_weight"], &["Out"]),
+    (&["sigmoid_cross_entropy_with_logits_grad"], &["X", "Label", "pos_weight", "Out@GRAD"], &["X@GRAD"]),
+    (&["accuracy"], &[UNREAD, "Indices", "Label"], &["Accuracy", "Correct", "Total"]),
+    (&["truncated_gaussian_random"], &[], &["Out"]),
+    (&["prelu"], &["X", "Alpha"], &["Out"]),
+    (&["prelu_grad"], &["X", "Alpha", "Out@GRAD"], &["X@GRAD", "Alpha@GRAD"]),
+    (
+        &["batch_norm"],
+        &["X", "Mean", "Variance", "Scale", "Bias"],
+        &["Y", "MeanOut", "VarianceOut", "SavedMean", "SavedVariance", "ReserveSpace"],
+    ),
+    (
+        &["batch_norm_grad"],
+        &["X", "Scale", "Bias", "MeanOut", "VarianceOut", UNREAD, UNREAD, UNREAD, "Y@GRAD"],
+        NORM_GRADIENTS,
+    ),
+    (&["layer_norm"], &["X", "Scale", "Bias"], &["Y", "Mean", "Variance"]),
+    (&["layer_norm_grad"], &["X", "Scale", "Bias", UNREAD, UNREAD, "Y@GRAD"], NORM_GRADIENTS),
 ];
 
+const NORM_GRADIENTS: &[&str] = &["X@GRAD", "Scale@GRAD", "Bias@GRAD"];
 const PAIR: &[&str] = &["X", "Y"];
 const PAIR_AND_GRADIENT: &[&str] = &["X", "Y", "Out@GRAD"];
 const PAIR_GRADIENTS: &[&str] = &["X@GRAD", "Y@GRAD"];
@@ -143,6 +176,10 @@ const RENAMED: &[(&str, &str, &[&str], &[&str])] = &[
     ("split_with_num", "split", &["X", "=axis"], &["Out"]),
     ("split_grad", "concat", &["X", "=axis"], &["Out"]),
     ("split_with_num_grad", "concat", &["X", "=axis"], &["Out"]),
+    ("topk", "top_k_v2", &["X", "=k"], &["Out", "Indices"]),
+    ("argmax", "arg_max", &["X", "=axis"], &["Out"]),
+    ("hardswish", "hard_swish", &["X"], &["Out"]),
+    ("hardswish_grad", "hard_swish_grad", &["X", "Out@GRAD"], &["X@GRAD"]),
     ("mean", "reduce_mean", &["X", "=dim"], &["Out"]),
     ("mean_grad", "reduce_mean_grad", &["X", "Out@GRAD", "=dim"], &["X@GRAD"]),
 ];
@@ -166,7 +203,9 @@ pub(super) fn overwritten_operand(pir_name: &str, result: usize) -> Option<usize
         "assign_out_" | "relu_grad_" => &[1],
         "margin_cross_entropy_grad_" => &[2],
         "sgd_" => &[0, 3],
-        "momentum_" => &[0, 2, 4],
+        "momentum_" | "adagrad_" => &[0, 2, 4],
+        "rmsprop_" => &[0, 3, 1, 5, 6],
+        "batch_norm" | "batch_norm_" => return (1..3).contains(&result).then_some(result),
         "adam_" | "adamw_" => &[0, 3, 4, 5, 6, 7, 8],
         "sync_calc_stream" | "sync_comm_stream" | "depend" | "nop" => &[0],
         // Paddle lets these reuse an operand's memory only because nothing reads that later.
@@ -194,6 +233,7 @@ pub(super) fn renamed_attributes(name: &str) -> &'static [(&'static str, &'stati
         "cast" => &[("dtype", "out_dtype")],
         "assign_value" => &[("value", "values")],
         "leaky_relu" => &[("negative_slope", "alpha")],
+        "batch_norm" => &[("data_format", "data_layout")],
         "pow" => &[("y", "factor")],
         "dropout" => &[("mode", "dropout_implementation")],
         "transpose2" => &[("perm", "axis")],

@@ -18,12 +18,15 @@ pub(super) fn summarise<T: Float>(
 ) -> Result<()> {
     let (margin, rows, mut tile) = (locator.loss.margin(), TILE / classes, [T::Wide::ZERO; TILE]);
     let scale = T::Wide::from_f64(margin.scale);
-    for (number, (logits, summaries)) in logits.chunks(rows * classes).zip(summaries.chunks_mut(rows)).enumerate() {
+    for (number, (logits, summaries)) in
+        logits.chunks(rows * classes).zip(summaries.chunks_mut(rows)).enumerate()
+    {
         for (scaled, logit) in tile.iter_mut().zip(logits) {
             *scaled = logit.widen() * scale;
         }
         for (index, summary) in summaries.iter_mut().enumerate() {
-            let (row, scaled, mut target) = (number * rows + index, &mut tile[index * classes..][..classes], 0.0);
+            let (row, scaled, mut target) =
+                (number * rows + index, &mut tile[index * classes..][..classes], 0.0);
             if let Column::Here(column) = locator.column(row)? {
                 target = margin.target(logits[index * classes + column]);
                 scaled[column] = T::Wide::from_f64(target);
@@ -52,7 +55,14 @@ impl<T: Float> Softmax<T> {
     }
 
     #[inline(always)]
-    pub(super) fn add(&mut self, data: &Matrices<'_, T>, row: usize, scale: f64, mass: Mass, (label, target): (Column, f64)) {
+    pub(super) fn add(
+        &mut self,
+        data: &Matrices<'_, T>,
+        row: usize,
+        scale: f64,
+        mass: Mass,
+        (label, target): (Column, f64),
+    ) {
         let [scale, max] = [scale, mass.max].map(T::Wide::from_f64);
         let logits = &data.input.unwrap_or(data.output)[row * data.width..][..data.width];
         let exponents = &mut self.exponents[self.factors.len() * data.width..][..data.width];
@@ -74,7 +84,9 @@ impl<T: Float> Softmax<T> {
         let (rows, width) = (self.factors.len(), data.width);
         exponentiate(level, &mut self.exponents, rows * width);
         for (index, factor) in self.factors.drain(..).enumerate() {
-            for (output, &power) in data.output_row(end - rows + index).iter_mut().zip(&self.exponents[index * width..]) {
+            for (output, &power) in
+                data.output_row(end - rows + index).iter_mut().zip(&self.exponents[index * width..])
+            {
                 *output = T::narrow(power * factor);
             }
         }

@@ -56,6 +56,18 @@ on_each_device! {
                 }
                 let correlation = mean(standard.windows(2).map(|pair| pair[0] * pair[1]));
                 assert!(correlation.abs() < 0.02, "{dtype}: neighbours correlate by {correlation}");
+                // The bounds, and the mean and the variance between them.
+                let cut = fill("truncated_gaussian_random", dtype, &[40_001]).attr("mean", 1.0).attr("std", 2.0);
+                for (desc, [low, high, centre, variance]) in [
+                    (cut.clone(), [-3.0, 5.0, 1.0, 3.095]),
+                    (cut.clone().attr("a", 1.0).attr("b", 99.0), [1.0, 99.0, 2.596, 1.454]),
+                    (cut.attr("a", 21.0).attr("b", 99.0), [21.0, 99.0, 21.196, 0.038]),
+                ] {
+                    let drawn = draw(desc);
+                    assert!(drawn.iter().all(|value| (low..=high).contains(value)), "{dtype}: from {low}");
+                    let moments = [1, 2].map(|power| mean(drawn.iter().map(|value| (value - centre).powi(power))));
+                    assert!(moments[0].abs() < 0.03 && (moments[1] - variance).abs() < 0.06, "{dtype}: {moments:?}");
+                }
             }
             for dtype in [DType::I32, DType::I64] {
                 let mut counts = [0.0_f64; 7];

@@ -7,10 +7,11 @@ use crate::support::{assert_mentions, on_ranks, run_op};
 
 const INPUTS: &str =
     "x = fill_constant shape=[2,3,4]; v = fill_constant shape=[4]; r = fill_constant shape=[1]
-                      n = fill_constant shape=[4] dtype=int32";
+                      n = fill_constant shape=[4] dtype=int32; m = fill_constant shape=[4,3]
+                      l = fill_constant shape=[4] dtype=int64 value=3";
 
 #[rustfmt::skip]
-const CASES: [(&str, &str); 25] = [
+const CASES: [(&str, &str); 36] = [
     ("y = reshape2 x shape=[5,-1]", "cannot reshape float32[2, 3, 4] to [5, -1]"),
     ("y = reshape2 x shape=[-1,-1]", "cannot reshape"),
     ("y = reshape2 x shape=[0,0,0,0]", "cannot reshape"),
@@ -29,6 +30,17 @@ const CASES: [(&str, &str); 25] = [
     ("y = elementwise_div n Y:n", "input X is int32[4]"),
     ("y = reduce_sum n", "input X is int32[4]"),
     ("y = softmax x axis=1", "only the last axis"),
+    ("Out:y Total_weight:w = nll_loss m Label:l", "label 3 in row 0 is out of range for 3 classes"),
+    ("Out:y Total_weight:w = nll_loss m Label:l Weight:v", "Weight is float32[4], but must be float32[3]"),
+    ("Out:y Total_weight:w = nll_loss x Label:l", "only 2-D"),
+    ("Out:y Indices:i = top_k_v2 x k=5", "`k` is 5"),
+    ("y = arg_max x dtype=float32", "must be int32 or int64"),
+    ("y = prelu r Alpha:v", "does not fit X"),
+    ("y = prelu x Alpha:v mode=channel", "cannot broadcast"),
+    ("y = hard_swish x offset=2", "`offset` is 2.0"),
+    ("Y:y = layer_norm x begin_norm_axis=3", "`begin_norm_axis` is 3"),
+    ("Y:y MeanOut:a VarianceOut:b = batch_norm x Mean:v Variance:v", "Mean is float32[4], but must be float32[3]"),
+    ("y = truncated_gaussian_random a=1 b=0", "no range"),
     ("y = clip x min=1 max=0", "no range"),
     ("y = clip_by_norm x max_norm=0", "must be positive"),
     ("y = dropout x dropout_prob=1.5", "`dropout_prob` is 1.5"),

@@ -35,7 +35,7 @@ fn bad_programs() {
     let sample = "RemappedLabel:y SampledLocalClassCenter:s = class_center_sample Label:label num_classes=5";
     let cases: [(&str, &[&str]); 10] = [
         ("y = c_alreduce_sum x", &["unknown operator `c_alreduce_sum`", "`c_allreduce_sum`?"]),
-        ("h = layer_norm x; y = lamb h", &["2 unknown operators", "`lamb`", "`layer_norm`"]),
+        ("h = log_loss x; y = lamb h", &["2 unknown operators", "`lamb`", "`log_loss`"]),
         ("y = c_allreduce_sum x ring_id=7", &["op 0 (c_allreduce_sum)", "ring 7 does not exist"]),
         ("out:y = all_reduce x:x reduce_type=9", &["`reduce_type` is 9"]),
         ("y = c_allgather x nranks=2", &["`nranks` is 2"]),

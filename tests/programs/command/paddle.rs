@@ -110,13 +110,12 @@ fn a_paddle_3_program_trains() {
 #[test]
 fn programs_that_cannot_run_can_be_checked() {
     let folder = Folder::new();
-    folder
-        .write_program("p.toml", "input x float32 [4]; h = layer_norm x; x = c_allreduce_sum x; y = lamb x");
+    folder.write_program("p.toml", "input x float32 [4]; h = log_loss x; x = c_allreduce_sum x; y = lamb x");
     assert_mentions(
         folder.succeed("check p.toml --nproc 2"),
-        &["note: ", "lamb, layer_norm\n", "ok: no fault found (ranks: 2, calls matched: 1)\n"],
+        &["note: ", "lamb, log_loss\n", "ok: no fault found (ranks: 2, calls matched: 1)\n"],
     );
-    folder.fail(1, "run p.toml --nproc 2", &["unknown operators", "`lamb`", "`layer_norm`"]);
+    folder.fail(1, "run p.toml --nproc 2", &["unknown operators", "`lamb`", "`log_loss`"]);
     for branch in ["paddle2/branch.pdmodel", "paddle3/branch.json"] {
         let report = folder.succeed(&format!("check fixtures/{branch} --nproc 2"));
         assert_mentions(
