@@ -1,28 +1,19 @@
-//! What only benchmarks, bindings and fuzz targets need. It is outside the compatibility promise.
+//! What only the bindings and the launcher need. It is outside the compatibility promise.
 
 pub mod kernels;
+pub mod testing;
 
-use std::net::{IpAddr, TcpStream};
 use std::sync::{Arc, Weak};
-use std::time::Duration;
 
-use crate::bootstrap::{COUNT_VARIABLES, JOB_VARIABLE, RankConfig, rendezvous};
+use crate::bootstrap::{COUNT_VARIABLES, JOB_VARIABLE, RankConfig};
 pub use crate::comm::Work;
 use crate::device::cuda::CudaDevice;
 pub use crate::engine::nccl::shared_gpu_environment;
-use crate::error::list;
-pub use crate::kernels::cpu::reduce::reduce_slices;
 use crate::monitor::Monitor;
 pub use crate::monitor::interrupt::interrupt_waits_when;
 pub use crate::monitor::threads::find_callers_with;
-use crate::operator::OpDef;
 pub use crate::runtime::{LazyRing, LazyRingOptions, Mailbox, Payload};
-use crate::{Error, Op, Program, Registry, Result, Runtime, RuntimeOptions, Stream};
-
-/// Reads a program as [`Program::load`] would from a file with this extension and these contents.
-pub fn parse_program(extension: &str, bytes: &[u8]) -> Result<Program> {
-    crate::graph::format::parse(extension, bytes.to_vec())
-}
+use crate::{Error, Op, Program, Result, Runtime, RuntimeOptions, Stream};
 
 /// The environment for one rank of a new job on this host, whose ranks share a GPU if so told.
 pub fn rank_environment(
@@ -38,11 +29,6 @@ pub fn rank_environment(
         variables.extend(shared_gpu_environment(job, rank));
     }
     variables
-}
-
-/// How often a rank has allocated on its GPU, or copied between that and the host.
-pub fn gpu_host_steps(runtime: &Runtime) -> u64 {
-    runtime.calc_stream().device().and_then(CudaDevice::of).map_or(0, CudaDevice::host_steps)
 }
 
 /// Aborts a rank from any thread, even while another is inside a call.
@@ -125,19 +111,6 @@ pub fn new_job() -> Result<String> {
 /// The rank that a process would be if these were its environment variables.
 pub struct Launched(RankConfig);
 
-/// What a rank knows after the rendezvous.
-#[derive(Debug)]
-pub struct Met {
-    /// Names its host's share of the job.
-    pub job: String,
-    /// Each rank's host.
-    pub hosts: Vec<usize>,
-    /// Where the other hosts reach its own.
-    pub address: IpAddr,
-    /// The other hosts, if it is the first rank of its own.
-    pub links: Vec<(usize, TcpStream)>,
-}
-
 impl Launched {
     /// Of variables that share a name, the last counts.
     pub fn new(variables: &[(&str, String)]) -> Result<Self> {
@@ -156,44 +129,8 @@ impl Launched {
         RankConfig::from_store(store, host, rank, size).map(Self)
     }
 
-    /// What `ringops doctor` would say.
-    pub fn describe(&self) -> String {
-        self.0.to_string()
-    }
-
-    /// The index that [`RuntimeOptions::local_gpu`] would give.
-    pub fn gpu_among(&self, visible: u32) -> u32 {
-        self.0.gpu_among(visible)
-    }
-
     /// What [`RuntimeOptions::from_env`] would give.
     pub fn options(self) -> RuntimeOptions {
         RuntimeOptions::with_config(self.0)
     }
-
-    /// Goes through the rendezvous alone, without starting a runtime.
-    pub fn meet(&self, settings: &[(String, String)], timeout: Duration) -> Result<Met> {
-        let rendezvous::Topology { job, hosts, links } = rendezvous::rendezvous(&self.0, settings, timeout)?;
-        Ok(Met {
-            job,
-            hosts: (0..self.0.size).map(|rank| hosts.of(rank)).collect(),
-            address: hosts.address,
-            links,
-        })
-    }
-}
-
-/// A Markdown row for each built-in operator: name, summary, inputs, outputs and attributes.
-pub fn operator_rows() -> String {
-    let row = |def: &OpDef| {
-        let name = format!("`{}`{}", def.name, if def.in_place.is_empty() { "" } else { " †" });
-        let summary = def.summary.replace('*', "\\*");
-        format!(
-            "| {name} | {summary} | {} | {} | {} |\n",
-            list(&def.inputs),
-            list(&def.outputs),
-            list(&def.attrs)
-        )
-    };
-    Registry::builtin().iter().map(row).collect()
 }

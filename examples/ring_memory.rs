@@ -37,10 +37,10 @@ fn main() -> Result<()> {
     for rings in ["1", "8", "32"] {
         let job = internal::new_job()?;
         let start = |rank| {
-            let seat = internal::rank_environment(&job, rank, size, place != Place::Cpu);
+            let variables = internal::rank_environment(&job, rank, size, place != Place::Cpu);
             Command::new(env::current_exe()?)
                 .args(env::args().skip(1))
-                .envs(seat)
+                .envs(variables)
                 .env(RINGS_VARIABLE, rings)
                 .spawn()
         };

@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use ringops::internal::parse_program;
+use ringops::internal::testing::parse_program;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     for extension in ["pdmodel", "json", "toml", "txt"] {

@@ -3,7 +3,7 @@
 use std::hint::black_box;
 
 use criterion::{Criterion, Throughput};
-use ringops::internal::reduce_slices;
+use ringops::internal::testing::reduce_slices;
 use ringops::{Element, Reduction, bf16, f16};
 
 const SOURCE_BYTES: usize = 32 << 10;

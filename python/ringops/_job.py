@@ -67,17 +67,17 @@ def _leave_at_exit() -> None:
 
 def get_rank() -> int:
     """This rank's number in the job."""
-    return job().seat()[0]
+    return job().identity()[0]
 
 
 def get_world_size() -> int:
     """The number of ranks in the job."""
-    return job().seat()[1]
+    return job().identity()[1]
 
 
 def get_device() -> str:
     """Where this rank's work runs: "cpu" or "cuda:N"."""
-    return job().seat()[2]
+    return job().identity()[2]
 
 
 def world() -> Ring:

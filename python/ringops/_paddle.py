@@ -132,7 +132,7 @@ class CommContextManager:
 
 
 def _expect_device(job: Job, wanted: str) -> None:
-    device = job.seat()[2]
+    device = job.identity()[2]
     if wanted not in (device, device.partition(":")[0]):
         raise InvalidError(
             f"this process has joined its job on {device}, not {wanted}; call ringops.init({wanted!r}) first"

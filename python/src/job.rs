@@ -85,15 +85,15 @@ impl Job {
             None => RuntimeOptions::from_env()?,
         };
         let place = place(device, &options)?;
-        let seat = (options.rank(), options.size(), place);
+        let identity = (options.rank(), options.size(), place);
         let options = options.place(place).timeout(duration(timeout)?).flags(flags()?);
         let rank = Rank::start(py, engine.into_iter().fold(options, RuntimeOptions::engine))?;
-        Ok(Self(Arc::new(Member::new(rank, seat))))
+        Ok(Self(Arc::new(Member::new(rank, identity))))
     }
 
     /// It takes no lock, so it also serves a forked child or a signal handler.
-    fn seat(&self) -> (usize, usize, String) {
-        let (rank, size, place) = self.0.seat;
+    fn identity(&self) -> (usize, usize, String) {
+        let (rank, size, place) = self.0.identity;
         (rank, size, place.to_string())
     }
 

@@ -23,12 +23,12 @@ pub struct Member {
     executors: Unforked<Mutex<Option<Executors>>>,
     pub rank: Rank,
     /// The rank's number, the job's size and the device.
-    pub seat: (usize, usize, Place),
+    pub identity: (usize, usize, Place),
 }
 
 impl Member {
-    pub fn new(rank: Rank, seat: (usize, usize, Place)) -> Self {
-        Self { executors: Unforked::new(Mutex::new(Some(Executors::default()))), rank, seat }
+    pub fn new(rank: Rank, identity: (usize, usize, Place)) -> Self {
+        Self { executors: Unforked::new(Mutex::new(Some(Executors::default()))), rank, identity }
     }
 
     /// Does nothing in a forked child, or a second time.

@@ -102,7 +102,8 @@ fn wait_for_steps(process: u32, size: usize) {
 
 #[test]
 fn a_trace_is_written_after_a_signal_and_no_output_is() {
-    let cases: [(_, _, fn(u32, Signal), _); 4] = [
+    type Send = fn(u32, Signal);
+    let cases: [(_, _, Send, _); 4] = [
         (2, "{ type = 'barrier' }", signal_group, Signal::INT),
         (2, "{ type = 'barrier' }", send_signal, Signal::TERM),
         (2, "", signal_group, Signal::HUP),

@@ -13,7 +13,7 @@ mod version1;
 use std::fmt::Debug;
 use std::path::{Path, PathBuf};
 
-use ringops::internal::parse_program;
+use ringops::internal::testing::parse_program;
 use ringops::{Program, Result};
 
 const PROGRAMS: [&str; 11] = [

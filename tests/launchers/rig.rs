@@ -9,7 +9,8 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use ringops::internal::{Launched, Met};
+use ringops::internal::Launched;
+use ringops::internal::testing::HostLayout;
 use ringops::{DType, Result, load_tensors, save_tensors};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tempfile::TempDir;
@@ -88,7 +89,7 @@ pub fn wait_for_server(part: &str) {
     });
 }
 
-pub struct Rank(pub JoinHandle<Result<Met>>);
+pub struct Rank(pub JoinHandle<Result<HostLayout>>);
 
 impl Rank {
     pub fn start(environment: &str) -> Self {
@@ -100,7 +101,7 @@ impl Rank {
         Self(thread::spawn(move || launched.meet(&[], timeout)))
     }
 
-    pub fn met(self) -> Met {
+    pub fn met(self) -> HostLayout {
         self.0.join().unwrap().unwrap()
     }
 
@@ -110,7 +111,7 @@ impl Rank {
 }
 
 /// Asserts that all ranks have found `hosts`, and that just each host's first rank is linked to the others.
-pub fn assert_linked(ranks: &[Met], hosts: &[usize]) {
+pub fn assert_linked(ranks: &[HostLayout], hosts: &[usize]) {
     let count = hosts.iter().max().unwrap() + 1;
     let leaders: Vec<_> = (0..count).map(|host| hosts.iter().position(|&of| of == host).unwrap()).collect();
     assert_eq!(ranks.len(), hosts.len());

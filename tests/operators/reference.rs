@@ -9,7 +9,7 @@ const TABLE_HEAD: &str = "| Operator | Result | Inputs | Outputs | Attributes |\
 fn the_manual_lists_the_registry() {
     let page = fs::read_to_string(PAGE).unwrap();
     let (introduction, rows) = page.split_once(TABLE_HEAD).unwrap();
-    let current = ringops::internal::operator_rows();
+    let current = ringops::internal::testing::operator_rows();
     if env::var_os("REWRITE_DOCS").is_some() {
         fs::write(PAGE, [introduction, TABLE_HEAD, &current].concat()).unwrap();
     } else {

@@ -237,9 +237,9 @@ on_each_device! {
                     let x = tensor(DType::I8, &[numel(member)], |index| value(runtime.rank(), member, index));
                     executor.feed(&format!("x{member}"), &x).unwrap();
                 }
-                let before = internal::gpu_host_steps(runtime);
+                let before = internal::testing::gpu_host_steps(runtime);
                 executor.run().unwrap();
-                assert_eq!(internal::gpu_host_steps(runtime) > before, run == 0 && is_gpu(place));
+                assert_eq!(internal::testing::gpu_host_steps(runtime) > before, run == 0 && is_gpu(place));
                 for member in kept() {
                     let sum = tensor(DType::I8, &[numel(member)], |index| value(0, member, index) + value(1, member, index));
                     assert_same(&executor.fetch(&output(member)).unwrap(), &sum);
