@@ -32,7 +32,8 @@ impl Check {
                 "note: ringops cannot run these as they are used, so their declared shapes were trusted: {opaque}\n"
             );
         }
-        let rest = if undecided.is_empty() { "" } else { "; what is undecided is checked when it runs" };
+        let rest =
+            if undecided.is_empty() { "" } else { ", but what is listed as undecided was not checked" };
         Ok(text
             + &format!(
                 "ok: no fault found (ranks: {}, calls matched: {}){rest}\n",

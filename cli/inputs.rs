@@ -13,19 +13,19 @@ use crate::tensor::file::Content;
 use crate::{Program, Result};
 
 /// How many of the tensors that a file supplies are named to the other ranks.
-const NAMES_TOLD: usize = 16;
+const NAMES_SHARED: usize = 16;
 
 /// What one rank made of its `--input` arguments.
 #[derive(Default, Serialize, Deserialize)]
-pub(super) struct Account {
-    readings: Vec<Reading>,
+pub(super) struct InputUse {
+    files: Vec<FileUse>,
     /// The variables that the rank reads and was not given, if one of its files supplied nothing.
     #[serde(skip)]
-    lacks: BTreeSet<String>,
+    missing: BTreeSet<String>,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Reading {
+struct FileUse {
     /// The argument as it was typed, and with the rank in it.
     pattern: String,
     path: String,
@@ -42,10 +42,10 @@ pub(super) fn load<T: Content>(
     (program, startup): (&Program, Option<&Program>),
     fetch: &[String],
     rank: usize,
-) -> Result<(BTreeMap<String, T>, Account)> {
-    let (mut tensors, mut account) = (BTreeMap::new(), Account::default());
+) -> Result<(BTreeMap<String, T>, InputUse)> {
+    let (mut tensors, mut usage) = (BTreeMap::new(), InputUse::default());
     if patterns.is_empty() {
-        return Ok((tensors, account));
+        return Ok((tensors, usage));
     }
     let known: HashSet<_> = startup.into_iter().chain([program]).flat_map(Program::variable_names).collect();
     let mut read = program.input_names(fetch);
@@ -61,7 +61,7 @@ pub(super) fn load<T: Content>(
         };
         let found = program.load_wanted_inputs::<T>(&path, &wanted)?;
         let supplied: Vec<_> =
-            found.keys().filter(|name| read.contains(name.as_str())).take(NAMES_TOLD).cloned().collect();
+            found.keys().filter(|name| read.contains(name.as_str())).take(NAMES_SHARED).cloned().collect();
         let instead = match (found.keys().next(), passed_over.into_inner()) {
             _ if !supplied.is_empty() => None,
             (Some(name), _) => Some(format!("it has `{name}`, whose given value the program never reads")),
@@ -76,48 +76,42 @@ pub(super) fn load<T: Content>(
             tensors.insert(name, tensor);
         }
         let (pattern, stamp) = (pattern.display().to_string(), Stamp::of(&path));
-        account.readings.push(Reading {
-            pattern,
-            path: path.display().to_string(),
-            supplied,
-            instead,
-            stamp,
-        });
+        usage.files.push(FileUse { pattern, path: path.display().to_string(), supplied, instead, stamp });
     }
-    if account.readings.iter().any(|reading| reading.instead.is_some()) {
-        account.lacks =
+    if usage.files.iter().any(|file| file.instead.is_some()) {
+        usage.missing =
             read.into_iter().filter(|name| !tensors.contains_key(*name)).map(str::to_owned).collect();
     }
-    Ok((tensors, account))
+    Ok((tensors, usage))
 }
 
 /// Checks that every `--input` is used, and that none is a mixed set.
-pub(super) fn compare(accounts: &[Account]) -> Result<()> {
-    check_use(accounts)?;
-    let positions = accounts.iter().map(|account| account.readings.len()).max().unwrap_or(0);
+pub(super) fn compare(uses: &[InputUse]) -> Result<()> {
+    check_use(uses)?;
+    let positions = uses.iter().map(|usage| usage.files.len()).max().unwrap_or(0);
     // By position, since a launcher's script may have put the rank in the paths already.
     (0..positions).try_for_each(|position| {
-        let readings = accounts.iter().filter_map(|account| account.readings.get(position));
-        let stamped = readings.filter_map(|reading| Some((reading.path.as_str(), reading.stamp.as_ref()?)));
+        let files = uses.iter().filter_map(|usage| usage.files.get(position));
+        let stamped = files.filter_map(|file| Some((file.path.as_str(), file.stamp.as_ref()?)));
         check_unmixed(&stamped.collect::<Vec<_>>())
     })
 }
 
 /// A pipeline's stages need different inputs, so one rank that uses an argument is enough.
-fn check_use(accounts: &[Account]) -> Result<()> {
+fn check_use(uses: &[InputUse]) -> Result<()> {
     let mut supplies = HashMap::<&str, HashMap<&str, &str>>::new();
-    for Reading { pattern, path, supplied, .. } in accounts.iter().flat_map(|account| &account.readings) {
+    for FileUse { pattern, path, supplied, .. } in uses.iter().flat_map(|usage| &usage.files) {
         supplies.entry(pattern).or_default().extend(supplied.iter().map(|name| (&**name, &**path)));
     }
-    for Account { readings, lacks } in accounts {
-        for Reading { pattern, path, instead, .. } in readings {
+    for InputUse { files, missing } in uses {
+        for FileUse { pattern, path, instead, .. } in files {
             let supply = &supplies[&**pattern];
             ensure!(
                 !supply.is_empty(),
                 "no rank uses --input {pattern}: {}",
                 instead.as_deref().unwrap_or("it has no tensor that the program reads")
             );
-            let missed = lacks.iter().find_map(|name| supply.get_key_value(name.as_str()));
+            let missed = missing.iter().find_map(|name| supply.get_key_value(name.as_str()));
             if let Some((instead, (name, other))) = instead.as_ref().zip(missed) {
                 return Err(error!(
                     Invalid,

@@ -102,7 +102,7 @@ impl Programs {
             }
         };
         let (mut last, mut startup, mut specs) = (None, None, BTreeMap::new());
-        let mut accounts = Vec::new();
+        let mut uses = Vec::new();
         let inputs_differ = self.inputs.iter().any(|path| depends_on_rank(path));
         let (rings_differ, mut with_rings) =
             (self.rings.as_deref().is_some_and(depends_on_rank), (Arc::default(), None));
@@ -111,10 +111,10 @@ impl Programs {
             startup = self.startup.as_ref().map(|path| load(path, rank, startup)).transpose()?;
             if aim == Aim::Check && (rank == 0 || inputs_differ || self.differ_by_rank()) {
                 let programs = (&*program, startup.as_deref());
-                let (found, account) =
+                let (found, usage) =
                     inputs::load::<TensorSpec>(&self.inputs, programs, program.default_fetch(), rank)?;
                 specs = found;
-                accounts.push(account);
+                uses.push(usage);
             }
             if rank == 0 || rings_differ || self.differ_by_rank() {
                 with_rings = (Arc::clone(&program), startup.clone());
@@ -129,7 +129,7 @@ impl Programs {
             )?;
             last = Some(program);
         }
-        inputs::compare(&accounts)?;
+        inputs::compare(&uses)?;
         verifier.finish()
     }
 }

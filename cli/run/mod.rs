@@ -14,7 +14,7 @@ use compute::Work;
 use ending::{Ending, TraceFile};
 use targets::Target;
 
-use super::inputs::{self, Account};
+use super::inputs::{self, InputUse};
 use super::job::Job;
 use super::programs::{Aim, Programs, depends_on_rank, for_rank};
 use super::report::{Message, Reporter};
@@ -88,8 +88,8 @@ impl Run {
     }
 
     fn run_rank(&self, runtime: &Runtime, reporter: &mut Reporter) -> Result<()> {
-        let (work, account) = self.load(runtime)?;
-        let (rank, stamp) = (runtime.rank(), self.agree_on_files(runtime, account)?);
+        let (work, usage) = self.load(runtime)?;
+        let (rank, stamp) = (runtime.rank(), self.agree_on_files(runtime, usage)?);
         let trace = self.trace.as_ref().map(|path| TraceFile {
             trace: Trace::new(&runtime.calc_stream()),
             path: for_rank(path, rank),
@@ -122,7 +122,7 @@ impl Run {
     }
 
     /// Reads this rank's programs and inputs.
-    fn load(&self, runtime: &Runtime) -> Result<(Work, Account)> {
+    fn load(&self, runtime: &Runtime) -> Result<(Work, InputUse)> {
         let (rank, size) = (runtime.rank(), runtime.size());
         let (program, startup) = self.programs.load(rank, size)?;
         let mut fetch =
@@ -130,7 +130,7 @@ impl Run {
         let mut seen = HashSet::new();
         fetch.retain(|name| seen.insert(name.clone()));
         program.check_fetch(&fetch)?;
-        let (inputs, account) =
+        let (inputs, usage) =
             inputs::load(&self.programs.inputs, (&program, startup.as_ref()), &fetch, rank)?;
         if let Some(output) = &self.output {
             // Some stages of a pipeline have no results.
@@ -143,18 +143,18 @@ impl Run {
             targets::check_keeps_tensors(&for_rank(output, rank), of_all_ranks, &fetch)?;
         }
         let (repeat, optimize) = (self.repeat, !self.no_optimize);
-        Ok((Work { program, startup, inputs, fetch, repeat, optimize }, account))
+        Ok((Work { program, startup, inputs, fetch, repeat, optimize }, usage))
     }
 
     /// Compares all ranks' inputs, and returns the stamp for the job's outputs.
-    fn agree_on_files(&self, runtime: &Runtime, account: Account) -> Result<Stamp> {
+    fn agree_on_files(&self, runtime: &Runtime, usage: InputUse) -> Result<Stamp> {
         let rank = runtime.rank();
         let replaced = self.output.as_ref().and_then(|pattern| Stamp::of(&for_rank(pattern, rank)));
-        let own = (account, (Stamp::new(self.output.as_deref())?, replaced.map(|replaced| replaced.id)));
+        let own = (usage, (Stamp::new(self.output.as_deref())?, replaced.map(|replaced| replaced.id)));
         let mut notes = runtime.store_all_gather("the job's files", &own, runtime.monitor.table.others())?;
         notes.insert(rank, own);
-        let (accounts, mut outputs): (Vec<_>, Vec<_>) = notes.into_values().unzip();
-        inputs::compare(&accounts)?;
+        let (uses, mut outputs): (Vec<_>, Vec<_>) = notes.into_values().unzip();
+        inputs::compare(&uses)?;
         let (_, next_replaces) = outputs[(rank + 1) % runtime.size()];
         let (mut stamp, _) = outputs.swap_remove(0);
         stamp.next_replaces = next_replaces;

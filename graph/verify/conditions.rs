@@ -18,8 +18,8 @@ use crate::tensor::DType;
 /// The most nodes that two ranks' conditions are compared by.
 const MAX_SOURCES: usize = 256;
 
-/// Collectives that leave one result on all members.
-const AGREEING: [&str; 11] = [
+/// Collectives whose result is the same on all members.
+const REPLICATING: [&str; 11] = [
     "all_gather",
     "all_reduce",
     "broadcast",
@@ -76,7 +76,7 @@ const DETERMINISTIC: &[&str] = &[
 ];
 
 /// The built-in operators without a ring whose results may differ between ranks with equal operands.
-const UNREPEATABLE: [&str; 7] = [
+const NONDETERMINISTIC: [&str; 7] = [
     "coalesce_tensor",
     "dropout",
     "feed",
@@ -86,7 +86,7 @@ const UNREPEATABLE: [&str; 7] = [
     "uniform_random",
 ];
 
-/// Who has one value, among the ranks that compute it in one way.
+/// Which ranks are sure to hold the same value, of those that compute it in the same way.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Scope {
     /// All of them, and the verifier can work it out.
@@ -98,7 +98,7 @@ pub(super) enum Scope {
 }
 
 impl Scope {
-    /// That of a value made from two.
+    /// The scope of a value that is computed from values of these two.
     fn meet(self, other: Self) -> Self {
         match (self, other) {
             (Self::Fixed, narrower) | (narrower, Self::Fixed) => narrower,
@@ -122,9 +122,9 @@ struct Node {
     label: u64,
     operands: Vec<usize>,
     scope: Scope,
-    /// That of a single number.
+    /// Its dtype, if it is a scalar.
     dtype: Option<DType>,
-    /// The node whose truth it has, and whether negated.
+    /// The node that this is a copy or a negation of, and whether it is negated.
     truth: (usize, bool),
 }
 
@@ -136,7 +136,7 @@ enum Event<'a> {
 }
 
 /// What a rank's check knows besides its programs.
-pub(super) struct Surroundings<'a> {
+pub(super) struct RankContext<'a> {
     /// Whether the user supplies this variable's value.
     pub(super) is_given: &'a dyn Fn(&str) -> bool,
     /// Whether all ranks are in this ring.
@@ -145,12 +145,12 @@ pub(super) struct Surroundings<'a> {
 
 /// A guard for each block of `flow`, and the code that decides those that communicate. With
 /// `startup`, that runs once before, and `flow` any number of times.
-pub(super) fn analyse(startup: Option<&Flow>, flow: &Flow, around: &Surroundings<'_>) -> (Vec<Guard>, Code) {
+pub(super) fn analyse(startup: Option<&Flow>, flow: &Flow, context: &RankContext<'_>) -> (Vec<Guard>, Code) {
     let mut graph = Graph::default();
-    let setup = startup.map(|startup| (startup, graph.walk(startup, around)));
+    let setup = startup.map(|startup| (startup, graph.walk(startup, context)));
     graph.initial = std::mem::take(&mut graph.current);
     graph.entries.clear();
-    let events = graph.walk(flow, around);
+    let events = graph.walk(flow, context);
     for (name, entry) in std::mem::take(&mut graph.entries).into_iter().filter(|_| startup.is_some()) {
         graph.nodes[entry].operands.extend(graph.current.get(name));
     }
@@ -171,15 +171,15 @@ pub(super) fn analyse(startup: Option<&Flow>, flow: &Flow, around: &Surroundings
         guards.push(Guard { scope: outer.scope.meet(scope), digest });
         needed.extend((block.communicates && scope == Scope::Fixed).then_some(condition));
     }
-    let mut coder = Coder {
+    let mut slicer = Slicer {
         graph: &graph,
         needed: graph.sources(needed, usize::MAX).unwrap_or_default(),
         variables: IndexSet::new(),
-        questions: IndexSet::new(),
+        tested: IndexSet::new(),
     };
-    let setup = setup.map(|(startup, events)| coder.statements(startup, &events, false)).unwrap_or_default();
-    let body = coder.statements(flow, &events, true);
-    (guards, Code { setup, body, variables: coder.variables.len() })
+    let setup = setup.map(|(startup, events)| slicer.statements(startup, &events, false)).unwrap_or_default();
+    let body = slicer.statements(flow, &events, true);
+    (guards, Code { setup, body, variables: slicer.variables.len() })
 }
 
 fn digest(value: impl Hash) -> u64 {
@@ -196,7 +196,8 @@ struct Graph<'a> {
     initial: HashMap<&'a str, usize>,
     /// The values that a run starts with.
     entries: Vec<(&'a str, usize)>,
-    /// By ring id, the agreeing collectives so far. Ranks know one result by its number.
+    /// By ring id, how many [`REPLICATING`] collectives there have been. That count identifies a result
+    /// across ranks.
     collectives: HashMap<u32, usize>,
 }
 
@@ -215,14 +216,14 @@ impl<'a> Graph<'a> {
         self.add(digest(label), vec![first], Scope::Fixed, self.nodes[first].dtype)
     }
 
-    fn read(&mut self, name: &'a str, flow: &Flow, around: &Surroundings<'_>) -> usize {
+    fn read(&mut self, name: &'a str, flow: &Flow, context: &RankContext<'_>) -> usize {
         if let Some(&node) = self.current.get(name) {
             return node;
         }
         let entry = if flow.results.contains(name) {
             self.add(0, Vec::new(), Scope::Fixed, None)
         } else {
-            let initial = self.initial.get(name).copied().filter(|_| !(around.is_given)(name));
+            let initial = self.initial.get(name).copied().filter(|_| !(context.is_given)(name));
             let initial = initial.unwrap_or_else(|| self.local());
             let entry = self.join("run", initial);
             self.entries.push((name, entry));
@@ -232,27 +233,27 @@ impl<'a> Graph<'a> {
         entry
     }
 
-    fn walk(&mut self, flow: &'a Flow, around: &Surroundings<'_>) -> Vec<Event<'a>> {
+    fn walk(&mut self, flow: &'a Flow, context: &RankContext<'_>) -> Vec<Event<'a>> {
         let (ops, mut events, mut open) = (&flow.program.ops, Vec::new(), Vec::new());
         let outputs = |op: &'a OpDesc| op.outputs.values().flatten().map(String::as_str);
         // A write to a fused buffer changes its views too.
         let views: HashSet<_> =
             ops.iter().filter(|op| op.name == "coalesce_tensor").flat_map(outputs).collect();
         for (index, op) in ops.iter().enumerate() {
-            events.extend(self.operator(op, flow, around, &views));
+            events.extend(self.operator(op, flow, context, &views));
             match flow.edge(index) {
                 Some(Edge::Enter(number)) => {
                     let block = &flow.blocks[number];
                     let written: IndexSet<_> = ops[block.ops.clone()].iter().flat_map(outputs).collect();
                     let mut joins = Vec::new();
                     for name in written {
-                        let before = self.read(name, flow, around);
+                        let before = self.read(name, flow, context);
                         let join = self.join(block.kind, before);
                         self.current.extend((block.kind == Kind::Loop).then_some((name, join)));
                         joins.push((name, join));
                     }
                     let condition = match &block.condition {
-                        Some(name) => self.read(name, flow, around),
+                        Some(name) => self.read(name, flow, context),
                         None => self.local(),
                     };
                     events.push(Event::Enter { block: number, condition });
@@ -277,7 +278,7 @@ impl<'a> Graph<'a> {
         &mut self,
         op: &'a OpDesc,
         flow: &Flow,
-        around: &Surroundings<'_>,
+        context: &RankContext<'_>,
         views: &HashSet<&str>,
     ) -> Option<Event<'a>> {
         let names: Vec<_> = op.inputs.values().flatten().map(String::as_str).collect();
@@ -289,18 +290,18 @@ impl<'a> Graph<'a> {
                 outputs.clear();
             }
         }
-        let mut operands: Vec<_> = names.iter().map(|name| self.read(name, flow, around)).collect();
+        let mut operands: Vec<_> = names.iter().map(|name| self.read(name, flow, context)).collect();
         let dtypes: Option<Vec<_>> = operands.iter().map(|&node| self.nodes[node].dtype).collect();
         let function = dtypes.filter(|_| outputs.len() == 1).and_then(|dtypes| Function::of(op, &dtypes));
         let (label, scope) = if let Some(function) = function {
             (digest(function), Scope::Fixed)
-        } else if AGREEING.contains(&name) {
+        } else if REPLICATING.contains(&name) {
             let ring = if let Some(&Attr::Int(id)) = op.attrs.get("ring_id") { id as u32 } else { 0 };
             let count = self.collectives.entry(ring).or_default();
             *count += 1;
             operands.clear();
-            (digest((ring, *count)), if (around.spans_job)(ring) { Scope::Job } else { Scope::Ring(ring) })
-        } else if let Some(def) = def.filter(|def| !has_ring(def) && !UNREPEATABLE.contains(&def.name)) {
+            (digest((ring, *count)), if (context.spans_job)(ring) { Scope::Job } else { Scope::Ring(ring) })
+        } else if let Some(def) = def.filter(|def| !has_ring(def) && !NONDETERMINISTIC.contains(&def.name)) {
             (digest(format!("{name}{:?}", Vec::from_iter(def.attrs_to_state(op)))), Scope::Job)
         } else if DETERMINISTIC.contains(&name) {
             (digest(format!("{name}{:?}", op.attrs)), Scope::Job)
@@ -367,14 +368,14 @@ impl<'a> Graph<'a> {
 
 /// Keeps of the programs only what decides their calls. Names become numbers, in order of first
 /// use, so that ranks which decide alike get equal code.
-struct Coder<'g, 'a> {
+struct Slicer<'g, 'a> {
     graph: &'g Graph<'a>,
     needed: IndexSet<usize>,
     variables: IndexSet<&'a str>,
-    questions: IndexSet<usize>,
+    tested: IndexSet<usize>,
 }
 
-impl<'a> Coder<'_, 'a> {
+impl<'a> Slicer<'_, 'a> {
     fn statements(&mut self, flow: &'a Flow, events: &[Event<'a>], records: bool) -> Vec<Statement> {
         let mut statements = Vec::new();
         // Each open block, with its place in `statements` once something in it is kept.
@@ -405,7 +406,7 @@ impl<'a> Coder<'_, 'a> {
                 statements.push(Statement::Enter(Test {
                     kind: block.kind,
                     variable: fixed.map(|name| self.variables.insert_full(name).0),
-                    question: self.questions.insert_full(node.truth.0).0,
+                    value_id: self.tested.insert_full(node.truth.0).0,
                     is_negated: node.truth.1,
                     is_recorded: records && block.communicates,
                     exit: 0,

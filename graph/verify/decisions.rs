@@ -29,8 +29,8 @@ pub(super) struct Test {
     pub(super) kind: Kind,
     /// The condition, if it can be worked out.
     pub(super) variable: Option<usize>,
-    /// Tests of one value have one number, so that they are assumed to have one answer.
-    pub(super) question: usize,
+    /// Equal for tests of the same value, which are assumed to come out alike.
+    pub(super) value_id: usize,
     pub(super) is_negated: bool,
     /// Whether the block communicates, and so is in the rank's script.
     pub(super) is_recorded: bool,
@@ -65,7 +65,7 @@ impl Code {
 pub(super) struct Assumptions {
     /// Bit `n` is set if conditions within `n` assumed branches are false. The last of `levels`
     /// bits serves for deeper ones too.
-    pub(super) falsehoods: usize,
+    pub(super) false_levels: usize,
     pub(super) levels: usize,
     /// Whether even the branches, and the loops, that can be worked out are assumed.
     pub(super) all_branches: bool,
@@ -90,7 +90,7 @@ pub(super) struct Run {
     /// A loop was left that nothing ends.
     pub(super) is_endless: bool,
     pub(super) statements: usize,
-    answers: HashMap<usize, bool>,
+    assumed: HashMap<usize, bool>,
 }
 
 impl Run {
@@ -145,14 +145,14 @@ impl Run {
         assume: &Assumptions,
     ) -> bool {
         let known = test.variable.filter(|_| !assume.covers(test)).map(|variable| values[variable] != 0.0);
-        let assumed = assume.falsehoods >> level.min(assume.levels - 1) & 1 == 0;
+        let assumed = assume.false_levels >> level.min(assume.levels - 1) & 1 == 0;
         match (test.kind, known) {
             (Kind::Other, _) => true,
             (Kind::Branch(when), Some(value)) => value == when,
             (Kind::Branch(when), None) => {
-                (*self.answers.entry(test.question).or_insert(assumed) != test.is_negated) == when
+                (*self.assumed.entry(test.value_id).or_insert(assumed) != test.is_negated) == when
             }
-            (Kind::Loop, None) if assume.falsehoods == 0 => passes < ASSUMED_PASSES.min(assume.max_passes),
+            (Kind::Loop, None) if assume.false_levels == 0 => passes < ASSUMED_PASSES.min(assume.max_passes),
             (Kind::Loop, None) => passes == 0,
             (Kind::Loop, Some(false)) => false,
             (Kind::Loop, Some(true)) => {

@@ -12,7 +12,7 @@ use super::conditions::Scope;
 use super::decisions::{Assumptions, Code, Run, Test};
 use super::flow::Kind;
 use super::script::{Instruction, Queue, Script};
-use super::simulate::{self, Job, Outcome};
+use super::simulate::{self, Outcome, Scripts};
 use super::{RankScript, VerifierReport};
 use crate::error::{Error, Result};
 use crate::graph::site::Site;
@@ -29,22 +29,22 @@ const MAX_LEVELS: usize = 3;
 
 /// `repeats` is false for startup programs.
 pub(super) fn run(
-    job: Job<'_>,
+    scripts: Scripts<'_>,
     codes: &IndexSet<Code>,
     repeats: bool,
     report: &mut VerifierReport,
 ) -> Result<()> {
     let mut explorer = Explorer {
-        job,
+        scripts,
         codes,
         report,
-        entered: job.ranks.iter().map(|rank| vec![false; rank.script.blocks.len()]).collect(),
+        entered: scripts.ranks.iter().map(|rank| vec![false; rank.script.blocks.len()]).collect(),
         calls: 0,
-        doubts: VerifierReport::default(),
+        provisional: VerifierReport::default(),
         is_exhaustive: true,
     };
     if codes.iter().all(|code| code.body.is_empty()) {
-        explorer.absorb(simulate::run(job)?);
+        explorer.merge(simulate::run(scripts)?);
     } else {
         explorer.follow(repeats)?;
     }
@@ -53,7 +53,7 @@ pub(super) fn run(
 }
 
 struct Explorer<'a> {
-    job: Job<'a>,
+    scripts: Scripts<'a>,
     /// Ranks that decide in one way share one.
     codes: &'a IndexSet<Code>,
     report: &'a mut VerifierReport,
@@ -62,7 +62,7 @@ struct Explorer<'a> {
     /// The most that one simulation matched.
     calls: usize,
     /// What is undecided unless the search is exhaustive.
-    doubts: VerifierReport,
+    provisional: VerifierReport,
     /// Whether the conditions that can be worked out were, for every pass of every run.
     is_exhaustive: bool,
 }
@@ -77,11 +77,11 @@ impl Explorer<'_> {
             });
             sorts.filter(|&sorts: &u8| sorts != 0).collect::<HashSet<_>>().len() > 1
         };
-        let length: usize = self.job.ranks.iter().map(|rank| rank.script.host.len()).sum();
+        let length: usize = self.scripts.ranks.iter().map(|rank| rank.script.host.len()).sum();
         let passes = (UNROLLED_INSTRUCTIONS / length.max(1)).clamp(MIN_PASSES, MAX_PASSES);
         let loops = self.codes.iter().map(|code| code.depth(|test| test.kind == Kind::Loop)).max();
         let mut assume = Assumptions {
-            falsehoods: 0,
+            false_levels: 0,
             levels: 1,
             all_branches: is_mixed(false),
             all_loops: is_mixed(true),
@@ -108,8 +108,8 @@ impl Explorer<'_> {
             if !seen.insert(Vec::from_iter(start.iter().flatten().map(|value| value.to_bits()))) {
                 break;
             }
-            for falsehoods in 0..if guesses { 1 << assume.levels } else { 1 } {
-                assume.falsehoods = falsehoods;
+            for false_levels in 0..if guesses { 1 << assume.levels } else { 1 } {
+                assume.false_levels = false_levels;
                 states.clone_from(&start);
                 let codes = self.codes.iter().zip(&mut states);
                 let runs: Vec<_> =
@@ -117,11 +117,11 @@ impl Explorer<'_> {
                 statements += runs.iter().map(|run| run.statements).sum::<usize>();
                 self.is_exhaustive &= !runs.iter().any(|run| run.is_cut_short || run.is_endless);
                 if simulated.insert(Vec::from_iter(runs.iter().map(|run| run.path.clone()))) {
-                    self.simulate(&runs).map_err(|fault| in_context(fault, number, falsehoods))?;
+                    self.simulate(&runs).map_err(|fault| in_context(fault, number, false_levels))?;
                 }
             }
-            let is_spent = statements > MAX_STATEMENTS || simulated.len() >= MAX_SIMULATIONS;
-            if !repeats || is_spent {
+            let is_at_limit = statements > MAX_STATEMENTS || simulated.len() >= MAX_SIMULATIONS;
+            if !repeats || is_at_limit {
                 self.is_exhaustive &= !repeats || states == start;
                 break;
             }
@@ -131,8 +131,8 @@ impl Explorer<'_> {
 
     fn simulate(&mut self, runs: &[Run]) -> Result<()> {
         let mut ranks = Vec::<RankScript>::new();
-        for (rank, RankScript { script, seats }) in self.job.ranks.iter().enumerate() {
-            let is_as_last = rank > 0 && Arc::ptr_eq(script, &self.job.ranks[rank - 1].script);
+        for (rank, RankScript { script, positions }) in self.scripts.ranks.iter().enumerate() {
+            let is_as_last = rank > 0 && Arc::ptr_eq(script, &self.scripts.ranks[rank - 1].script);
             let unrolled = if is_as_last {
                 self.entered[rank] = self.entered[rank - 1].clone();
                 Arc::clone(&ranks[rank - 1].script)
@@ -142,10 +142,10 @@ impl Explorer<'_> {
                     Err(fault) => return self.reach_fault(rank, script, fault),
                 }
             };
-            ranks.push(RankScript { script: unrolled, seats: seats.clone() });
+            ranks.push(RankScript { script: unrolled, positions: positions.clone() });
         }
-        match simulate::run(Job { ranks: &ranks, ..self.job }) {
-            Ok(outcome) => self.absorb(outcome),
+        match simulate::run(Scripts { ranks: &ranks, ..self.scripts }) {
+            Ok(outcome) => self.merge(outcome),
             Err(fault) => {
                 let (rank, site) = self.unevenly_cut_loop(runs).ok_or(fault)?;
                 let reason =
@@ -161,7 +161,7 @@ impl Explorer<'_> {
         let is_counted = |test: &Test| test.kind == Kind::Loop && test.variable.is_some();
         let counters = self.codes.iter().filter(|code| code.recorded_tests().any(is_counted));
         (counters.count() > 1).then_some(())?;
-        self.job.ranks.iter().enumerate().find_map(|(rank, RankScript { script, .. })| {
+        self.scripts.ranks.iter().enumerate().find_map(|(rank, RankScript { script, .. })| {
             let block = script.blocks.iter().find(|block| block.kind == Kind::Loop && block.has_calls)?;
             runs[script.code].is_cut_short.then(|| (rank, Arc::clone(&block.site)))
         })
@@ -179,19 +179,19 @@ impl Explorer<'_> {
         Err(Error::new(fault.kind, fault.message.clone()).within(format_args!("rank {rank}")))
     }
 
-    fn absorb(&mut self, Outcome { report, doubts }: Outcome) {
+    fn merge(&mut self, Outcome { report, provisional }: Outcome) {
         self.calls = self.calls.max(report.calls);
         self.report.add_undecided(report);
-        self.doubts.add_undecided(doubts);
+        self.provisional.add_undecided(provisional);
     }
 
     fn finish(self) {
-        let Self { job, report, entered, calls, doubts, is_exhaustive, .. } = self;
+        let Self { scripts, report, entered, calls, provisional, is_exhaustive, .. } = self;
         report.calls += calls;
         if !is_exhaustive {
-            report.add_undecided(doubts);
+            report.add_undecided(provisional);
         }
-        for (rank, (RankScript { script, .. }, entered)) in job.ranks.iter().zip(entered).enumerate() {
+        for (rank, (RankScript { script, .. }, entered)) in scripts.ranks.iter().zip(entered).enumerate() {
             for (block, _) in script.blocks.iter().zip(&entered).filter(|(_, entered)| !**entered) {
                 let is_dead = is_exhaustive && block.guard.scope == Scope::Fixed;
                 if block.has_calls && !is_dead && block.parent.is_none_or(|parent| entered[parent]) {
@@ -202,12 +202,12 @@ impl Explorer<'_> {
     }
 }
 
-fn in_context(fault: Error, run: usize, falsehoods: usize) -> Error {
+fn in_context(fault: Error, run: usize, false_levels: usize) -> Error {
     let mut message = fault.to_string();
     if run > 1 {
         message += &format!("\n  --> in run {run} of the program");
     }
-    if falsehoods != 0 {
+    if false_levels != 0 {
         message += "\n  --> when a condition that only running can tell is false";
     }
     Error::new(fault.kind(), message)

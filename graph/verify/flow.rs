@@ -31,7 +31,7 @@ pub(super) struct Block {
     pub(super) kind: Kind,
     /// Absent unless one variable's value decides.
     pub(super) condition: Option<String>,
-    /// That of the operator that controls it.
+    /// The site of the operator that controls it.
     pub(super) site: Arc<Site>,
     pub(super) parent: Option<usize>,
     /// Its operators, with both markers.

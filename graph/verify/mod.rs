@@ -21,12 +21,12 @@ mod swaps;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
-use conditions::Surroundings;
+use conditions::RankContext;
 use decisions::Code;
 use flow::Flow;
 use indexmap::IndexSet;
 use prepared::Prepared;
-use rings::{Memberships, Seating};
+use rings::{Memberships, RingTable};
 use script::{Script, Shared, Values};
 
 use super::Program;
@@ -73,14 +73,14 @@ struct Phase {
     prepared: Vec<Prepared>,
     ranks: Vec<RankScript>,
     /// For the last rank's `[rings]` table.
-    seating: Seating,
+    ring_table: RingTable,
     codes: IndexSet<Code>,
 }
 
 /// A script, with the ring that each of its queues is on and the rank's position there.
 struct RankScript {
     script: Arc<Script>,
-    seats: Vec<(usize, usize)>,
+    positions: Vec<(usize, usize)>,
 }
 
 /// What a check that found no fault has to say.
@@ -161,22 +161,23 @@ impl<'a> Verifier<'a> {
             let mut script = script.map_err(|cause| place(phase, cause))?;
             let mut code = Code::default();
             if flow.has_calls_in_blocks() {
-                let around = Surroundings {
+                let context = RankContext {
                     is_given: &|name| given.contains(name),
                     spans_job: &|ring_id| memberships.spans_job(ring_id),
                 };
                 let guards;
-                (guards, code) = conditions::analyse((phase == 1).then_some(&*flows[0]), flow, &around);
+                (guards, code) = conditions::analyse((phase == 1).then_some(&*flows[0]), flow, &context);
                 script.blocks.iter_mut().zip(guards).for_each(|(block, guard)| block.guard = guard);
             }
             let Phase { ranks, codes, .. } = &mut self.phases[phase];
             script.code = codes.insert_full(code).0;
-            let seats = script.queues.iter().map(|queue| memberships.seat(queue.ring_id)).collect();
+            let positions =
+                script.queues.iter().map(|queue| memberships.ring_position(queue.ring_id)).collect();
             if let Some(last) = ranks.last() {
                 script.share_with(&last.script);
             }
             let same = ranks.last().map(|last| &last.script).filter(|last| ***last == script).cloned();
-            ranks.push(RankScript { script: same.unwrap_or_else(|| Arc::new(script)), seats });
+            ranks.push(RankScript { script: same.unwrap_or_else(|| Arc::new(script)), positions });
         }
         Ok(())
     }
@@ -201,7 +202,7 @@ impl<'a> Verifier<'a> {
         values: &mut Values,
         memberships: &mut Memberships,
     ) -> Result<Script> {
-        let (Phase { prepared, seating, .. }, shared) = (&mut self.phases[phase], &mut self.shared);
+        let (Phase { prepared, ring_table, .. }, shared) = (&mut self.phases[phase], &mut self.shared);
         match prepared.iter_mut().position(|recent| recent.adapt(flow, self.registry)) {
             Some(alike) => prepared[..=alike].rotate_right(1),
             None => {
@@ -210,9 +211,9 @@ impl<'a> Verifier<'a> {
             }
         }
         if program.rings.contains_key(&0) || prepared[0].makes_rings {
-            memberships.forgo_ring_zero(&mut shared.rings);
+            memberships.drop_default_ring(&mut shared.rings);
         }
-        seating.seat(program, memberships, &mut shared.rings)?;
+        ring_table.join_all(program, memberships, &mut shared.rings)?;
         prepared[0].script(values, phase == 0, memberships, shared)
     }
 
@@ -223,8 +224,8 @@ impl<'a> Verifier<'a> {
         let Shared { rings, calls, mut report } = self.shared;
         let rings = rings.complete(self.size)?;
         let mut run = |phase: &Phase, repeats| {
-            let job = simulate::Job { ranks: &phase.ranks, rings: &rings, calls: &calls };
-            explore::run(job, &phase.codes, repeats, &mut report)
+            let scripts = simulate::Scripts { ranks: &phase.ranks, rings: &rings, calls: &calls };
+            explore::run(scripts, &phase.codes, repeats, &mut report)
         };
         run(&self.phases[0], false).map_err(|cause| cause.within("startup program"))?;
         run(&self.phases[1], true)?;

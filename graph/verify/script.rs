@@ -23,13 +23,13 @@ pub(super) struct Script {
     pub(super) queues: Vec<Queue>,
     pub(super) host: Arc<[Instruction]>,
     pub(super) blocks: Vec<Block>,
-    pub(super) faults: Vec<Fault>,
+    pub(super) faults: Vec<BlockError>,
     /// The number of the code that decides its blocks.
     pub(super) code: usize,
 }
 
 impl Script {
-    /// Uses `other`'s copy of each part that is equal. Neighbours often differ in one queue only.
+    /// Uses `other`'s copy of each part that is equal. Adjacent ranks often differ in one queue only.
     pub(super) fn share_with(&mut self, other: &Self) {
         if self.host == other.host {
             self.host = Arc::clone(&other.host);
@@ -56,7 +56,7 @@ pub(super) struct Block {
 
 /// What is wrong with an operator in a block. It counts only if the rank can get there.
 #[derive(PartialEq)]
-pub(super) struct Fault {
+pub(super) struct BlockError {
     pub(super) block: usize,
     pub(super) kind: ErrorKind,
     pub(super) message: String,
@@ -105,12 +105,12 @@ pub(super) struct Shared {
 }
 
 impl Prepared {
-    /// With `hand_on`, the variables that the program writes are added to `start`. The blocks'
+    /// With `is_startup`, the variables that the program writes are added to `start`. The blocks'
     /// guards are left to the caller.
     pub(super) fn script(
         &self,
         start: &mut Values,
-        hand_on: bool,
+        is_startup: bool,
         memberships: &mut Memberships,
         shared: &mut Shared,
     ) -> Result<Script> {
@@ -135,7 +135,7 @@ impl Prepared {
             calls: Vec::new(),
             queues: BTreeMap::new(),
             issued: vec![None; lowered.steps.len()],
-            invitations: HashMap::new(),
+            unique_ids: HashMap::new(),
             lookups: Lookups::default(),
             open: Vec::new(),
         };
@@ -152,7 +152,7 @@ impl Prepared {
             }
         }
         writer.await_steps(&self.waits[lowered.steps.len()]);
-        for (name, &variable) in hand_on.then_some(&lowered.numbers).into_iter().flatten() {
+        for (name, &variable) in is_startup.then_some(&lowered.numbers).into_iter().flatten() {
             if lowered.variables[variable].is_written {
                 start.0.entry(name.clone()).or_insert(writer.shapes.values[variable]);
             }
@@ -176,7 +176,7 @@ struct Writer<'a> {
     /// For each step so far, its queue and how many calls that then held.
     issued: Vec<Option<(u32, u32)>>,
     /// The variables that a `c_gen_nccl_id` wrote.
-    invitations: HashMap<usize, &'a GenerateId>,
+    unique_ids: HashMap<usize, &'a GenerateId>,
     lookups: Lookups,
     open: Vec<OpenBlock<'a>>,
 }
@@ -249,11 +249,16 @@ impl<'a> Writer<'a> {
 
     fn fail(&mut self, step: &Step, cause: Error) -> Result<()> {
         let Some(block) = self.block() else { return Err(cause) };
-        let seat = step.ring.and_then(|ring| self.memberships.position(ring.id()));
+        let position = step.ring.and_then(|ring| self.memberships.position(ring.id()));
         let peer = self.flow.program.ops[step.site.index].attrs.get("peer");
-        let is_own_peer = seat.is_some_and(|position| peer == Some(&Attr::Int(position as i64)));
+        let is_own_peer = position.is_some_and(|position| peer == Some(&Attr::Int(position as i64)));
         self.host.push(Instruction::Fail { fault: self.script.faults.len() as u32 });
-        self.script.faults.push(Fault { block, kind: cause.kind(), message: cause.to_string(), is_own_peer });
+        self.script.faults.push(BlockError {
+            block,
+            kind: cause.kind(),
+            message: cause.to_string(),
+            is_own_peer,
+        });
         self.open.iter().for_each(|block| self.script.blocks[block.number].has_calls = true);
         Ok(())
     }
@@ -289,11 +294,11 @@ impl<'a> Writer<'a> {
         let mut ring = step.ring;
         if let (Some(members), Some(&Some(variable))) = (step.operator::<GenerateId>(), step.outputs.first())
         {
-            self.invitations.insert(variable, members);
+            self.unique_ids.insert(variable, members);
         } else if let (Some(init), Some(&Some(variable))) = (step.operator::<CommInit>(), step.inputs.first())
         {
-            let members = init.check(self.invitations.get(&variable).copied())?;
-            self.memberships.join_labelled(rings, init.ring_id, members)?;
+            let members = init.check(self.unique_ids.get(&variable).copied())?;
+            self.memberships.join_by_endpoints(rings, init.ring_id, members)?;
             // Making a ring holds each member until all have come.
             (ring, traffic) = (Some(RingUse::Calc(init.ring_id)), vec![Traffic::barrier()]);
         }

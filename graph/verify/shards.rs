@@ -31,12 +31,15 @@ pub(super) struct Shard {
     pub(super) start: i64,
     /// Absent if the table's size is not known.
     pub(super) end: Option<i64>,
+    /// The rows of the whole table, if the operator states them.
+    vocab_size: Option<i64>,
 }
 
 impl std::fmt::Display for Shard {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "c_embedding of ids from {}", self.start)?;
-        self.end.map_or(Ok(()), |end| write!(f, " to {}", end - 1))
+        self.end.map_or(Ok(()), |end| write!(f, " to {}", end - 1))?;
+        self.vocab_size.map_or(Ok(()), |size| write!(f, ", with vocab_size {size}"))
     }
 }
 
@@ -69,8 +72,9 @@ impl Lookups {
                 starts.extend((starts.last() != Some(&start)).then_some(start));
                 let rows = spec.shape.dims().first().filter(|_| trusted && spec.shape.is_known());
                 let end = rows.map(|&rows| start.saturating_add(rows as i64));
-                let is_whole = start == 0 && end.is_some() && end == int("vocab_size");
-                (!is_whole).then_some(Shard { start, end })
+                let vocab_size = int("vocab_size").filter(|&size| size >= 0);
+                let is_whole = start == 0 && end.is_some() && end == vocab_size;
+                (!is_whole).then_some(Shard { start, end, vocab_size })
             }
             ("c_embedding_grad", Some(table)) => {
                 let start = int("start_index").unwrap_or(0);
@@ -94,25 +98,30 @@ impl Lookups {
 
 /// What keeps shards from making one table, worst first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Misfit {
+pub(super) enum Defect {
     Overlap,
     Gap,
+    /// The lowest shard starts after id 0, or the highest ends before `vocab_size`.
+    MissingEnd,
     UnknownSize,
 }
 
-/// The worst misfit among these shards, with the owners of the two that have it.
-pub(super) fn misfit<T: Copy>(mut shards: Vec<(Shard, T)>) -> Option<(Misfit, [T; 2])> {
+/// The worst defect among these shards, with the owners of the two that have it.
+pub(super) fn worst_defect<T: Copy>(mut shards: Vec<(Shard, T)>) -> Option<(Defect, [T; 2])> {
     shards.retain(|(shard, _)| shard.end != Some(shard.start));
     shards.sort_by_key(|(shard, _)| shard.start);
-    let misfits = shards.iter().zip(shards.iter().skip(1)).filter_map(|(&(low, one), &(high, other))| {
-        let misfit = match low.end {
-            _ if low.start == high.start => Misfit::Overlap,
-            Some(end) if end > high.start => Misfit::Overlap,
-            Some(end) if end < high.start => Misfit::Gap,
+    let defects = shards.iter().zip(shards.iter().skip(1)).filter_map(|(&(low, one), &(high, other))| {
+        let defect = match low.end {
+            _ if low.start == high.start => Defect::Overlap,
+            Some(end) if end > high.start => Defect::Overlap,
+            Some(end) if end < high.start => Defect::Gap,
             Some(_) => return None,
-            None => Misfit::UnknownSize,
+            None => Defect::UnknownSize,
         };
-        Some((misfit, [one, other]))
+        Some((defect, [one, other]))
     });
-    misfits.min_by_key(|(misfit, _)| *misfit)
+    let [(lowest, first), .., (highest, last)] = shards[..] else { return None };
+    let ends_early = highest.end.zip(highest.vocab_size).is_some_and(|(end, size)| end < size);
+    let missing_end = (lowest.start > 0 || ends_early).then_some((Defect::MissingEnd, [first, last]));
+    defects.chain(missing_end).min_by_key(|(defect, _)| *defect)
 }

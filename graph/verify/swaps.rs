@@ -11,26 +11,26 @@ use crate::ops::Traffic;
 
 /// Two ranks on a ring, for the calls that look alike. In a transfer the sender is first.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct Pair {
+pub(super) struct RankPair {
     pub(super) ring: usize,
     pub(super) ranks: [usize; 2],
     pub(super) traffic: Traffic,
 }
 
-/// Two calls that met, and the variable that each had at one place in its buffer.
+/// Two calls that were matched, and the variable that each had at one place in its buffer.
 #[derive(Clone, Copy)]
-pub(super) struct Meeting<'a> {
+pub(super) struct Match<'a> {
     pub(super) calls: [Call; 2],
     pub(super) names: [&'a str; 2],
 }
 
-/// By the first rank's variable, its first meeting with one of another name. It has none if it meets
+/// By the first rank's variable, its first match with one of another name. It has none if it meets
 /// several, as a buffer does that is used again.
 #[derive(Default)]
-pub(super) struct Swaps<'a>(IndexMap<(Pair, &'a str), Option<Meeting<'a>>>);
+pub(super) struct Swaps<'a>(IndexMap<(RankPair, &'a str), Option<Match<'a>>>);
 
 impl<'a> Swaps<'a> {
-    pub(super) fn note(&mut self, pair: Pair, calls: [Call; 2], table: &'a Calls) {
+    pub(super) fn record(&mut self, pair: RankPair, calls: [Call; 2], table: &'a Calls) {
         let [ours, theirs] = calls.map(|call| &table.detail(call).members[..]);
         let variables = calls.map(|call| table.site(call).variable.as_slice());
         let [ours, theirs] =
@@ -40,17 +40,17 @@ impl<'a> Swaps<'a> {
             let is_numbered = pair.traffic.kind.is_point_to_point() && ours.starts_with('%');
             if !is_numbered && pair.traffic.kind != CallKind::Barrier {
                 let first =
-                    self.0.entry((pair, ours)).or_insert(Some(Meeting { calls, names: [ours, theirs] }));
+                    self.0.entry((pair, ours)).or_insert(Some(Match { calls, names: [ours, theirs] }));
                 first.take_if(|first| first.names[1] != theirs);
             }
         }
     }
 
-    /// Two meetings of the first cycle of names.
-    pub(super) fn find(&self) -> Option<(Pair, [Meeting<'a>; 2])> {
+    /// Two matches of the first cycle of names.
+    pub(super) fn find(&self) -> Option<(RankPair, [Match<'a>; 2])> {
         let next = |index: usize| {
-            let ((pair, _), meeting) = self.0.get_index(index)?;
-            self.0.get_index_of(&(*pair, meeting.as_ref()?.names[1]))
+            let ((pair, _), matched) = self.0.get_index(index)?;
+            self.0.get_index_of(&(*pair, matched.as_ref()?.names[1]))
         };
         let mut reached_from = vec![None; self.0.len()];
         for start in 0..self.0.len() {
@@ -60,8 +60,8 @@ impl<'a> Swaps<'a> {
                 at = next(index);
             }
             if let Some(index) = at.filter(|&index| reached_from[index] == Some(start)) {
-                let ((pair, _), meeting) = self.0.get_index(index)?;
-                return Some((*pair, [(*meeting)?, self.0[next(index)?]?]));
+                let ((pair, _), matched) = self.0.get_index(index)?;
+                return Some((*pair, [(*matched)?, self.0[next(index)?]?]));
             }
         }
         None

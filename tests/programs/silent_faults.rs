@@ -86,6 +86,12 @@ fn embedding_shards_must_make_one_table() {
     );
     assert_mentions(check(&[0, 0].map(lookup)).unwrap_err(), &["overlap"]);
     assert_mentions(check(&[0, 9].map(lookup)).unwrap_err(), &["leave a gap"]);
+    assert_mentions(check(&[8, 16].map(lookup)).unwrap_err(), &["leave out the first", "ids from 8 to 15"]);
+    let of_ids =
+        |size: usize| [0, 8].map(|start| lookup(start).replacen(';', &format!(" vocab_size={size};"), 1));
+    assert_passes(&of_ids(16));
+    assert_passes(&of_ids(15));
+    assert_mentions(check(&of_ids(17)).unwrap_err(), &["or the last ids", "to 15, with vocab_size 17"]);
     let in_pairs = |start| format!("ring 1 [[0,1],[2,3]]; {} ring_id=1", lookup(start));
     assert_passes(&[0, 8, 0, 8].map(in_pairs));
     assert_mentions(check(&[0, 16, 8, 24].map(in_pairs)).unwrap().concat(), &["other ranks may fill"]);

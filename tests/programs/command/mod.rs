@@ -182,7 +182,7 @@ fn check_reports_like_a_compiler() {
     assert_eq!(
         folder.succeed("check 0.toml --nproc 3"),
         "undecided: rank 0, op 0 (c_allreduce_sum) at line 5, variable `x`: its size is dynamic\n\
-         ok: no fault found (ranks: 3, calls matched: 1); what is undecided is checked when it runs\n"
+         ok: no fault found (ranks: 3, calls matched: 1), but what is listed as undecided was not checked\n"
     );
     folder.write_tensors("in.safetensors", &[("x", Tensor::from_slice(&[1_i32, 2], &[2]).unwrap())]);
     assert_eq!(
