@@ -113,9 +113,11 @@ class Job:
         with stage(1):
             if "layers" not in self.words:
                 return self.loss(layer(2, self.activation(layer(1, hidden))), y)
-            layers = nn.Sequential(nn.Tanh(), nn.PReLU(8), nn.BatchNorm1D(8), nn.Hardswish(), nn.LayerNorm(8))
+            layers = nn.Sequential(nn.Silu(), nn.PReLU(8), nn.BatchNorm1D(8), nn.Hardswish(), nn.LayerNorm(8))
             logits = layer(2, layers(layer(1, hidden)))
-            paddle.metric.accuracy(logits, y, k=2), paddle.argmax(logits, 1)
+            paddle.metric.accuracy(logits, y, k=2)
+            if IS_PADDLE_2:  # Paddle 3.3's raises a TypeError in a ProgramDesc.
+                paddle.argmax(logits, 1)
             binary = functional.binary_cross_entropy_with_logits(logits, functional.one_hot(y.flatten(), 4))
             return functional.nll_loss(functional.log_softmax(logits), y.flatten()) + binary
 
