@@ -262,6 +262,22 @@ impl<'rt> Executor<'rt> {
 
     fn queue_steps(&mut self) -> Result<()> {
         let (runtime, lowered, trace) = (self.plan.runtime, &*self.plan.lowered, self.trace.as_deref());
+        // Only steps on comm streams share the variables. Without them, nothing needs a lock or a wait.
+        if let (Some(cells), None) = (Arc::get_mut(&mut self.cells), trace) {
+            for (step, runner) in lowered.steps.iter().zip(&mut self.steps) {
+                let (Some(op), Runner::Calc(layout)) = (&step.op, runner) else { continue };
+                let cx = OpContext::on_calc_stream(runtime, &self.calc, &op.label);
+                let geometry = || {
+                    step.ring.map(|ring| Ok(runtime.resolve(ring.id(), &op.label)?.geometry())).transpose()
+                };
+                let outcome = match layout.run_unlocked(step, op, cells, &cx, &mut self.scratch) {
+                    Ok(false) => layout.run((lowered, step, cells), &cx, &mut self.scratch, geometry),
+                    outcome => outcome.map(drop),
+                };
+                outcome.map_err(|cause| cause.within(&step.site))?;
+            }
+            return Ok(());
+        }
         for (index, step) in lowered.steps.iter().enumerate() {
             self.plan.waits[index].iter().try_for_each(|&earlier| self.join(earlier))?;
             let Some(op) = &step.op else { continue };

@@ -38,6 +38,9 @@ pub(super) struct Layout {
     /// Leaves out the input that the operator gets as an output instead.
     sources: Vec<Source>,
     targets: Vec<Target>,
+    /// For [`Layout::run_unlocked`]: the sources and the targets by variable, unless one needs more
+    /// than a shape or a variable occurs twice.
+    operands: Option<Vec<Operand>>,
     /// On a device's comm stream, buffers that outputs have outgrown. Earlier steps there may still
     /// use them, so they are kept until the next run.
     pub(super) outgrown: Option<Vec<Tensor>>,
@@ -61,6 +64,14 @@ struct Target {
     is_partial: bool,
     /// Stands in for a variable that the step also reads, and is swapped with it afterwards.
     spare: Option<Box<Tensor>>,
+}
+
+struct Operand {
+    slot: usize,
+    variable: usize,
+    spec: TensorSpec,
+    is_read: bool,
+    is_written: bool,
 }
 
 /// As `==`, without the unused dimensions.
@@ -110,6 +121,55 @@ impl Layout {
         Ok(())
     }
 
+    /// As [`Layout::run`] without locks, for a step that has run on such inputs before. For any
+    /// other it returns false.
+    #[inline]
+    pub(super) fn run_unlocked(
+        &self,
+        step: &Step,
+        op: &Op,
+        cells: &mut [Cell],
+        cx: &OpContext<'_>,
+        scratch: &mut [Tensor],
+    ) -> Result<bool> {
+        let Some(operands) = &self.operands else { return Ok(false) };
+        let mut args = Args::new(&op.def, cx.stream(), scratch);
+        step.inputs.iter().for_each(|_| args.inputs.push(None));
+        step.outputs.iter().for_each(|_| args.outputs.push(None));
+        let (inputs, outputs) = (&mut *args.inputs, &mut *args.outputs);
+        let (mut rest, mut passed) = (cells.iter_mut(), 0);
+        for operand in operands {
+            let Some(Cell(lock)) = rest.nth(operand.variable - passed) else { return Ok(false) };
+            let tensor = lock.get_mut().unwrap_or_else(PoisonError::into_inner);
+            passed = operand.variable + 1;
+            if !same(tensor.spec(), &operand.spec) {
+                if operand.is_read || operand.spec.bytes() > tensor.capacity() {
+                    return Ok(false);
+                }
+                tensor.resize(&operand.spec)?;
+            }
+            if operand.is_written {
+                outputs[operand.slot] = Some(Output::Tensor(tensor));
+            } else {
+                tensor.put_view(&mut inputs[operand.slot]);
+            }
+        }
+        op.execute(cx, &mut args).map(|()| true)
+    }
+
+    fn sorted_operands(&self) -> Option<Vec<Operand>> {
+        let read = self.sources.iter().map(|&Source { slot, variable, spec }| {
+            Some(Operand { slot, variable, spec, is_read: true, is_written: false })
+        });
+        let written = self.targets.iter().map(|target @ &Target { slot, variable, in_place, .. }| {
+            let spec = target.spec.filter(|_| target.spare.is_none() && !target.is_partial)?;
+            Some(Operand { slot, variable, spec, is_read: in_place, is_written: true })
+        });
+        let mut operands: Vec<_> = read.chain(written).collect::<Option<_>>()?;
+        operands.sort_by_key(|operand| operand.variable);
+        operands.windows(2).all(|pair| pair[0].variable != pair[1].variable).then_some(operands)
+    }
+
     /// Returns false, without running, if an input's dtype or shape is new.
     fn run_if_unchanged(
         &mut self,
@@ -136,9 +196,7 @@ impl Layout {
             step.inputs.iter().for_each(|_| args.inputs.push(None));
             step.outputs.iter().for_each(|_| args.outputs.push(None));
             for (source, tensor) in self.sources.iter().zip(&inputs) {
-                // With the slot found first, the view is built in it and not copied there.
-                let slot = &mut args.inputs[source.slot];
-                *slot = Some(tensor.view());
+                tensor.put_view(&mut args.inputs[source.slot]);
             }
             let mut outputs = outputs.iter_mut().map(|guard| &mut **guard);
             for Target { slot, spec, in_place, is_partial, spare, .. } in &mut self.targets {
@@ -153,8 +211,7 @@ impl Layout {
                 if *is_partial && (step.clears_output || changed.is_some()) {
                     fill(cx.stream(), 0, tensor.view_mut())?;
                 }
-                let slot = &mut args.outputs[*slot];
-                *slot = Some(Output::Tensor(tensor));
+                args.outputs[*slot] = Some(Output::Tensor(tensor));
             }
             op.execute(cx, &mut args)?;
         }
@@ -188,7 +245,7 @@ impl Layout {
         geometry: Option<(usize, usize)>,
         cx: &OpContext<'_>,
     ) -> Result<()> {
-        self.is_inferred = false;
+        (self.is_inferred, self.operands) = (false, None);
         self.look_at(step, cells);
         let mut inputs: PerTensor<_> = step.inputs.iter().map(|_| None).collect();
         self.sources.iter().for_each(|source| inputs[source.slot] = Some(source.spec));
@@ -215,7 +272,7 @@ impl Layout {
                 spare,
             });
         }
-        self.is_inferred = true;
+        (self.is_inferred, self.operands) = (true, self.sorted_operands());
         Ok(())
     }
 

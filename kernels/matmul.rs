@@ -25,14 +25,14 @@ pub(crate) fn matmul(
     output: TensorViewMut<'_>,
     scratch: TensorViewMut<'_>,
 ) -> Result<()> {
-    let ([rows, depth], [right_depth, columns]) = (left.size()?, right.size()?);
+    let ([rows, depth], [right_depth, columns]) = (left.size, right.size);
     ensure!(depth == right_depth, "cannot multiply {rows} x {depth} by {right_depth} x {columns}");
-    expect_place(stream, &left.view)?;
-    expect_float(&left.view)?;
+    expect_place(stream, left.view)?;
+    expect_float(left.view)?;
     let dtype = left.view.dtype();
-    expect(stream, &right.view, dtype, depth * columns)?;
+    expect(stream, right.view, dtype, depth * columns)?;
     expect(stream, output.view(), dtype, rows.saturating_mul(columns))?;
-    expect_scratch(stream, scratch.view(), matmul_scratch([&left.view, &right.view, output.view()]))?;
+    expect_scratch(stream, scratch.view(), matmul_scratch([left.view, right.view, output.view()]))?;
     let sizes = [rows, depth, columns];
     if sizes.contains(&0) {
         return super::elementwise::fill(stream, 0, output);

@@ -193,7 +193,10 @@ impl Operator for PairGrad {
         if let (Some(gradient), Some(output)) = (for_x.as_ref().map(|data| *data.input()).or(given), for_y) {
             write(1, InOut::Separate(gradient, output))?;
         }
-        for_x.map_or(Ok(()), |data| write(0, data))
+        match for_x {
+            Some(InOut::InPlace(_)) if pair.function == Binary::Add => Ok(()),
+            for_x => for_x.map_or(Ok(()), |data| write(0, data)),
+        }
     }
 }
 

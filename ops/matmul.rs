@@ -87,21 +87,10 @@ impl Matmul {
     }
 
     #[inline(always)]
-    fn factor<'a>(&self, args: &Args<'a>, slot: usize) -> Result<Matrix<'a>> {
-        let view = args.input(slot)?;
-        let row_axes = self.row_axes.unwrap_or(view.dims().len() - 1);
-        Ok(Matrix { view: as_matrix(view, row_axes)?, transposed: self.transposed[slot] })
+    fn factor<'a>(&self, view: &'a TensorView<'a>, slot: usize) -> Matrix<'a> {
+        let matrix = Matrix::new(view, self.row_axes.filter(|_| slot == 0).unwrap_or(view.dims().len() - 1));
+        if self.transposed[slot] { matrix.transpose() } else { matrix }
     }
-}
-
-/// `view`, with its first `row_axes` axes as one and the rest as another.
-#[inline(always)]
-fn as_matrix(view: TensorView<'_>, row_axes: usize) -> Result<TensorView<'_>> {
-    if view.dims().len() == 2 {
-        return Ok(view);
-    }
-    let (outer, inner) = view.dims().split_at(row_axes);
-    view.reshape(&[outer, inner].map(|dims| dims.iter().product()))
 }
 
 #[inline(always)]
@@ -118,9 +107,9 @@ impl Operator for Matmul {
     }
 
     fn run(&self, cx: &OpContext<'_>, args: &mut Args<'_>) -> Result<()> {
-        let (x, y, out) = (self.factor(args, 0)?, self.factor(args, 1)?, args.output(0)?);
-        let scratch = scratch(args, [&x.view, &y.view, out.view()])?;
-        matmul(cx.stream(), x, y, out, scratch)
+        let (x, y, out) = (args.input(0)?, args.input(1)?, args.output(0)?);
+        let scratch = scratch(args, [&x, &y, out.view()])?;
+        matmul(cx.stream(), self.factor(&x, 0), self.factor(&y, 1), out, scratch)
     }
 }
 
@@ -133,10 +122,10 @@ impl Operator for MatmulGrad {
     }
 
     fn run(&self, cx: &OpContext<'_>, args: &mut Args<'_>) -> Result<()> {
-        let (x, y) = (self.0.factor(args, 0)?, self.0.factor(args, 1)?);
-        let gradient = args.input(OUT_GRAD)?;
-        let gradient = Matrix { view: as_matrix(gradient, gradient.dims().len() - 1)?, transposed: false };
-        let mut scratch = scratch(args, [&x.view, &y.view, &gradient.view])?;
+        let (x, y, gradient) = (args.input(0)?, args.input(1)?, args.input(OUT_GRAD)?);
+        let mut scratch = scratch(args, [&x, &y, &gradient])?;
+        let (x, y) = (self.0.factor(&x, 0), self.0.factor(&y, 1));
+        let gradient = Matrix::new(&gradient, gradient.dims().len() - 1);
         for (slot, (left, right)) in
             [(gradient, y.transpose()), (x.transpose(), gradient)].into_iter().enumerate()
         {

@@ -114,6 +114,7 @@ impl Tensor {
     }
 
     /// The bytes that it can hold without new memory.
+    #[inline]
     pub(crate) fn capacity(&self) -> usize {
         self.memory.bytes()
     }
@@ -150,6 +151,14 @@ impl Tensor {
     pub fn view(&self) -> TensorView<'_> {
         // SAFETY: the memory is aligned, holds `spec`, and is borrowed with `self`.
         unsafe { TensorView::assemble(self.memory.start(), self.spec, self.place()) }
+    }
+
+    /// Builds a view where it is wanted. Copying one that has just been built stalls the processor.
+    #[inline(never)]
+    pub(crate) fn put_view<'a>(&'a self, slot: &mut Option<TensorView<'a>>) {
+        let start = self.memory.start();
+        // SAFETY: as in `view`.
+        *slot = Some(unsafe { TensorView::assemble(start, self.spec, self.place()) });
     }
 
     /// Borrows it for writing.

@@ -1,25 +1,26 @@
 //! A factor of a matrix product.
 
-use crate::error::{Result, error};
 use crate::tensor::TensorView;
 
-/// A 2-D tensor, or its transpose.
+/// A tensor as a matrix, or as the transpose of one.
 #[derive(Clone, Copy)]
 pub(crate) struct Matrix<'a> {
-    pub(crate) view: TensorView<'a>,
-    pub(crate) transposed: bool,
+    pub(crate) view: &'a TensorView<'a>,
+    /// Its rows and columns, after any transposition.
+    pub(in crate::kernels) size: [usize; 2],
+    pub(in crate::kernels) transposed: bool,
 }
 
-impl Matrix<'_> {
-    pub(crate) fn transpose(self) -> Self {
-        Self { transposed: !self.transposed, ..self }
+impl<'a> Matrix<'a> {
+    /// The first `row_axes` axes make its rows, and the rest its columns.
+    #[inline]
+    pub(crate) fn new(view: &'a TensorView<'a>, row_axes: usize) -> Self {
+        let (outer, inner) = view.dims().split_at(row_axes);
+        Self { view, size: [outer.iter().product(), inner.iter().product()], transposed: false }
     }
 
-    /// Its rows and columns.
-    pub(in crate::kernels) fn size(&self) -> Result<[usize; 2]> {
-        match *self.view.dims() {
-            [rows, columns] => Ok(if self.transposed { [columns, rows] } else { [rows, columns] }),
-            _ => Err(error!(Invalid, "expected a matrix, got {}", self.view.spec())),
-        }
+    #[inline]
+    pub(crate) fn transpose(self) -> Self {
+        Self { size: [self.size[1], self.size[0]], transposed: !self.transposed, ..self }
     }
 }

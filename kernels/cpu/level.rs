@@ -1,5 +1,8 @@
 //! Which SIMD instructions this processor has.
 
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::Relaxed;
+
 /// An instruction set that kernels are compiled for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Level {
@@ -14,6 +17,20 @@ impl Level {
     /// The widest level that this processor runs.
     #[inline]
     pub(crate) fn detect() -> Self {
+        // No lock, which a fork could leave taken.
+        static KNOWN: AtomicU8 = AtomicU8::new(u8::MAX);
+        [Self::Portable, Self::Avx2, Self::Avx512]
+            .get(usize::from(KNOWN.load(Relaxed)))
+            .copied()
+            .unwrap_or_else(|| {
+                let level = Self::ask_processor();
+                KNOWN.store(level as u8, Relaxed);
+                level
+            })
+    }
+
+    #[cold]
+    fn ask_processor() -> Self {
         #[cfg(target_arch = "x86_64")]
         {
             use std::arch::is_x86_feature_detected as has;

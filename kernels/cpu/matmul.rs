@@ -10,6 +10,7 @@ use crate::kernels::arguments::matmul::Matrix;
 use crate::tensor::{DType, TensorViewMut};
 
 /// `sizes` are the product's rows, the length of its sums, and its columns.
+#[inline(always)]
 pub(in crate::kernels) fn matmul(
     sizes: [usize; 3],
     left: Matrix<'_>,
