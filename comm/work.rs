@@ -37,13 +37,16 @@ pub(crate) struct Completion {
 struct Waiters {
     has_sleepers: bool,
     waker: Option<Waker>,
+    /// For work that has no fixed place in a stream, the callback that serves it at present.
+    callback: Option<Arc<Marker>>,
+    is_awaited: bool,
 }
 
 impl Completion {
     /// The first outcome stays.
     pub(crate) fn complete(&self, outcome: Result<()>) {
         self.outcome.get_or_init(|| outcome);
-        let Waiters { has_sleepers, waker } = std::mem::take(&mut *lock(&self.waiters));
+        let Waiters { has_sleepers, waker, .. } = std::mem::take(&mut *lock(&self.waiters));
         if has_sleepers {
             self.changed.notify_all();
         }
@@ -52,6 +55,26 @@ impl Completion {
 
     pub(crate) fn is_complete(&self) -> bool {
         self.outcome.get().is_some()
+    }
+
+    /// Hands the work to another callback, whose deadline runs if someone waits for the work.
+    pub(crate) fn serve_by(&self, callback: &Arc<Marker>) {
+        let mut waiters = lock(&self.waiters);
+        if waiters.is_awaited {
+            callback.mark_awaited();
+        }
+        waiters.callback = Some(Arc::clone(callback));
+    }
+
+    /// Starts the deadline of the callback that serves the work, and of any that takes over.
+    pub(crate) fn start_deadline(&self) {
+        let mut waiters = lock(&self.waiters);
+        waiters.is_awaited = true;
+        waiters.callback.iter().for_each(|callback| callback.mark_awaited());
+    }
+
+    pub(crate) fn is_awaited(&self) -> bool {
+        lock(&self.waiters).is_awaited
     }
 
     /// Sleeps until it is complete or for `limit`, and says whether it is.
@@ -86,7 +109,8 @@ pub struct Work {
     source: Arc<dyn WorkSource>,
     /// On the CPU, whoever runs the calls completes it. On a device, whoever finds them done.
     completion: Arc<Completion>,
-    /// Their place in a stream; absent for calls that ended before they returned.
+    /// Their place in a stream; absent for calls that ended before they returned, or whose
+    /// completion tracks it.
     marker: Option<Arc<Marker>>,
 }
 
@@ -143,7 +167,10 @@ impl Work {
 
     /// For a caller who waits in some other way than [`Work::wait`].
     pub fn start_deadline(&self) {
-        self.marker.iter().for_each(|marker| marker.mark_awaited());
+        match &self.marker {
+            Some(marker) => marker.mark_awaited(),
+            None => self.completion.start_deadline(),
+        }
     }
 
     /// Blocks until there is an outcome. A `limit` replaces the ring's timeout on the CPU; if it

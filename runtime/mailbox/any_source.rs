@@ -4,20 +4,62 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::{Mailbox, RECEIVER, Receive, State};
-use crate::comm::{Completion, WorkSource};
+use super::{Mailbox, RECEIVER, State};
+use crate::comm::{WorkSource, host_callback};
 use crate::device::lock;
-use crate::error::Result;
-use crate::monitor::{Marker, MemberWait, RankSet, WaitKind};
+use crate::error::{ErrorKind, Result};
+use crate::monitor::{Marker, MemberWait, PendingWait, RankSet, WaitKind};
 
 impl Mailbox {
-    /// Finds senders for the unassigned receives, until the one with `completion` has one.
-    pub(super) fn assign_until(self: &Arc<Self>, completion: &Arc<Completion>) -> Result<()> {
-        let is_own = |receive: &Receive| Arc::ptr_eq(&receive.completion, completion);
+    /// The callback that looks for a sender for the unassigned receives. One is queued if there is none.
+    pub(super) fn search(self: &Arc<Self>, state: &mut State) -> Result<Arc<Marker>> {
+        if let Some(search) = &state.search {
+            return Ok(Arc::clone(search));
+        }
+        // Whom it waits for is open, so no cycle through it is certain.
+        let pending = PendingWait { what: String::new(), waiting_for: Box::new(RankSet::default) };
+        let (mailbox, pending) = (Arc::clone(self), self.monitor().register_wait(pending));
+        let callback = host_callback(move || {
+            mailbox.after_searching(mailbox.wait_for_sender());
+            drop(pending);
+        });
+        Ok(Arc::clone(state.search.insert(Arc::new(self.monitor().submit(&self.matcher, callback)?))))
+    }
+
+    /// Fails the receives that an error concerns, and hands the others to the next search.
+    fn after_searching(self: &Arc<Self>, outcome: Result<()>) {
+        let state = &mut *lock(&self.state);
+        state.search = None;
+        if let Err(cause) = outcome {
+            let is_timeout = cause.kind() == ErrorKind::Timeout;
+            let concerned = state
+                .unassigned
+                .extract_if(.., |receive| state.is_closed || (is_timeout && receive.completion.is_awaited()));
+            let mut failed: Vec<_> = concerned.collect();
+            if failed.is_empty() {
+                // The search watched the senders of the earliest one.
+                failed.extend(state.unassigned.drain(..state.unassigned.len().min(1)));
+            }
+            state.fail(failed, cause);
+        }
+        if state.unassigned.is_empty() {
+            return;
+        }
+        match self.search(state) {
+            Ok(search) => state.unassigned.iter().for_each(|receive| receive.completion.serve_by(&search)),
+            Err(cause) => {
+                let failed = std::mem::take(&mut state.unassigned);
+                state.fail(failed, cause);
+            }
+        }
+    }
+
+    /// Waits until at least one of the unassigned receives has a sender.
+    fn wait_for_sender(self: &Arc<Self>) -> Result<()> {
         let state = lock(&self.state);
-        let Some(own) = state.unassigned.iter().find(|receive| is_own(receive)) else { return Ok(()) };
+        let Some(earliest) = state.unassigned.first() else { return Ok(()) };
         let members: RankSet =
-            self.senders(&state, own).into_iter().map(|peer| state.options.members[peer]).collect();
+            self.senders(&state, earliest).into_iter().map(|peer| state.options.members[peer]).collect();
         let (what, timeout) = (self.describe_wait(&state), state.options.timeout);
         drop(state);
         let wait = MemberWait {
@@ -29,8 +71,9 @@ impl Mailbox {
         };
         self.monitor().wait_polling(WaitKind::Members(&wait), || {
             let mut state = lock(&self.state);
+            let before = state.unassigned.len();
             while self.assign_one(&mut state)? {}
-            Ok(!state.unassigned.iter().any(is_own))
+            Ok(state.unassigned.len() < before)
         })
     }
 
@@ -50,15 +93,13 @@ impl Mailbox {
                     let completion = Arc::clone(&receive.completion);
                     receive.peer.get_or_init(|| peer);
                     match self.post(state, peer, receive) {
-                        Ok(marker) => marker.iter().for_each(Marker::mark_awaited),
+                        Ok(()) => completion.start_deadline(),
                         Err(cause) => completion.complete(Err(cause)),
                     }
                     return Ok(true);
                 } else if std::mem::replace(has_send, Ok(false))? {
                     // Only its header tells a message's tag.
-                    let mailbox = Arc::clone(self);
-                    ring.start(self.labels[RECEIVER], move |ring| mailbox.receive_tagged(ring, peer))?
-                        .start_deadline();
+                    self.reader(state, peer)?.mark_awaited();
                 }
             }
         }

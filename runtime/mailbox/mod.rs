@@ -2,6 +2,10 @@
 //!
 //! A ring's calls run in order, and a send ends when it is received. So each direction between two
 //! ranks has rings of its own: one for tag 0, and one for all other tags.
+//!
+//! Receives with tags, and those from any rank, end in any order. So none has a callback of its own:
+//! one callback serves all that are pending, and queues the next when a message has come. Its
+//! deadline runs only while someone waits for one of them.
 
 #![forbid(unsafe_code)]
 
@@ -18,7 +22,7 @@ use super::{LazyRing, LazyRingOptions, Runtime};
 use crate::comm::{Completion, Ring, Work, WorkSource, host_callback};
 use crate::device::{Stream, lock};
 use crate::error::{Error, Result, ensure, error, list};
-use crate::monitor::{Marker, Monitor, PendingWait, RankSet};
+use crate::monitor::{Marker, Monitor};
 use crate::tensor::TensorViewMut;
 
 /// Positions in the ring of one direction.
@@ -55,6 +59,10 @@ struct State {
     unassigned: Vec<Receive>,
     /// Tagged messages that have no receive yet, in the order of arrival.
     unexpected: VecDeque<Message>,
+    /// By peer, the callback that takes its next tagged message.
+    readers: BTreeMap<usize, Arc<Marker>>,
+    /// The callback that looks for a sender for the `unassigned` receives.
+    search: Option<Arc<Marker>>,
     is_closed: bool,
 }
 
@@ -75,8 +83,9 @@ impl Mailbox {
     ) -> Result<Arc<Self>> {
         let position = options.members.iter().position(|&rank| rank == runtime.rank());
         let position = position.ok_or_else(|| error!(Invalid, "{} does not list this rank", options.name))?;
-        let (rings, posted, unassigned, unexpected, is_closed) = Default::default();
-        let state = Mutex::new(State { options, rings, posted, unassigned, unexpected, is_closed });
+        let (rings, posted, unassigned, unexpected, readers, search, is_closed) = Default::default();
+        let state =
+            Mutex::new(State { options, rings, posted, unassigned, unexpected, readers, search, is_closed });
         Ok(Arc::new(Self {
             runtime: Arc::clone(runtime),
             position,
@@ -117,25 +126,16 @@ impl Mailbox {
             self.senders(&state, &receive).into_iter().map(|peer| self.ring(&mut state, peer, false, tag));
         let ring = rings.collect::<Result<Vec<_>>>()?.pop();
         let ring = ring.ok_or_else(|| error!(Invalid, "there is no rank to receive from"))?;
-        let work = match peer.filter(|_| state.unassigned.iter().all(|earlier| earlier.tag != tag)) {
-            Some(peer) => Work::new(ring, completion, self.post(&mut state, peer, receive)?),
-            None => {
-                // Whom it waits for is open, so no cycle through it is certain.
-                let pending = PendingWait { what: String::new(), waiting_for: Box::new(RankSet::default) };
-                let (mailbox, own) = (Arc::clone(self), Arc::clone(&completion));
-                let pending = self.monitor().register_wait(pending);
-                let callback = host_callback(move || {
-                    if let Err(cause) = mailbox.assign_until(&own) {
-                        mailbox.fail(&own, cause);
-                    }
-                    drop(pending);
-                });
-                let marker = self.monitor().submit(&self.matcher, callback)?;
-                state.unassigned.push(receive);
-                Work::new(self.clone(), completion, Some(marker))
-            }
-        };
-        Ok((work, sender))
+        let source: Arc<dyn WorkSource> =
+            match peer.filter(|_| state.unassigned.iter().all(|earlier| earlier.tag != tag)) {
+                Some(peer) => self.post(&mut state, peer, receive).map(|()| ring)?,
+                None => {
+                    completion.serve_by(&self.search(&mut state)?);
+                    state.unassigned.push(receive);
+                    self.clone()
+                }
+            };
+        Ok((Work::new(source, completion, None), sender))
     }
 
     /// As [`Ring::set_timeout`].
@@ -195,60 +195,44 @@ impl Mailbox {
     }
 
     /// Starts a receive whose sender is known, unless its message is already here.
-    fn post(
-        self: &Arc<Self>,
-        state: &mut State,
-        peer: usize,
-        mut receive: Receive,
-    ) -> Result<Option<Marker>> {
-        let (ring, completion) =
-            (self.ring(state, peer, false, receive.tag)?, Arc::clone(&receive.completion));
-        if receive.tag == 0 {
-            let call = ring.prepare(self.labels[RECEIVER], move |ring| {
-                with_opaque_dtype(ring, receive.payload.opaque_dtype()).recv(receive.payload.view()?, SENDER)
-            })?;
-            return self
-                .monitor()
-                .submit(ring.queue(), host_callback(move || completion.complete(call())))
-                .map(Some);
+    fn post(self: &Arc<Self>, state: &mut State, peer: usize, mut receive: Receive) -> Result<()> {
+        if receive.tag != 0 {
+            return self.post_tagged(state, peer, receive);
         }
-        let (mailbox, own) = (Arc::clone(self), Arc::clone(&completion));
-        let calls = ring.prepare(self.labels[RECEIVER], move |ring| {
-            while !own.is_complete() {
-                mailbox.receive_tagged(ring, peer)?;
-            }
-            Ok(())
+        let (ring, completion) = (self.ring(state, peer, false, 0)?, Arc::clone(&receive.completion));
+        let call = ring.prepare(self.labels[RECEIVER], move |ring| {
+            with_opaque_dtype(ring, receive.payload.opaque_dtype()).recv(receive.payload.view()?, SENDER)
         })?;
-        state.posted.push(receive);
-        self.deliver_unexpected(state);
-        if completion.is_complete() {
-            return Ok(None);
-        }
-        let mailbox = Arc::clone(self);
-        let callback =
-            host_callback(move || calls().unwrap_or_else(|cause| mailbox.fail(&completion, cause)));
-        self.monitor().submit(ring.queue(), callback).map(Some)
+        let own = Arc::clone(&completion);
+        let callback = self.monitor().submit(ring.queue(), host_callback(move || own.complete(call())))?;
+        completion.serve_by(&Arc::new(callback));
+        Ok(())
     }
+}
 
-    /// Ends a receive that has no message, and lets go of its buffer.
-    fn fail(&self, completion: &Arc<Completion>, mut cause: Error) {
-        let mut state = lock(&self.state);
-        state.posted.retain(|receive| !Arc::ptr_eq(&receive.completion, completion));
-        state.unassigned.retain(|receive| !Arc::ptr_eq(&receive.completion, completion));
-        let kept =
-            state.unexpected.iter().take(8).map(|message| {
-                format!("tag {} from rank {}", message.tag, state.options.members[message.peer])
-            });
-        if !state.unexpected.is_empty() {
+impl State {
+    /// Ends receives that have no message, after letting go of their buffers.
+    fn fail(&self, receives: Vec<Receive>, mut cause: Error) {
+        let kept = self.unexpected.iter().take(8);
+        let kept = kept
+            .map(|message| format!("tag {} from rank {}", message.tag, self.options.members[message.peer]));
+        if !self.unexpected.is_empty() {
             cause = Error::new(cause.kind(), format!("{cause}\n  no receive has taken {}", list(kept)));
         }
-        completion.complete(Err(cause));
+        for Receive { payload, completion, .. } in receives {
+            drop(payload);
+            completion.complete(Err(cause.clone()));
+        }
     }
 }
 
 impl Receive {
+    fn is_from(&self, peer: usize) -> bool {
+        self.peer.get() == Some(&peer)
+    }
+
     fn takes(&self, peer: usize, tag: i64) -> bool {
-        (self.peer.get(), self.tag) == (Some(&peer), tag)
+        self.is_from(peer) && self.tag == tag
     }
 }
 

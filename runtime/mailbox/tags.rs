@@ -3,11 +3,17 @@
 //! Each follows a header with its tag. One that arrives before its receive is kept in a buffer, so
 //! that it does not hold up the ones behind it.
 
-use super::{LazyRingOptions, Mailbox, Receive, SENDER, State, with_opaque_dtype};
-use crate::comm::Ring;
+use std::sync::Arc;
+
+use super::{LazyRingOptions, Mailbox, RECEIVER, Receive, SENDER, State, with_opaque_dtype};
+use crate::comm::{Ring, WorkSource, host_callback};
 use crate::device::{Allocator, Stream, lock};
 use crate::error::{Result, error};
+use crate::monitor::Marker;
 use crate::tensor::{DType, Shape, ShapeCode, Tensor, TensorSpec, TensorView};
+
+/// All tags but 0 select the same ring.
+const ANY_TAG: i64 = 1;
 
 /// The tag, the dtype's number, the opaque dtype's tag or -1, the number of axes, and their lengths.
 type Header = [i64; 4 + Shape::MAX_DIMS];
@@ -27,8 +33,56 @@ pub(super) fn header(tag: i64, data: &TensorView<'_>, opaque_dtype: Option<u16>)
 }
 
 impl Mailbox {
+    /// Posts a receive with a tag other than 0.
+    pub(super) fn post_tagged(
+        self: &Arc<Self>,
+        state: &mut State,
+        peer: usize,
+        receive: Receive,
+    ) -> Result<()> {
+        if !state.unexpected.iter().any(|message| receive.takes(message.peer, message.tag)) {
+            receive.completion.serve_by(&self.reader(state, peer)?);
+        }
+        state.posted.push(receive);
+        self.deliver_unexpected(state);
+        Ok(())
+    }
+
+    /// The callback that takes the next tagged message from `peer`. One is queued if there is none.
+    pub(super) fn reader(self: &Arc<Self>, state: &mut State, peer: usize) -> Result<Arc<Marker>> {
+        if let Some(reader) = state.readers.get(&peer) {
+            return Ok(Arc::clone(reader));
+        }
+        let (ring, mailbox) = (self.ring(state, peer, false, ANY_TAG)?, Arc::clone(self));
+        let read = ring.prepare(self.labels[RECEIVER], move |ring| mailbox.receive_tagged(ring, peer))?;
+        let mailbox = Arc::clone(self);
+        let callback = host_callback(move || mailbox.after_reading(peer, read()));
+        let reader = Arc::new(self.monitor().submit(ring.queue(), callback)?);
+        Ok(Arc::clone(state.readers.entry(peer).or_insert(reader)))
+    }
+
+    /// Hands the receives from `peer` that are left to the next reader, or fails them.
+    fn after_reading(self: &Arc<Self>, peer: usize, outcome: Result<()>) {
+        let state = &mut *lock(&self.state);
+        state.readers.remove(&peer);
+        let is_left = |receive: &Receive| receive.is_from(peer);
+        if !state.posted.iter().any(is_left) {
+            return;
+        }
+        match outcome.and_then(|()| self.reader(state, peer)) {
+            Ok(reader) => {
+                let left = state.posted.iter().filter(|receive| is_left(receive));
+                left.for_each(|receive| receive.completion.serve_by(&reader));
+            }
+            Err(cause) => {
+                let failed = state.posted.extract_if(.., |receive| is_left(receive)).collect();
+                state.fail(failed, cause);
+            }
+        }
+    }
+
     /// Takes the next tagged message from `peer`, straight into its receive if that has been posted.
-    pub(super) fn receive_tagged(&self, ring: &Ring<'_>, peer: usize) -> Result<()> {
+    fn receive_tagged(&self, ring: &Ring<'_>, peer: usize) -> Result<()> {
         let mut header = Header::default();
         ring.recv(&mut header, SENDER)?;
         let [tag, dtype, opaque_dtype, axes, lengths @ ..] = header;
@@ -56,7 +110,7 @@ impl Mailbox {
 
     /// Completes the posted receive, if any, that a buffered message is for. There is at most one
     /// such pair, since this runs whenever either is added.
-    pub(super) fn deliver_unexpected(&self, state: &mut State) {
+    fn deliver_unexpected(&self, state: &mut State) {
         let pair = state.posted.iter().enumerate().find_map(|(index, receive)| {
             let message =
                 state.unexpected.iter().position(|message| receive.takes(message.peer, message.tag));
