@@ -24,6 +24,7 @@ use super::unix::{is_same_user, socket_address};
 use super::{JobStore, RankConfig};
 use crate::device::lock;
 use crate::error::{Error, Result, error};
+use crate::monitor::threads::register_rank;
 use crate::monitor::{
     JobBarrier, Monitor, ProcessId, RankSet, RankTable, Relay, RelaySockets, WaitKind, interrupt, read_packet,
 };
@@ -105,6 +106,7 @@ pub(crate) fn join(
             .map(|votes| (store, IdChecksum(votes)))
     });
     let (store, checksum) = joined.inspect_err(|cause| monitor.abort(cause))?;
+    register_rank(&monitor, checksum.0);
     Ok((monitor, store, checksum))
 }
 

@@ -1,4 +1,8 @@
 //! One rank's end of a ring: an engine whose every call is posted for the other ranks to compare.
+//!
+//! A call's *signature* (kind, dtype, count, shape, reduction, root) is posted in a *lane*, a log in the
+//! ring's shared memory. A member has one lane for collectives, and one for each direction with each peer.
+//! Most engines also carry a digest of the signature with the data, so a healthy call reads no lane.
 
 #![forbid(unsafe_code)]
 
@@ -21,10 +25,10 @@ use crate::tensor::ShapeCode;
 pub(crate) struct Communicator {
     pub(crate) control: Arc<RingControl>,
     pub(crate) monitor: Arc<Monitor>,
-    /// The calc stream of the ring's place.
+    /// The rank's compute stream, on the CPU or the device where the ring's tensors lie.
     pub(crate) calc: Stream,
-    /// What this member set to make the ring. It stays as long as the ring, so that a rank that
-    /// claims a place too late still finds the ring, and gets an error that says so.
+    /// The store's keys that this member set to make the ring. They stay as long as the ring, so that a
+    /// second rank that claims a position still finds the ring, and gets an error that says so.
     pub(crate) store_keys: Vec<TemporaryKey>,
     spans_hosts: bool,
     shared: Arc<Shared>,
@@ -120,7 +124,8 @@ impl Communicator {
         monitor
             .wait_at(monitor.table.wakeup(), WaitKind::Members(&wait), is_over)
             .map_err(|cause| control.fail(cause))?;
-        // Once all have joined, a failure concerns a quicker member's call, and so ours too.
+        // A failure after all have joined is that of a quicker member's first call. It is left for our
+        // first call to return, unless the others had given up before we came.
         if control.is_late || joined().count() < size {
             control.check()?;
         }
@@ -151,7 +156,7 @@ impl Communicator {
         })
     }
 
-    /// Whether a CUDA graph can repeat its calls. Peers would miss their signatures.
+    /// Whether a CUDA graph can repeat its calls. A replay posts no signatures, so only without peers.
     pub(crate) fn is_recordable(&self) -> bool {
         self.control.size == 1 && self.control.check().is_ok()
     }
@@ -208,6 +213,7 @@ impl Communicator {
             };
         }
         run(&mut **engine, &call).map_err(|cause| control.fail(cause))?;
+        // The engine has merged the ranks' shapes. Different ones may still agree, which the lanes tell.
         if !is_compared || call.shapes.get() == ShapeCode::MIXED {
             self.compare_lanes(&call, *calls, Peers::All)?;
         } else if posted.transfers.iter().any(|transfer| transfer.info.shape != ShapeCode::FLAT) {
@@ -298,7 +304,7 @@ impl Drop for Communicator {
             let healthy = self.control.check().is_ok()
                 && self.synchronize().inspect_err(|cause| self.monitor.report_later(cause)).is_ok();
             if !healthy {
-                // Its calls are quarantined before the engine's own buffers are dropped.
+                // Notes that its calls may still write memory, so that the engine's buffers are not freed.
                 self.monitor.check_in_flight();
             }
             // Ending an engine can wait for its peers, which may drop their rings in another order.

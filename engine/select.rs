@@ -19,8 +19,9 @@ pub(crate) struct Engines {
     monitor: Arc<Monitor>,
     store: SharedStore,
     registered: BTreeMap<String, Arc<dyn Backend>>,
-    /// Backends have state that their rings share, so each is opened once: by name, and by GPU.
+    /// Backends have state that their rings share, so each is opened once for the name asked for.
     cpu: Mutex<HashMap<Option<String>, Arc<dyn Backend>>>,
+    /// By GPU, the engine for processes that share it.
     peers: Mutex<HashMap<Place, Arc<PeerBackend>>>,
 }
 
@@ -33,7 +34,7 @@ impl Engines {
         Self { monitor, store, registered, cpu: Mutex::default(), peers: Mutex::default() }
     }
 
-    /// What the members must know of each other to make the same choice, if anything.
+    /// Which process and GPU this rank is, if members must know that of each other to choose alike.
     pub(crate) fn location(&self, name: Option<&str>, calc: &Stream) -> Result<Option<Vec<u8>>> {
         let may_share_gpu = matches!((name, calc.place()), (None | Some("peer"), Place::Cuda(_)));
         may_share_gpu.then(|| self.peer(calc).map(|peer| peer.location())).transpose()
@@ -49,6 +50,7 @@ impl Engines {
         locations: &[Vec<u8>],
     ) -> Result<Arc<dyn Backend>> {
         let (table, place) = (&self.monitor.table, calc.place());
+        // A registered engine replaces a built-in one of its name, and a vendor's has its device's name.
         let registered_as = match place {
             Place::Cpu => name.or(Some("shm")),
             Place::Cuda(_) => name,
@@ -99,13 +101,14 @@ impl Engines {
             }
             _ if hosts.count() == 1 => shm,
             _ => {
-                let far = match name {
+                // An error here is kept for the first ring that spans hosts.
+                let between_hosts = match name {
                     None => gloo_network(hosts.address),
                     Some(_) => {
                         Err(error!(Invalid, "the shm engine stays on one host; name no engine, or gloo"))
                     }
                 };
-                Arc::new(SpanningBackend::new(Some((shm, hosts.clone())), far, store, table.rank))
+                Arc::new(SpanningBackend::new(Some((shm, hosts.clone())), between_hosts, store, table.rank))
             }
         };
         Ok(Arc::clone(opened.entry(key).or_insert(backend)))

@@ -4,7 +4,7 @@
 //! make its own. It then publishes whom it waits for, under an epoch that changes whenever it makes
 //! progress, and counts a heartbeat each time that it checks again. If all the ranks that it depends
 //! on have two heartbeats in one epoch, none of their calls can end first. A stopped rank has no
-//! heartbeats, so it is left to the deadline.
+//! heartbeats, so it is left to the deadline. An epoch is odd during a stall, and even otherwise.
 //!
 //! A rank on another host may only seem to wait for us, because our state is still on its way. So
 //! each also publishes in which epochs it has seen those that it waits for, and these must be current.
@@ -46,9 +46,10 @@ pub(super) struct CycleSearch<'a> {
     /// A rank has one record, which only the holder of this lock writes.
     writer_lock: &'a Mutex<()>,
     writer: Option<MutexGuard<'a, ()>>,
-    /// With the rank's progress at the time.
+    /// What the record says, with the rank's count of progress at the time.
     published: Option<(Stall, u64)>,
-    /// Taken at the last check, so before the wait's last attempt.
+    /// A hash of the epochs of the ranks that this one waits for. It is published one check late, after
+    /// the wait has looked again for anything that they sent before those epochs.
     seen_epochs: u64,
     /// The ranks of a possible cycle, as they first appeared in their present epochs.
     suspects: Vec<Snapshot>,

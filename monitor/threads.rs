@@ -1,10 +1,11 @@
 //! Whether another thread of this process could make a call, and so break a cycle of waits.
 
 use std::fs;
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use rustix::thread::gettid;
 
+use super::Monitor;
 use crate::device::lock;
 
 /// The names of threads that run no code of the program's start with one of these.
@@ -12,7 +13,34 @@ const SERVICE_THREADS: [&str; 4] = ["ringops-", "cuda", "gloo", "NCCL"];
 
 /// The kernel's ids of the threads that are in a stalled wait.
 static STALLED: Mutex<Vec<i32>> = Mutex::new(Vec::new());
+static RANKS: Mutex<Vec<LocalRank>> = Mutex::new(Vec::new());
 static INTERPRETER: OnceLock<fn(&[i32]) -> bool> = OnceLock::new();
+
+/// A rank that this process runs.
+struct LocalRank {
+    /// A forked child inherits the list, but none of the ranks.
+    process: u32,
+    job: u32,
+    monitor: Weak<Monitor>,
+}
+
+/// Notes that this process runs a rank of the job that the number `job` stands for.
+pub(crate) fn register_rank(monitor: &Arc<Monitor>, job: u32) {
+    let (mut ranks, process) = (lock(&RANKS), std::process::id());
+    ranks.retain(|rank| rank.process == process && rank.monitor.strong_count() > 0);
+    ranks.push(LocalRank { process, job, monitor: Arc::downgrade(monitor) });
+}
+
+/// Whether the process waits for something in another job, as on a ring from an id. No search for
+/// cycles covers that wait, and whoever sleeps on it may make a call once it ends.
+fn waits_in_another_job(own: &Monitor) -> bool {
+    let (ranks, process) = (lock(&RANKS), std::process::id());
+    let job = ranks.iter().find(|rank| std::ptr::eq(rank.monitor.as_ptr(), own)).map(|rank| rank.job);
+    let others = ranks.iter().filter(|rank| rank.process == process && Some(rank.job) != job);
+    let others: Vec<_> = others.filter_map(|rank| rank.monitor.upgrade()).collect();
+    drop(ranks);
+    others.iter().any(|other| other.is_waiting())
+}
 
 /// For an interpreter that makes all calls: `may_call` says whether one of its threads could make a
 /// call, other than those whose kernel ids it is given. Only the first call counts.
@@ -37,7 +65,10 @@ impl Drop for StalledThread {
     }
 }
 
-pub(super) fn another_thread_may_call() -> bool {
+pub(super) fn another_thread_may_call(monitor: &Monitor) -> bool {
+    if waits_in_another_job(monitor) {
+        return true;
+    }
     let stalled = lock(&STALLED).clone();
     match INTERPRETER.get() {
         Some(may_call) => may_call(&stalled),

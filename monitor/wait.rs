@@ -70,6 +70,7 @@ pub(crate) struct Monitor {
     pub(crate) table: Arc<RankTable>,
     pub(crate) arena: Arc<Arena>,
     pub(crate) timeout: Duration,
+    /// Watches the calls that are in flight on devices.
     pub(super) devices: Watchdog,
     /// Present if the job spans hosts.
     pub(crate) relay: Mutex<Option<Relay>>,
@@ -79,8 +80,10 @@ pub(crate) struct Monitor {
     stall_writer: Mutex<()>,
     /// Held by the thread that is in a job barrier.
     pub(super) in_job_barrier: Mutex<()>,
+    /// Waits that queued calls depend on, such as for a ring that is not yet made.
     pub(super) pending: Mutex<Vec<Weak<PendingWait>>>,
     rings: Mutex<Vec<Weak<RingControl>>>,
+    /// The host has more ranks than cores, so spinning would only hold up a peer.
     crowded: AtomicBool,
     failure: OnceLock<Error>,
 }
@@ -114,6 +117,13 @@ impl Monitor {
 
     fn rings(&self) -> Vec<Arc<RingControl>> {
         lock(&self.rings).iter().filter_map(Weak::upgrade).collect()
+    }
+
+    /// Whether this rank has a call that has not ended, or is stalled outside one.
+    pub(super) fn is_waiting(&self) -> bool {
+        self.rings().iter().any(|ring| ring.is_busy() && ring.check().is_ok())
+            || !self.pending_waits().is_empty()
+            || self.table.stall_of(self.table.rank).is_some()
     }
 
     /// Ends this rank's part in the job: fails its rings and tells every rank why.
@@ -171,12 +181,13 @@ impl Monitor {
             }
         }
         self.wait(kind, &mut |nap| {
+            // Nobody wakes this thread, so it looks many times in a nap.
             thread::sleep(nap / 32);
             ready()
         })
     }
 
-    /// Waits until `attempt` succeeds. It may take as long as it is given.
+    /// Waits until `attempt` succeeds. It gets the longest time for which it may block.
     #[inline(never)]
     pub(crate) fn wait(
         &self,
@@ -199,12 +210,13 @@ impl Monitor {
             watch.restart_on_change(self.data_progress(kind));
             // A comm stream's thread has no deadline until a caller waits for it, and that caller
             // is the one who looks for cycles.
-            let in_background = HostQueue::is_current_awaited();
-            if in_background == Some(false) {
+            let (is_comm_thread, has_deadline) =
+                HostQueue::is_current_awaited().map_or((false, true), |is_awaited| (true, is_awaited));
+            if !has_deadline {
                 watch = Stopwatch::since(Instant::now());
             }
             let mut outcome = self.find_fault(kind, watch.lap());
-            if outcome.is_ok() && in_background.is_none() {
+            if outcome.is_ok() && !is_comm_thread {
                 outcome = self.find_cycle(kind, watch.lap(), &mut search, &mut stalled);
             }
             if let Err(cause) = outcome {
@@ -320,16 +332,17 @@ impl Monitor {
     ) -> Result<()> {
         self.check_in_flight();
         let mut stall = self.stall(kind, waited);
-        // Whichever thread publishes the stall, it covers the calls of all.
-        let is_covered = search.is_published() || matches!(kind, WaitKind::Call(_) | WaitKind::Work);
-        if stall.is_some() && is_covered {
+        // The rank has one stall record. It lists the calls of all threads, but any other kind of wait
+        // only for the thread that writes it.
+        let is_in_record = search.is_published() || matches!(kind, WaitKind::Call(_) | WaitKind::Work);
+        if stall.is_some() && is_in_record {
             stalled.get_or_insert_with(StalledThread::current);
         } else {
             *stalled = None;
         }
         if let Some((stall, _)) = &mut stall {
             stall.is_only_caller = self.is_single_threaded.load(Relaxed)
-                || (search.suspects_a_cycle() && !another_thread_may_call());
+                || (search.suspects_a_cycle() && !another_thread_may_call(self));
         }
         search.check(stall).map_or(Ok(()), Err)
     }

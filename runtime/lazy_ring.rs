@@ -111,6 +111,7 @@ impl LazyRing {
         self.announce(label)?;
         let (ring, label) = (Arc::clone(self), Label::new(label, None));
         Ok(move || {
+            // The label is only for announcing, which has been done.
             let handle = ring.connect("")?;
             handle.in_background(|| calls(&Ring::new(handle.clone(), Issue::Background, label)))
         })
@@ -144,16 +145,18 @@ impl LazyRing {
                 error!(PeerLost, "rank {} destroyed {name} before its calls had ended", monitor.table.rank);
             monitor
                 .abort_in_flight(&control.fail(monitor.table.after_first_error(monitor.table.rank, cause)));
-            let _our_own = monitor.take_unreported();
+            // The caller has asked for this abort, so no later call on a device should report it.
+            let _ = monitor.take_unreported();
         }
         let _ended_anyway = monitor.synchronize(&self.queue);
     }
 
     /// On a ring of two, whether the other member has posted a send that no call here receives.
     pub(super) fn has_unmatched_send(&self) -> Result<bool> {
-        let sender = usize::from(self.options.members[0] == self.monitor().table.rank);
+        let sender = if self.options.members[0] == self.monitor().table.rank { 1 } else { 0 };
         self.check_is_usable()?;
         match self.stage() {
+            // The other member announces itself only when it sends.
             Stage::Unused => {
                 let key = self.member_key(self.options.members[sender]);
                 Ok(self.runtime.store.get(&key, Duration::ZERO)?.is_some())
@@ -230,6 +233,7 @@ impl LazyRing {
         made
     }
 
+    /// Waits for all members' keys, chooses the engine from their values, and connects it.
     fn make(&self, pending: &PendingWait) -> Result<CommHandle> {
         let (runtime, LazyRingOptions { name, key, members, place, engine, .. }) =
             (&self.runtime, &self.options);

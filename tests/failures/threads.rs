@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
-use ringops::{ErrorKind, Ring, RuntimeOptions};
+use ringops::{ErrorKind, Ring, RingId, RuntimeOptions};
 
 use crate::assert_fails;
 use crate::support::{TIMEOUT, on_threads, processes};
@@ -72,6 +72,31 @@ fn a_cycle_beside_threads_that_only_wait_for_it_is_a_deadlock() {
             ErrorKind::Deadlock,
             &["on ring 2"],
         );
+    });
+}
+
+#[test]
+fn a_thread_that_waits_in_another_job_breaks_the_cycle_later() {
+    processes::run(3, false, |options| {
+        let runtime = options.timeout(TIMEOUT).start().unwrap();
+        let (rank, mut id) = (runtime.rank(), RingId::new().unwrap().to_bytes());
+        runtime.world().unwrap().broadcast(&mut id, 0).unwrap();
+        let id = RingId::from_bytes(&id).unwrap();
+        let other_job = (rank != 1).then(|| Ring::from_id(&id, rank / 2, 2).unwrap());
+        if rank == 2 {
+            thread::sleep(Duration::from_secs(1));
+            return other_job.unwrap().barrier().unwrap();
+        }
+        let [first, second] = [1, 2].map(|ring_id| {
+            runtime.create_ring(ring_id, &[0, 1]).and_then(|()| runtime.ring(ring_id)).unwrap()
+        });
+        match other_job {
+            Some(other_job) => {
+                let helper = thread::spawn(move || other_job.barrier().and_then(|()| second.barrier()));
+                first.barrier().and(helper.join().unwrap()).unwrap();
+            }
+            None => second.barrier().and_then(|()| first.barrier()).unwrap(),
+        }
     });
 }
 
