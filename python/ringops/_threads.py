@@ -16,12 +16,16 @@ class ServiceThread(threading.Thread):
 def another_may_call(stalled: Collection[int]) -> bool:
     """`stalled` has the native ids of the threads that wait for other ranks."""
     threads = {thread.ident: thread for thread in threading.enumerate()}
+    # Autograd's threads for devices are not Python's. One of them makes the calls of a thread that waits
+    # in a backward pass. Any other thread in a backward pass is computing, and may make a call.
+    own = threads.get(threading.get_ident())
+    may_serve_backward = own is None or isinstance(own, threading._DummyThread)
     for ident, frame in sys._current_frames().items():
         thread = threads.get(ident)
         if ident == threading.get_ident() or getattr(thread, "native_id", None) in stalled:
             continue
-        # This one waits for autograd's threads, which make its calls.
-        is_in_backward = frame.f_code.co_name == "_engine_run_backward"
-        if not is_in_backward and not (isinstance(thread, ServiceThread) and thread.is_idle()):
+        if may_serve_backward and frame.f_code.co_name == "_engine_run_backward":
+            may_serve_backward = False
+        elif not (isinstance(thread, ServiceThread) and thread.is_idle()):
             return True
     return False

@@ -1,5 +1,6 @@
 """The torch.distributed backend's errors, and how its jobs start and end."""
 
+import functools
 import os
 import re
 import signal
@@ -224,6 +225,87 @@ def check_a_thread_or_a_wait_with_a_timeout_is_no_deadlock(rig):
             dist.recv(data, 0)
             dist.send(data + 1, 0)
     dist.barrier()
+
+
+def check_a_standing_receive_has_no_deadline_while_others_are_waited_for(rig):
+    for source in 1, None:
+        group = dist.new_group([0, 1], timeout=4 * SHORT)
+        if rig.rank == 0:
+            standing = [dist.irecv(torch.zeros(1), source, group, tag) for tag in (2, 3)]
+            meet(rig, f"posted for {source}")
+            dist.recv(torch.zeros(1), source, group, tag=1)
+            time.sleep(6 * SHORT.total_seconds())
+            meet(rig, f"slept for {source}")
+            for tag, work in enumerate(standing, 2):
+                assert work.wait() and work.result()[0].item() == tag
+            never = dist.irecv(torch.zeros(1), source, group, tag=4)
+            with pytest.raises(ringops.TimeoutError):
+                never.wait()
+        else:
+            for step, tags in ("posted", [1]), ("slept", [3, 2]):
+                meet(rig, f"{step} for {source}")
+                for tag in tags if rig.rank == 1 else ():
+                    dist.send(torch.tensor([float(tag)]), 0, group, tag)
+        meet(rig, f"timed out for {source}")
+        if rig.rank == source:
+            with pytest.raises(ringops.TimeoutError):
+                dist.send(torch.ones(1), 0, group, tag=4)
+
+
+def check_a_thread_in_a_backward_pass_may_still_call(rig):
+    def add(*groups):
+        for group in groups:
+            dist.all_reduce(torch.ones(1), group=group)
+
+    first, second = dist.new_group(), dist.new_group()
+    add(first, second)
+    if rig.rank:
+        add(second, first)
+        return
+    loss = torch.ones(1, requires_grad=True).sum()
+    # A hook that is no Python function sleeps with the frame of the backward pass on top, as a kernel runs.
+    loss.register_hook(functools.partial(next, map(time.sleep, [1])))
+    thread = threading.Thread(target=lambda: (loss.backward(), add(second)))
+    thread.start()
+    try:
+        add(first)
+    finally:
+        thread.join()
+
+
+def check_a_callback_can_wait_for_a_future_of_its_own_group(rig):
+    def add_again(future):
+        later = dist.all_reduce(future.value()[0], async_op=True).get_future()
+        meet(rig, "second future")
+        return torch.futures.wait_all([later])[0]
+
+    if rig.rank:
+        meet(rig, "first future")
+        dist.all_reduce(data := torch.ones(1))
+        meet(rig, "second future")
+        dist.all_reduce(data)
+    else:
+        done = threading.Event()
+        future = dist.all_reduce(data := torch.ones(1), async_op=True).get_future().then(add_again)
+        future.add_done_callback(lambda _: done.set())
+        meet(rig, "first future")
+        assert done.wait(TIMEOUT.total_seconds())
+    assert data.item() == rig.size**2
+
+
+def check_an_input_must_have_the_shape_that_its_list_states(rig):
+    with pytest.raises(ringops.InvalidError, match=r"has shape \[2, 3\], but .* has \[3, 2\]"):
+        dist.all_gather([rig.tensor((3, 2)) for _ in range(rig.size)], rig.tensor((2, 3)))
+    dist.all_gather(outputs := [rig.tensor((1, 6)) for _ in range(rig.size)], rig.tensor((2, 3)))
+    same(torch.cat(outputs), rig.of_all((2, 3)).flatten(1))
+
+
+def check_tensors_with_very_many_axes(rig):
+    shape = (rig.size, *[2] * 11)
+    dist.all_to_all_single(output := rig.tensor(shape).zero_(), rig.tensor(shape))
+    same(output, rig.of_all(shape)[:, rig.rank])
+    with fails(ringops.MismatchError, "disagree on the shape"):
+        dist.all_reduce(rig.tensor((2, 3, *[1] * 10) if rig.rank else (3, 2, *[1] * 10)))
 
 
 def check_a_cycle_beside_a_thread_is_printed_and_times_out(rig):

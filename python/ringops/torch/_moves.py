@@ -1,6 +1,8 @@
 """Plans for torch's calls that only move data. They take any dtype."""
 
 from collections.abc import Sequence
+from itertools import accumulate
+from operator import mul
 
 from torch import Tensor
 
@@ -11,6 +13,15 @@ from ._plan import ALL_GATHER, ALL_TO_ALL, BROADCAST, GATHER, SCATTER, Plan, Tra
 def _by_rank(plan: Plan, tensors: Sequence[Tensor]) -> Transfers:
     plan.check_list(tensors)
     return [(tensor, rank) for rank, tensor in enumerate(tensors)]
+
+
+def _check_own_shape(stated: Tensor, input: Tensor) -> None:
+    """One must merge adjacent axes of the other, as between ranks."""
+    ours, theirs = ({1, *accumulate(tensor.shape, mul)} for tensor in (stated, input))
+    if input.numel() and stated.numel() == input.numel() and not (ours <= theirs or theirs <= ours):
+        raise InvalidError(
+            f"the input has shape {list(input.shape)}, but this rank's own output has {list(stated.shape)}"
+        )
 
 
 def broadcast(plan: Plan, tensor: Tensor, root: int) -> None:
@@ -39,6 +50,8 @@ def all_gather_lists(plan: Plan, lists: Sequence[Sequence[Tensor]], inputs: Sequ
         if any(output.numel() != outputs[0].numel() for output in outputs):
             plan.exchange([(source, rank) for rank in range(plan.size)], receives, ALL_GATHER)
             continue
+        if outputs[plan.rank].shape != input.shape:
+            _check_own_shape(outputs[plan.rank], input)
         if any(output.shape != outputs[0].shape for output in outputs):
             # The list states each rank's shape, so they need not agree.
             source = source.view(-1)

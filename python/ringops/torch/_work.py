@@ -220,7 +220,10 @@ class CpuWork(Work):
             # The finisher may have been closed.
             future.settle_quietly()
             return future
-        self._finisher.add(self._native, lambda _: future.settle_quietly())
+        # A callback that waits for this future would hold up the thread that has to complete it.
+        is_in_callback = isinstance(threading.current_thread(), _FinisherThread)
+        finisher = Finisher(linger=0) if is_in_callback else self._finisher
+        finisher.add(self._native, lambda _: future.settle_quietly())
         if self.ends_with_backward and torch._C._current_graph_task_id() >= 0:
             # DDP would wait in C++, where neither Ctrl-C nor a cycle is seen, and errors lose their type.
             torch.autograd.Variable._execution_engine.queue_callback(future.settle)

@@ -1,5 +1,7 @@
 //! One call on a ring, as `ringops/torch/_plan.py` describes it.
 
+use std::borrow::Cow;
+
 use pyo3::prelude::*;
 use ringops::internal::{Payload, check_reduction};
 use ringops::operator::CallKind;
@@ -80,21 +82,24 @@ impl Span {
         DTYPES.get(self.2).copied().unwrap_or(DType::U8)
     }
 
-    fn dims(&self) -> &[usize] {
-        self.3
-            .as_deref()
-            .filter(|dims| dims.len() <= Shape::MAX_DIMS)
-            .unwrap_or(std::slice::from_ref(&self.1))
+    /// Axes past the most that a tensor can have are merged into its last.
+    fn dims(&self) -> Cow<'_, [usize]> {
+        let dims = self.3.as_deref().unwrap_or(std::slice::from_ref(&self.1));
+        if dims.len() <= Shape::MAX_DIMS {
+            return dims.into();
+        }
+        let (kept, merged) = dims.split_at(Shape::MAX_DIMS - 1);
+        [kept, &[merged.iter().product()]].concat().into()
     }
 
     unsafe fn read<'a>(&self, place: Place) -> Result<TensorView<'a>> {
         // SAFETY: as promised to `make_all`.
-        unsafe { TensorView::from_raw(self.0 as *const u8, self.dtype(), self.dims(), place) }
+        unsafe { TensorView::from_raw(self.0 as *const u8, self.dtype(), &self.dims(), place) }
     }
 
     unsafe fn write<'a>(&self, place: Place) -> Result<TensorViewMut<'a>> {
         // SAFETY: as promised to `make_all`.
-        unsafe { TensorViewMut::from_raw(self.0 as *mut u8, self.dtype(), self.dims(), place) }
+        unsafe { TensorViewMut::from_raw(self.0 as *mut u8, self.dtype(), &self.dims(), place) }
     }
 }
 
