@@ -177,7 +177,10 @@ impl Communicator {
         run: impl FnOnce(&mut dyn Engine, &Call<'_>) -> Result<()>,
     ) -> Result<()> {
         let (control, monitor) = (&self.control, &self.monitor);
-        let mut state = self.try_lock().map_or_else(|| self.wait_for_lock(), Ok)?;
+        let mut state = match self.try_lock() {
+            Some(state) => state,
+            None => self.wait_for_lock()?,
+        };
         control.check()?;
         let State { engine: Some(engine), calls, last_stream } = &mut *state else {
             return Err(error!(Invalid, "{} was aborted", control.name));
@@ -276,11 +279,13 @@ impl Communicator {
 
     #[inline(always)]
     fn post(&self, Posted { collective, transfers }: Posted<'_>, call: u64, label: &Label) -> Result<()> {
-        collective.map_or(Ok(()), |signature| self.control.post(Lane::Collective, call, signature, label))?;
-        let post = |transfer: &Transfer| {
-            self.control.post(transfer.lane(), call, &transfer.signature(collective), label)
-        };
-        transfers.iter().try_for_each(post)
+        if let Some(signature) = collective {
+            self.control.post(Lane::Collective, call, signature, label)?;
+        }
+        for transfer in transfers {
+            self.control.post(transfer.lane(), call, &transfer.signature(collective), label)?;
+        }
+        Ok(())
     }
 }
 

@@ -10,7 +10,7 @@ use super::communicator::Posted;
 use crate::engine::{Call, Engine, Transfer};
 use crate::error::{Result, ensure};
 use crate::monitor::{CallKind, Signature};
-use crate::tensor::{DType, InOut, ShapeCode, Tensor, TensorView, TensorViewMut};
+use crate::tensor::{DType, InOut, Tensor, TensorView, TensorViewMut};
 
 thread_local! {
     /// The last exchange's list, so that the next one allocates nothing.
@@ -136,7 +136,7 @@ impl<'r, 't> Exchange<'r, 't> {
 
     #[inline]
     fn add(&mut self, sends: bool, peer: usize, data: &TensorView<'_>) {
-        let info = self.ring.type_info(data.dtype(), ShapeCode::of(data.dims()));
+        let info = self.ring.type_info(data.dtype(), data.spec().shape.code());
         self.transfers.push(Transfer {
             info,
             ..Transfer::new(sends, peer, data.address(), data.dtype(), data.numel())

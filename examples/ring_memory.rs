@@ -3,6 +3,7 @@
 //! `ring_memory [cpu|cuda] [RANKS] [ENGINE]` starts new ranks for each row. With `cuda` they share GPU 0,
 //! which nothing else should be using.
 
+#[allow(dead_code, reason = "the tests use more of it")]
 #[path = "../tests/support/footprint.rs"]
 mod footprint;
 

@@ -78,7 +78,7 @@ impl Traffic {
             kind,
             dtype: Some(data.dtype),
             count: data.shape.numel(),
-            shape: ShapeCode::of(data.shape.dims()),
+            shape: data.shape.code(),
             reduction: None,
             member: None,
             setting: None,

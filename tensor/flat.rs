@@ -31,7 +31,7 @@ impl<'a> Flat<'a> {
             address: view.address(),
             dtype: view.dtype(),
             count: view.numel(),
-            shape: ShapeCode::of(view.dims()),
+            shape: view.spec().shape.code(),
             place: view.place(),
         };
         let (input, output, in_place) = match data.into() {

@@ -1,6 +1,6 @@
 use std::fmt;
 
-use super::DType;
+use super::{DType, ShapeCode};
 use crate::error::{Result, ensure, list};
 
 /// A tensor's dimensions, outermost first.
@@ -12,6 +12,8 @@ pub struct Shape {
     dims: [usize; Shape::MAX_DIMS],
     rank: usize,
     numel: usize,
+    /// Kept here, so that a small collective does not wait for it.
+    code: ShapeCode,
 }
 
 impl Shape {
@@ -22,7 +24,7 @@ impl Shape {
     /// A dimension that is not known yet; Paddle's -1.
     pub const UNKNOWN: usize = usize::MAX;
     /// The shape of a 0-d tensor.
-    pub const SCALAR: Shape = Shape { dims: [0; Self::MAX_DIMS], rank: 0, numel: 1 };
+    pub const SCALAR: Shape = Shape { dims: [0; Self::MAX_DIMS], rank: 0, numel: 1, code: ShapeCode::FLAT };
 
     /// Checks `dims` against the limits.
     pub fn new(dims: &[usize]) -> Result<Self> {
@@ -43,6 +45,7 @@ impl Shape {
             () if dims.contains(&Self::UNKNOWN) => Self::UNKNOWN,
             () => product,
         };
+        shape.code = ShapeCode::of(dims);
         Ok(shape)
     }
 
@@ -61,13 +64,19 @@ impl Shape {
     pub(crate) const fn flat(len: usize) -> Self {
         let mut dims = [0; Self::MAX_DIMS];
         dims[0] = len;
-        Self { dims, rank: 1, numel: len }
+        Self { dims, rank: 1, numel: len, code: ShapeCode::FLAT }
     }
 
     /// The dimensions.
     #[inline]
     pub fn dims(&self) -> &[usize] {
         &self.dims[..self.rank]
+    }
+
+    /// The form in which ranks compare it.
+    #[inline(always)]
+    pub(crate) fn code(&self) -> ShapeCode {
+        self.code
     }
 
     /// The number of elements, unless an unknown dimension hides it.

@@ -26,7 +26,7 @@ impl ShapeCode {
 
     /// An empty shape, and one with an unknown length, count as flat.
     #[inline(always)]
-    pub(crate) fn of(dims: &[usize]) -> Self {
+    pub(super) fn of(dims: &[usize]) -> Self {
         if dims.len() < 2 { Self::FLAT } else { Self::encode(dims) }
     }
 
@@ -73,7 +73,7 @@ impl ShapeCode {
             return self;
         }
         let block = self.shape(count).and_then(|shape| shape.divided(0, parts).ok());
-        block.map_or(Self::FLAT, |block| Self::of(block.dims()))
+        block.map_or(Self::FLAT, |block| block.code())
     }
 
     /// The shape of `parts` such blocks joined along the first axis, or else a flat one.
@@ -83,7 +83,7 @@ impl ShapeCode {
             return self;
         }
         let whole = self.shape(count).and_then(|shape| shape.joined(0, parts).ok());
-        whole.map_or(Self::FLAT, |whole| Self::of(whole.dims()))
+        whole.map_or(Self::FLAT, |whole| whole.code())
     }
 
     /// Whether one of two shapes with equally many elements merges adjacent axes of the other.

@@ -10,7 +10,7 @@ use crate::comm::{Ring, WorkSource, host_callback};
 use crate::device::{Allocator, Stream, lock};
 use crate::error::{Result, error};
 use crate::monitor::Marker;
-use crate::tensor::{DType, Shape, ShapeCode, Tensor, TensorSpec, TensorView};
+use crate::tensor::{DType, Shape, Tensor, TensorSpec, TensorView};
 
 /// All tags but 0 select the same ring.
 const ANY_TAG: i64 = 1;
@@ -124,7 +124,7 @@ impl Mailbox {
             let fields = [
                 ("dtype", is_same_type && sent.dtype() == wanted.dtype),
                 ("count", sent.numel() == buffer.view().numel()),
-                ("shape", ShapeCode::of(sent.dims()).agrees_with(ShapeCode::of(wanted.shape.dims()))),
+                ("shape", sent.spec().shape.code().agrees_with(wanted.shape.code())),
             ];
             let Some((field, _)) = fields.into_iter().find(|(_, same)| !same) else {
                 return Stream::cpu().copy(sent, buffer);
