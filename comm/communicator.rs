@@ -10,6 +10,7 @@ use std::cell::Cell;
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError, Weak};
 use std::time::Duration;
 
+use super::launch::LastStreams;
 use super::{RingSpec, WorkSource, check_position};
 use crate::bootstrap::TemporaryKey;
 use crate::device::{Stream, lock};
@@ -47,8 +48,7 @@ struct State {
     /// Absent once aborted.
     engine: Option<Box<dyn Engine>>,
     calls: u64,
-    /// On a device, the stream of the last call.
-    last_stream: Option<Stream>,
+    streams: LastStreams,
 }
 
 impl Abortable for Shared {
@@ -141,7 +141,7 @@ impl Communicator {
         let engine = engine.map_err(|cause| monitor.fail_with_root_cause(&control, cause))?;
         let engine = FallbackEngine::wrap(engine, &call, position, size, in_rank_order != 0);
         let interrupter = engine.interrupter();
-        let state = Mutex::new(State { engine: Some(engine), calls: 0, last_stream: None });
+        let state = Mutex::new(State { engine: Some(engine), calls: 0, streams: LastStreams::default() });
         let shared = Arc::new(Shared { state, interrupter });
         let _ = control.engine.set(Arc::downgrade(&shared) as Weak<dyn Abortable>);
         let spans_hosts = joined().any(|rank| !monitor.table.is_local(rank));
@@ -163,7 +163,7 @@ impl Communicator {
 
     /// On a device, blocks until the stream of the last call is idle.
     pub(crate) fn synchronize(&self) -> Result<()> {
-        let last_stream = lock(&self.shared.state).last_stream.clone();
+        let last_stream = lock(&self.shared.state).streams.queued.clone();
         last_stream.map_or(Ok(()), |stream| self.monitor.synchronize(&stream))
     }
 
@@ -182,10 +182,14 @@ impl Communicator {
             None => self.wait_for_lock()?,
         };
         control.check()?;
-        let State { engine: Some(engine), calls, last_stream } = &mut *state else {
+        let State { engine: Some(engine), calls, streams } = &mut *state else {
             return Err(error!(Invalid, "{} was aborted", control.name));
         };
         let on_device = stream.device().is_some();
+        let is_captured = on_device && stream.is_capturing();
+        if is_captured {
+            self.check_is_capturable(&**engine)?;
+        }
         if on_device || !posted.transfers.is_empty() {
             self.make_room(posted)?;
         }
@@ -201,19 +205,7 @@ impl Communicator {
         let shapes = Cell::new(posted.collective.map_or(ShapeCode::FLAT, |signature| signature.info.shape));
         let call = Call { stream, monitor, kind, digest, shapes };
         if on_device {
-            // A ring's calls run in the order issued, whichever stream they name.
-            if last_stream.as_ref().is_none_or(|last| !last.is(stream))
-                && let Some(last) = last_stream.replace(stream.clone())
-            {
-                monitor.follow(stream, &last, &stream.event()?)?;
-            }
-            let launch =
-                || run(&mut **engine, &call).map_err(|cause| monitor.fail_with_root_cause(control, cause));
-            return if control.size == 1 {
-                launch()
-            } else {
-                monitor.track_launch(stream, control, *calls, launch)
-            };
+            return self.launch(streams, stream, *calls, is_captured, || run(&mut **engine, &call));
         }
         run(&mut **engine, &call).map_err(|cause| control.fail(cause))?;
         // The engine has merged the ranks' shapes. Different ones may still agree, which the lanes tell.
@@ -312,11 +304,16 @@ impl Drop for Communicator {
                 // Notes that its calls may still write memory, so that the engine's buffers are not freed.
                 self.monitor.check_in_flight();
             }
-            // Ending an engine can wait for its peers, which may drop their rings in another order.
             let shared = Arc::clone(&self.shared);
-            self.monitor.spawn_cleanup(move || {
-                if healthy { drop(lock(&shared.state).engine.take()) } else { shared.abort() }
-            });
+            if !healthy {
+                self.monitor.abort_engine(Arc::clone(&self.control), shared);
+            } else if self.control.size > 1 && lock(&self.shared.state).streams.captured.is_some() {
+                // Graphs may outlive the ring. They use its engine's memory, and NCCL would wait for their end.
+                std::mem::forget(shared);
+            } else {
+                // Ending an engine can wait for its peers, which may drop their rings in another order.
+                self.monitor.spawn_cleanup(move || drop(lock(&shared.state).engine.take()));
+            }
         }
         self.control.close();
     }

@@ -3,6 +3,7 @@
 mod communicator;
 mod exchange;
 mod handle;
+mod launch;
 mod ragged;
 mod ring;
 mod ring_spec;

@@ -98,6 +98,11 @@ impl Stream {
         self.0.native.get().is_some()
     }
 
+    /// Whether a framework is capturing a graph on it.
+    pub(crate) fn is_capturing(&self) -> bool {
+        self.0.native.get().is_some_and(|native| native.is_capturing())
+    }
+
     pub(crate) fn allocator(&self, kind: AllocatorKind) -> Allocator {
         Allocator::new(kind, self.place(), self.device().cloned())
     }
@@ -143,6 +148,13 @@ impl Stream {
     pub(crate) fn after_allocation(&self) -> Result<()> {
         let (Some(device), event) = (self.device(), self.event()?) else { return Ok(()) };
         event.native().map_or(Ok(()), |event| device.calc_stream().record(event))?;
-        self.wait(&event)
+        if !self.is_capturing() {
+            return self.wait(&event);
+        }
+        // A graph cannot wait for work outside it. A framework queues nothing else on our calc stream.
+        while !event.is_done()? {
+            std::thread::yield_now();
+        }
+        Ok(())
     }
 }

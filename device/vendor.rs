@@ -66,6 +66,12 @@ pub trait DeviceStream: Any + Send + Sync {
     fn launch_count(&self) -> Option<u64> {
         None
     }
+
+    /// Whether its owner is capturing a graph, so that queued work is recorded and does not run.
+    #[doc(hidden)]
+    fn is_capturing(&self) -> bool {
+        false
+    }
 }
 
 /// A point in a stream.

@@ -18,6 +18,8 @@ pub(crate) struct FallbackEngine {
     /// A kernel that cannot be loaded is an error only for the calls that need it.
     kernels_loaded: Result<()>,
     staging: Staging,
+    /// A graph's replay is not ordered after the ring's other calls, so it cannot share their buffer.
+    graph_staging: Staging,
 }
 
 impl FallbackEngine {
@@ -36,8 +38,8 @@ impl FallbackEngine {
             return engine;
         }
         let kernels_loaded = if size > 1 { blocks::prepare(call.stream) } else { Ok(()) };
-        let (members, staging) = ((0..size).collect(), Staging::default());
-        Box::new(Self { engine, members, position, replaces_all, kernels_loaded, staging })
+        let (members, (staging, graph_staging)) = ((0..size).collect(), Default::default());
+        Box::new(Self { engine, members, position, replaces_all, kernels_loaded, staging, graph_staging })
     }
 
     fn delegates(&self, dtype: DType, reduction: Reduction) -> bool {
@@ -60,7 +62,8 @@ impl FallbackEngine {
                 .within(format_args!("the {reduction} of {} needs a kernel", buffers.dtype)));
         }
         let exchange = &mut |transfers: &[Transfer]| exchange(&mut *self.engine, call, transfers);
-        run(Pairwise::new(call, &self.members, self.position, exchange), &mut self.staging)
+        let staging = if call.stream.is_capturing() { &mut self.graph_staging } else { &mut self.staging };
+        run(Pairwise::new(call, &self.members, self.position, exchange), staging)
     }
 }
 
@@ -145,6 +148,10 @@ unsafe impl Engine for FallbackEngine {
 
     fn interrupter(&self) -> Option<Interrupter> {
         self.engine.interrupter()
+    }
+
+    fn is_capturable(&self) -> bool {
+        self.engine.is_capturable()
     }
 
     fn compares_digests(&self) -> bool {

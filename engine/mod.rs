@@ -120,6 +120,12 @@ pub unsafe trait Engine: Send {
         false
     }
 
+    /// Whether its calls can be captured in a CUDA graph and replayed.
+    #[doc(hidden)]
+    fn is_capturable(&self) -> bool {
+        false
+    }
+
     /// Whether a call that returns has compared its digest with every rank that it heard from.
     #[doc(hidden)]
     fn compares_digests(&self) -> bool {

@@ -178,6 +178,13 @@ impl InFlightCalls {
         None
     }
 
+    /// Whether they are all receives that no other stream waits for.
+    pub(super) fn are_unawaited_receives(&self) -> bool {
+        let is_receive =
+            |entry: &Entry| matches!(&entry.kind, EntryKind::Call(call) if call.ring.only_receives());
+        !self.entries.is_empty() && self.entries.iter().all(is_receive)
+    }
+
     /// Each ring that has a call in flight, once.
     pub(super) fn rings(&self) -> Vec<Arc<RingControl>> {
         let mut rings = Vec::new();

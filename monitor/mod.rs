@@ -5,6 +5,7 @@
 
 mod cells;
 mod deadline;
+mod hold;
 mod hosts;
 mod in_flight;
 pub(crate) mod interrupt;

@@ -3,14 +3,16 @@
 //! A host thread can block inside a device's driver, behind a collective that will never end. So
 //! from a rank's first call on a device, a watchdog thread checks the calls in flight too.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use super::in_flight::{InFlightCalls, Marker};
-use super::{Monitor, RingControl, WaitKind};
-use crate::device::cuda::ignore_other_threads_captures;
+use super::{Abortable, Monitor, RingControl, WaitKind, hold};
+use crate::device::cuda::RelaxedCapture;
 use crate::device::{Event, HostCallback, Place, Quarantine, Stream, lock};
 use crate::error::{Error, Result, error};
 
@@ -23,7 +25,9 @@ const ROOT_CAUSE_LIMIT: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
 pub(super) struct Watchdog {
-    state: Mutex<State>,
+    state: Arc<Mutex<State>>,
+    /// Whether the rules of [`hold`] apply.
+    holds_failed_calls: AtomicBool,
     /// It runs until the sender is dropped.
     thread: Mutex<Option<(Sender<()>, JoinHandle<()>)>>,
     /// Each engine is ended on a thread of its own, since ending one can wait for another.
@@ -35,27 +39,46 @@ struct State {
     in_flight: InFlightCalls,
     /// Why calls in flight were aborted, until a wait has returned it.
     unreported: Option<Error>,
+    /// Rings with a call in a CUDA graph, which may be replayed at any time.
+    captured: Vec<Weak<RingControl>>,
 }
 
 impl Monitor {
+    /// For a program that reads its calls' outputs without waiting here.
+    pub(crate) fn hold_failed_calls(&self) {
+        self.devices.holds_failed_calls.store(true, Relaxed);
+    }
+
     /// Runs `launch`, which queues the ring's `call` on `stream`, and watches the call from then on.
+    ///
+    /// If `is_captured`, the call goes into a graph instead. It then only holds a place in `stream`,
+    /// and is done once the peers have posted theirs.
     pub(crate) fn track_launch(
         self: &Arc<Self>,
         stream: &Stream,
         ring: &Arc<RingControl>,
         call: u64,
+        is_captured: bool,
         launch: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
+        let mark = || if is_captured { Ok(Event::default()) } else { stream.mark() };
         let tracked = || {
             self.start_watchdog()?;
-            let start = stream.mark()?;
+            let start = mark()?;
             let mut state = lock(&self.devices.state);
             let sequence = state.in_flight.add_call(stream, ring, call, start);
             // The call may read what an aborted one should have written, and must not pass that on.
             let unreported = state.unreported.clone();
+            if is_captured && !ring.is_in_graph.swap(true, Relaxed) {
+                state.captured.push(Arc::downgrade(ring));
+            }
             drop(state);
-            unreported.map_or_else(launch, Err)?;
-            let end = stream.mark()?;
+            unreported.map_or(Ok(()), Err)?;
+            if self.devices.holds_failed_calls.load(Relaxed) {
+                ring.compare_posted(call)?;
+            }
+            launch()?;
+            let end = mark()?;
             if !lock(&self.devices.state).in_flight.set_end(sequence, end.clone()) {
                 self.quarantine(stream.place(), Ok(end));
             }
@@ -65,7 +88,7 @@ impl Monitor {
             let first = ring.fail(cause);
             self.abort_in_flight(&first);
             lock(&self.devices.state).unreported = None;
-            self.abandon(stream, stream.mark());
+            self.abandon(stream, mark());
             first
         })
     }
@@ -77,7 +100,6 @@ impl Monitor {
             let monitor = Arc::clone(self);
             let started = thread::Builder::new().name("ringops-watchdog".into()).spawn(move || {
                 while stopped.recv_timeout(WATCHDOG_INTERVAL) == Err(RecvTimeoutError::Timeout) {
-                    ignore_other_threads_captures();
                     monitor.check_in_flight();
                 }
             });
@@ -100,7 +122,18 @@ impl Monitor {
 
     /// Retires the calls that are done. If one cannot finish, aborts them all.
     pub(crate) fn check_in_flight(&self) {
-        let rings = lock(&self.devices.state).in_flight.rings();
+        let _relaxed = RelaxedCapture::begin();
+        let mut state = lock(&self.devices.state);
+        // First, since a peer that has ended after its part in a finished call is no fault.
+        let retired = state.in_flight.retire();
+        state.captured.retain(|ring| ring.strong_count() > 0);
+        let captured: Vec<_> = state.captured.iter().filter_map(Weak::upgrade).collect();
+        let rings = state.in_flight.rings();
+        drop(state);
+        let inspect_captured = |ring: &Arc<RingControl>| {
+            ring.check()?;
+            ring.find_lost_member("has a CUDA graph with calls on").map_err(|cause| ring.fail(cause))
+        };
         let inspect = |ring: &Arc<RingControl>| {
             ring.find_fault()?;
             let engine = ring.engine.get().and_then(Weak::upgrade);
@@ -108,11 +141,10 @@ impl Monitor {
                 .map_or(Ok(()), |engine| engine.poll())
                 .map_err(|cause| self.fail_with_root_cause(ring, cause))
         };
-        let outcome = rings.iter().try_for_each(inspect).and_then(|()| {
-            let mut state = lock(&self.devices.state);
-            state.in_flight.retire()?;
-            let overdue = state.in_flight.find_overdue(|ring| self.timeout_of(ring));
-            drop(state);
+        let outcome = retired.and_then(|()| {
+            rings.iter().try_for_each(inspect)?;
+            captured.iter().try_for_each(inspect_captured)?;
+            let overdue = lock(&self.devices.state).in_flight.find_overdue(|ring| self.timeout_of(ring));
             overdue.map_or(Ok(()), |ring| Err(ring.fail(self.overdue(&ring, self.timeout_of(&ring)))))
         });
         if let Err(cause) = outcome {
@@ -133,7 +165,16 @@ impl Monitor {
     /// Streams tie rings together, so one failure fails every ring that has a call in flight.
     pub(crate) fn abort_in_flight(&self, cause: &Error) {
         let mut state = lock(&self.devices.state);
-        let rings = state.in_flight.rings();
+        let mut rings = state.in_flight.rings();
+        let has_failed =
+            |ring: &mut Weak<RingControl>| ring.upgrade().is_some_and(|ring| ring.check().is_err());
+        let in_graphs: Vec<_> =
+            state.captured.extract_if(.., has_failed).filter_map(|ring| ring.upgrade()).collect();
+        // A framework's program may post a receive that is never met.
+        let is_harmless = self.devices.holds_failed_calls.load(Relaxed)
+            && in_graphs.is_empty()
+            && state.in_flight.are_unawaited_receives();
+        rings.extend(in_graphs);
         // Another thread has already dealt with this failure, and these calls came after it.
         if rings.iter().all(|ring| ring.check().is_ok()) {
             return;
@@ -141,13 +182,27 @@ impl Monitor {
         for (stream, end) in state.in_flight.clear() {
             self.quarantine(stream.place(), Ok(end));
         }
-        state.unreported.get_or_insert_with(|| cause.clone());
+        if !is_harmless {
+            state.unreported.get_or_insert_with(|| cause.clone());
+        }
         for ring in rings {
             ring.fail(cause.clone());
             if let Some(engine) = ring.engine.get().and_then(Weak::upgrade) {
-                self.spawn_cleanup(move || engine.abort());
+                self.abort_engine(ring, engine);
             }
         }
+    }
+
+    /// Aborts the engine of a failed ring on a device, without blocking.
+    pub(crate) fn abort_engine(&self, ring: Arc<RingControl>, engine: Arc<dyn Abortable>) {
+        let (rank, state) = (self.table.rank, Arc::clone(&self.devices.state));
+        let holds = self.devices.holds_failed_calls.load(Relaxed);
+        self.spawn_cleanup(move || {
+            if holds {
+                hold::until_reported(rank, &ring, || lock(&state).unreported.clone());
+            }
+            engine.abort();
+        });
     }
 
     /// Frees none of the memory that is now allocated on `place` until the work before `end` is over.
@@ -193,12 +248,18 @@ impl Monitor {
         lock(&self.devices.state).unreported.take().map_or(Ok(()), Err)
     }
 
+    /// For a caller who has got `cause` elsewhere: calls that were aborted for such a cause are no news.
+    pub(crate) fn mark_reported(&self, cause: &Error) {
+        self.check_in_flight();
+        lock(&self.devices.state).unreported.take_if(|other| other.kind() == cause.kind());
+    }
+
     /// Runs something that may block on a thread of its own.
     pub(crate) fn spawn_cleanup(&self, work: impl FnOnce() + Send + 'static) {
         let mut threads = lock(&self.devices.cleanup_threads);
         threads.extract_if(.., |thread| thread.is_finished()).for_each(|thread| drop(thread.join()));
         threads.extend(thread::Builder::new().name("ringops-cleanup".into()).spawn(|| {
-            ignore_other_threads_captures();
+            let _relaxed = RelaxedCapture::begin();
             work();
         }));
     }
@@ -210,6 +271,8 @@ impl Monitor {
             drop(keep_running);
             let _ = thread.join();
         }
+        // No call is left to return it, and it would keep the engines from being aborted.
+        lock(&self.devices.state).unreported = None;
         let start = Instant::now();
         while lock(&self.devices.cleanup_threads).iter().any(|thread| !thread.is_finished())
             && start.elapsed() < limit

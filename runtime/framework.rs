@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::Runtime;
 use crate::device::cuda::CudaDevice;
 use crate::device::{Place, Stream, lock};
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 #[doc(hidden)]
 impl Runtime {
@@ -14,6 +14,12 @@ impl Runtime {
     pub fn serves_on_cpu(&self, members: &[usize]) -> bool {
         let table = &self.monitor.table;
         cfg!(feature = "gloo") || members.iter().all(|&rank| rank < table.size && table.is_local(rank))
+    }
+
+    /// For a program that reads device memory without waiting here. A failed call then blocks its
+    /// stream until an error has been returned for it, and the process ends if none is within seconds.
+    pub fn hold_failed_calls(&self) {
+        self.monitor.hold_failed_calls();
     }
 
     /// The framework's stream with this handle.
@@ -25,6 +31,7 @@ impl Runtime {
             Entry::Occupied(known) => Ok(known.get().clone()),
             Entry::Vacant(entry) => {
                 let calc = self.open(Place::Cuda(gpu))?;
+
                 // SAFETY: the caller vouches for the handle.
                 let native = unsafe { CudaDevice::behind(&calc)?.borrow_stream(handle) };
                 Ok(entry.insert(calc.sibling_on(Arc::new(native))).clone())
@@ -45,6 +52,11 @@ impl Runtime {
     /// Returns why calls on a device were aborted, unless a call or a wait has already.
     pub fn take_device_error(&self) -> Result<()> {
         self.monitor.take_unreported()
+    }
+
+    /// Notes that the program has been given `cause`, so that calls on a device may be aborted for it.
+    pub fn mark_reported(&self, cause: &Error) {
+        self.monitor.mark_reported(cause);
     }
 
     /// Leaves the job now, though a garbage collector may keep the runtime for longer. Close its

@@ -10,6 +10,7 @@ use std::time::Duration;
 use super::Runtime;
 use crate::bootstrap::{Store, TemporaryKey};
 use crate::comm::{CommHandle, Issue, Ring, RingSpec, Work, WorkSource};
+use crate::device::cuda::RelaxedCapture;
 use crate::device::{Place, Stream, lock};
 use crate::error::{Error, Result, error};
 use crate::monitor::{Label, Monitor, PendingWait, WaitKind};
@@ -80,6 +81,8 @@ impl LazyRing {
         stream: Option<Stream>,
         calls: &dyn Fn(&Ring<'_>) -> Result<()>,
     ) -> Result<()> {
+        let _relaxed =
+            stream.as_ref().filter(|stream| stream.is_capturing()).map(|_| RelaxedCapture::begin());
         let (handle, issue) = match stream {
             Some(stream) => {
                 self.monitor().take_unreported()?;
@@ -147,6 +150,11 @@ impl LazyRing {
                 .abort_in_flight(&control.fail(monitor.table.after_first_error(monitor.table.rank, cause)));
             // The caller has asked for this abort, so no later call on a device should report it.
             let _ = monitor.take_unreported();
+        }
+        if let Stage::Connected(handle) = &stage
+            && let Err(cause) = handle.communicator().check()
+        {
+            monitor.mark_reported(&cause);
         }
         let _ended_anyway = monitor.synchronize(&self.queue);
     }

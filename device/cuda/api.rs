@@ -12,7 +12,7 @@ pub(crate) use cudarc::driver::sys::{
     CUevent, CUevent_flags, CUfunction, CUgraph, CUgraphExec, CUipcMem_flags, CUipcMemHandle,
     CUmemAllocationType, CUmemLocation, CUmemLocationType, CUmemPool_attribute, CUmemPoolProps, CUmemoryPool,
     CUmodule, CUresult, CUstream, CUstream_flags, CUstreamBatchMemOpParams, CUstreamBatchMemOpType,
-    CUstreamCaptureMode, CUstreamWaitValue_flags,
+    CUstreamCaptureMode, CUstreamCaptureStatus, CUstreamWaitValue_flags,
 };
 
 use super::library::{Found, function_table, reason};
@@ -36,7 +36,7 @@ import_functions! {
     cuStreamCreate, cuStreamDestroy_v2, cuStreamQuery, cuStreamSynchronize, cuStreamWaitEvent,
     cuEventCreate, cuEventDestroy_v2, cuEventRecord, cuEventQuery,
     cuModuleLoadData, cuModuleUnload, cuModuleGetFunction, cuLaunchKernel,
-    cuStreamBeginCapture_v2, cuStreamEndCapture, cuThreadExchangeStreamCaptureMode,
+    cuStreamBeginCapture_v2, cuStreamEndCapture, cuStreamIsCapturing, cuThreadExchangeStreamCaptureMode,
     cuGraphInstantiateWithFlags, cuGraphDestroy, cuGraphLaunch, cuGraphExecDestroy
 }
 

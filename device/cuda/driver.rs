@@ -75,12 +75,29 @@ pub(crate) fn gpu_name(index: u32) -> Result<String> {
     Ok(CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned())
 }
 
-/// For background threads. By default, their queries would ruin a graph that another thread captures.
-pub(crate) fn ignore_other_threads_captures() {
-    if api::is_open() {
-        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-        // SAFETY: it swaps the value with this thread's mode.
+/// While it lives, this thread may allocate and query events, which by default would ruin a graph that
+/// any thread is capturing.
+#[must_use]
+pub(crate) struct RelaxedCapture {
+    previous: Option<CUstreamCaptureMode>,
+}
+
+impl RelaxedCapture {
+    pub(crate) fn begin() -> Self {
+        let relaxed = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        Self { previous: api::is_open().then(|| Self::exchange(relaxed)) }
+    }
+
+    fn exchange(mut mode: CUstreamCaptureMode) -> CUstreamCaptureMode {
+        // SAFETY: the driver is open. It swaps the value with this thread's mode.
         unsafe { api::cuThreadExchangeStreamCaptureMode(&mut mode) };
+        mode
+    }
+}
+
+impl Drop for RelaxedCapture {
+    fn drop(&mut self) {
+        self.previous.map(Self::exchange);
     }
 }
 

@@ -13,7 +13,7 @@ mod modules;
 pub(crate) mod nvrtc;
 mod stream;
 
-pub(crate) use driver::{ContextGuard, Pinned, checked, gpu_count, gpu_name, ignore_other_threads_captures};
+pub(crate) use driver::{ContextGuard, Pinned, RelaxedCapture, checked, gpu_count, gpu_name};
 pub(crate) use faults::{Describe, Fault};
 pub(crate) use gpu::CudaDevice;
 pub(crate) use graph::{Graph, Recording};

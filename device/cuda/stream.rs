@@ -156,6 +156,17 @@ impl DeviceStream for CudaStream {
     fn launch_count(&self) -> Option<u64> {
         (self.is_owned && Recording::current().is_none()).then(|| self.launches.load(Acquire))
     }
+
+    fn is_capturing(&self) -> bool {
+        // CUDA cannot capture the default stream.
+        if self.is_owned || self.handle.0.is_null() {
+            return false;
+        }
+        // SAFETY: the stream lives, and the call writes the status.
+        let status =
+            unsafe { obtain("query a stream", |status| api::cuStreamIsCapturing(self.handle.0, status)) };
+        status.is_ok_and(|status| status != api::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
+    }
 }
 
 /// CUDA reads pinned memory after a copy call has returned, and ordinary memory before.

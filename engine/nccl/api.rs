@@ -30,8 +30,8 @@ constants! {
     cudarc::nccl::sys::ncclRedOp_t { ncclSum = 0, ncclProd = 1, ncclMax = 2, ncclMin = 3, ncclAvg = 4 }
 }
 
-/// Older versions keep a non-blocking call's state in the thread that made it. A communicator then
-/// cannot pass between threads, nor can a watchdog abort it.
+/// Older versions keep a call's state in the thread that made it. A communicator then cannot pass
+/// between threads, nor can a watchdog abort it.
 const OLDEST: c_int = 22700;
 
 /// `ncclConfig_t` as of version 2.17. Newer versions give their added fields defaults.
@@ -60,13 +60,13 @@ const _: () = {
 };
 
 impl Config {
-    pub(super) fn new(blocking: bool) -> Self {
+    pub(super) fn blocking() -> Self {
         const UNSET: c_int = c_int::MIN;
         Self {
             size: size_of::<Self>(),
             magic: 0xcafe_beef,
             version: 21700,
-            blocking: blocking.into(),
+            blocking: 1,
             cluster_size: UNSET,
             min_blocks: UNSET,
             max_blocks: UNSET,

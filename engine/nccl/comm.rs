@@ -12,17 +12,15 @@ use crate::device::cuda::{ContextGuard, CudaDevice};
 use crate::device::{Stream, lock};
 use crate::error::{Result, error};
 
-/// How long a communicator gets to flush its last sends before it is aborted.
-const FLUSH_LIMIT: Duration = Duration::from_secs(10);
 /// How long an abort waits for another thread to come out of NCCL.
-const RETURN_LIMIT: Duration = Duration::from_secs(1);
+const RETURN_LIMIT: Duration = Duration::from_millis(250);
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 pub(super) struct NcclComm {
     nccl: &'static Nccl,
     /// Null once it is being aborted or destroyed.
     handle: AtomicPtr<std::ffi::c_void>,
-    /// Held for the length of one call into NCCL, and never while waiting for the GPU or a peer.
+    /// Held for the length of one call into NCCL.
     in_call: Mutex<()>,
     aborted: Once,
     /// Any stream of its GPU. It keeps the context alive.
@@ -30,7 +28,7 @@ pub(super) struct NcclComm {
 }
 
 impl NcclComm {
-    /// Starts to connect. With peers it is non-blocking, so poll [`NcclComm::is_ready`] next.
+    /// Blocks until all ranks have connected.
     pub(super) fn init(
         nccl: &'static Nccl,
         stream: &Stream,
@@ -39,22 +37,29 @@ impl NcclComm {
         size: usize,
     ) -> Result<Self> {
         let _current = CudaDevice::behind(stream)?.make_current()?;
-        let (mut handle, mut config) = (ptr::null_mut(), Config::new(size == 1));
+        let (mut handle, mut config) = (ptr::null_mut(), Config::blocking());
         // SAFETY: the context is current, and NCCL copies the configuration.
-        nccl.check(unsafe {
+        let is_complete = nccl.check(unsafe {
             (nccl.ncclCommInitRankConfig)(&mut handle, size as c_int, id, rank as c_int, &mut config)
         })?;
-        Ok(Self {
+        let comm = Self {
             nccl,
             handle: AtomicPtr::new(handle),
             in_call: Mutex::default(),
             aborted: Once::new(),
             stream: stream.clone(),
-        })
+        };
+        comm.complete(is_complete).map(|()| comm)
     }
 
-    /// Makes calls on the communicator. Returns whether they are complete, as opposed to in progress.
-    pub(super) fn call(&self, calls: impl FnOnce(&Nccl, Comm) -> Status) -> Result<bool> {
+    /// Makes calls on the communicator, and returns once their work is on its stream. That waits for
+    /// the peers if NCCL has to open connections for it.
+    pub(super) fn call(&self, calls: impl FnOnce(&Nccl, Comm) -> Status) -> Result<()> {
+        self.complete(self.start(calls)?)
+    }
+
+    /// Returns whether the calls are complete, as opposed to in progress.
+    fn start(&self, calls: impl FnOnce(&Nccl, Comm) -> Status) -> Result<bool> {
         let _in_call = lock(&self.in_call);
         match self.handle.load(Acquire) {
             handle if handle.is_null() => Err(error!(Device, "NCCL's communicator has been aborted")),
@@ -62,11 +67,20 @@ impl NcclComm {
         }
     }
 
-    /// Whether the last call is complete. A launch is complete when its work is on its stream.
-    pub(super) fn is_ready(&self) -> Result<bool> {
+    /// `NCCL_COMM_BLOCKING=0` overrides our setting, and calls then return before they are complete.
+    fn complete(&self, mut is_complete: bool) -> Result<()> {
+        while !is_complete {
+            thread::sleep(POLL_INTERVAL / 32);
+            is_complete = self.poll()?;
+        }
+        Ok(())
+    }
+
+    /// Returns an error that NCCL's threads have met, or else whether the last call is complete.
+    pub(super) fn poll(&self) -> Result<bool> {
         let mut state = ncclSuccess;
         // SAFETY: the communicator lives, and the call writes the state.
-        self.call(|nccl, comm| unsafe { (nccl.ncclCommGetAsyncError)(comm, &mut state) })?;
+        self.start(|nccl, comm| unsafe { (nccl.ncclCommGetAsyncError)(comm, &mut state) })?;
         self.nccl.check(state)
     }
 
@@ -80,8 +94,8 @@ impl NcclComm {
         if handle.is_null() {
             return;
         }
-        // NCCL wants no thread inside it during an abort. But one that stays there is stuck, as
-        // under NCCL_COMM_BLOCKING=1, and nothing else would free it.
+        // NCCL wants no thread inside it during an abort. But one that stays there is waiting for
+        // a peer, and nothing else would free it.
         let start = Instant::now();
         while matches!(self.in_call.try_lock(), Err(TryLockError::WouldBlock))
             && start.elapsed() < RETURN_LIMIT
@@ -93,16 +107,11 @@ impl NcclComm {
         unsafe { (self.nccl.ncclCommAbort)(handle) };
     }
 
-    /// Lets its last sends reach the peers, and frees it.
+    /// Blocks until its last sends have reached the peers, and frees it.
     pub(super) fn destroy(&self) {
-        let (_current, start) = (self.make_current(), Instant::now());
+        let _current = self.make_current();
         // SAFETY: the communicator lives.
-        let mut flushed = self.call(|nccl, comm| unsafe { (nccl.ncclCommFinalize)(comm) });
-        while matches!(flushed, Ok(false)) && start.elapsed() < FLUSH_LIMIT {
-            thread::sleep(POLL_INTERVAL);
-            flushed = self.is_ready();
-        }
-        if !matches!(flushed, Ok(true)) {
+        if self.call(|nccl, comm| unsafe { (nccl.ncclCommFinalize)(comm) }).is_err() {
             return self.abort();
         }
         let handle = self.handle.swap(ptr::null_mut(), AcqRel);
@@ -112,7 +121,7 @@ impl NcclComm {
         }
     }
 
-    fn make_current(&self) -> Result<ContextGuard> {
+    pub(super) fn make_current(&self) -> Result<ContextGuard> {
         CudaDevice::behind(&self.stream)?.make_current()
     }
 }

@@ -1,6 +1,8 @@
 //! The NCCL engine, for ranks on NVIDIA GPUs.
 //!
-//! Communicators with peers are non-blocking, since NCCL allows an abort only on those.
+//! Communicators are blocking, as torch's are, since NCCL starts a thread for every call on a
+//! non-blocking one. NCCL opens connections when it first needs them, and then waits for the peers. So a
+//! call that may be the first to need one runs on a thread of its own, while the caller watches the ring.
 
 mod api;
 #[cfg(feature = "cli")]
@@ -9,9 +11,11 @@ mod comm;
 mod network;
 mod reductions;
 
+use std::collections::HashSet;
 use std::ffi::c_int;
 use std::net::IpAddr;
 use std::sync::{Arc, mpsc};
+use std::thread;
 use std::time::Duration;
 
 use api::{Comm, DataType, Nccl, Status, UniqueId};
@@ -19,16 +23,17 @@ use comm::NcclComm;
 
 use super::{Backend, Buffers, Call, Engine, Interrupter, Transfer};
 use crate::device::Quarantine;
-use crate::device::cuda::CudaStream;
-use crate::device::cuda::api::CUstream;
-use crate::error::{Result, error};
+use crate::device::cuda::api::{CUstream, Handle};
+use crate::device::cuda::{CudaStream, RelaxedCapture};
+use crate::error::{Error, Result, error};
 use crate::kernels::Reduction;
+use crate::monitor::CallKind;
 use crate::tensor::DType;
 
 /// What only moves data is sent as bytes, since NCCL lacks some of our dtypes.
 const BYTES: DataType = api::ncclUint8;
 /// How long a launch that is given up waits for NCCL to stop working on it.
-const CANCEL_LIMIT: Duration = Duration::from_millis(500);
+const CANCEL_LIMIT: Duration = Duration::from_secs(1);
 
 /// The version and the file in use.
 pub(crate) fn describe() -> Result<String> {
@@ -66,41 +71,73 @@ unsafe impl Backend for NcclBackend {
 
     fn connect(&self, call: &Call<'_>, id: &[u8], rank: usize, size: usize) -> Result<Box<dyn Engine>> {
         let id = id.try_into().map_err(|_| error!(Invalid, "the ring's id is not NCCL's"))?;
-        let comm = Arc::new(NcclComm::init(self.0, call.stream(), UniqueId(id), rank, size)?);
-        if let Err(cause) = call.wait(|| comm.is_ready()) {
-            // Aborting a communicator that is still connecting can block.
-            call.monitor.spawn_cleanup(move || comm.abort());
-            return Err(cause);
-        }
-        Ok(Box::new(NcclEngine { comm, is_connected: vec![false; size] }))
+        let (nccl, stream) = (self.0, call.stream().clone());
+        // NCCL cannot be told to give up connecting. After a failure that thread is left to it.
+        let comm = run_watched(call, move || NcclComm::init(nccl, &stream, UniqueId(id), rank, size))?;
+        Ok(Box::new(NcclEngine {
+            comm: Arc::new(comm),
+            is_connected: vec![false; size],
+            known: HashSet::new(),
+        }))
     }
+}
+
+/// Runs `work`, which may wait for peers, on a new thread. This one waits with the ring's checks.
+fn run_watched<T: Send + 'static>(
+    call: &Call<'_>,
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let thread = thread::Builder::new().name("ringops-nccl".into()).spawn(|| {
+        let _relaxed = RelaxedCapture::begin();
+        work()
+    });
+    let thread = thread.map_err(|cause| Error::io("start a thread for NCCL", cause))?;
+    call.wait(|| Ok(thread.is_finished()))?;
+    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
 struct NcclEngine {
     comm: Arc<NcclComm>,
     /// For each member, whether sends and receives with it have been set up.
     is_connected: Vec<bool>,
+    /// The kinds of collective that have run, each with the logarithm of its size. NCCL chooses an
+    /// algorithm by these, and opens connections for each algorithm.
+    known: HashSet<(CallKind, u32)>,
 }
 
 impl NcclEngine {
     /// Returns once the work is on the call's stream, unless there are no elements to move.
+    fn launch_collective(
+        &mut self,
+        call: &Call<'_>,
+        kind: CallKind,
+        bytes: usize,
+        launch: impl FnOnce(&Nccl, Comm, CUstream) -> Status + Send + 'static,
+    ) -> Result<()> {
+        let Some(size_class) = bytes.checked_ilog2() else { return Ok(()) };
+        let may_connect = self.is_connected.len() > 1 && self.known.insert((kind, size_class));
+        self.launch(call, may_connect, launch)
+    }
+
     fn launch(
         &self,
         call: &Call<'_>,
-        count: usize,
-        launch: impl FnOnce(&Nccl, Comm, CUstream) -> Status,
+        may_connect: bool,
+        launch: impl FnOnce(&Nccl, Comm, CUstream) -> Status + Send + 'static,
     ) -> Result<()> {
-        if count == 0 {
-            return Ok(());
-        }
         let guard = call.stream().native::<CudaStream>()?.begin_launch()?;
-        if self.comm.call(|nccl, comm| launch(nccl, comm, guard.stream))? {
-            return Ok(());
+        if !may_connect {
+            return self.comm.call(|nccl, comm| launch(nccl, comm, guard.stream));
         }
-        call.wait(|| self.comm.is_ready()).inspect_err(|_| self.cancel_launch(call))
+        let (comm, stream) = (Arc::clone(&self.comm), Handle(guard.stream));
+        let launch = move || {
+            let (_current, stream) = (comm.make_current()?, stream);
+            comm.call(|nccl, comm| launch(nccl, comm, stream.0))
+        };
+        run_watched(call, launch).inspect_err(|_| self.cancel_launch(call))
     }
 
-    /// Until the communicator is aborted, NCCL's own thread may still queue the launch's kernel.
+    /// Until the communicator is aborted, the launch's thread may still queue its kernel.
     #[cold]
     fn cancel_launch(&self, call: &Call<'_>) {
         // If the ring has not failed yet, the error is NCCL's, and that thread has ended.
@@ -126,15 +163,18 @@ impl NcclEngine {
         let new =
             transfers.filter(|transfer| !std::mem::replace(&mut self.is_connected[transfer.peer], true));
         let empty = new.flat_map(|first| [true, false].map(|sends| Transfer { sends, count: 0, ..first }));
-        let empty: Vec<_> = empty.collect();
-        self.launch_group(call, empty.iter().copied())
+        let empty = empty.collect();
+        self.launch_group(call, true, empty)
     }
 
-    fn launch_group(&self, call: &Call<'_>, transfers: impl Iterator<Item = Transfer> + Clone) -> Result<()> {
+    fn launch_group(&self, call: &Call<'_>, may_connect: bool, transfers: Vec<Transfer>) -> Result<()> {
+        if transfers.is_empty() {
+            return Ok(());
+        }
         // SAFETY: the ring layer has checked the buffers. The group is closed even after an error.
-        self.launch(call, transfers.clone().count(), |nccl, comm, stream| unsafe {
+        self.launch(call, may_connect, move |nccl, comm, stream| unsafe {
             (nccl.ncclGroupStart)();
-            let mut statuses = transfers.map(|transfer| {
+            let mut statuses = transfers.iter().map(|transfer| {
                 let (address, bytes, peer) = (transfer.address, transfer.bytes(), transfer.peer as c_int);
                 if transfer.sends {
                     (nccl.ncclSend)(address as _, bytes, BYTES, peer, comm, stream)
@@ -160,8 +200,9 @@ unsafe impl Engine for NcclEngine {
     ) -> Result<()> {
         let &Buffers { input, output, .. } = buffers;
         let (count, dtype, reduction) = reductions::arguments(buffers.count, buffers.dtype, reduction)?;
+        let kind = root.map_or(CallKind::AllReduce, |_| CallKind::Reduce);
         // SAFETY: the ring layer has checked the buffers.
-        self.launch(call, count, |nccl, comm, stream| unsafe {
+        self.launch_collective(call, kind, buffers.bytes(), move |nccl, comm, stream| unsafe {
             match root {
                 None => (nccl.ncclAllReduce)(input as _, output as _, count, dtype, reduction, comm, stream),
                 Some(root) => (nccl.ncclReduce)(
@@ -182,14 +223,20 @@ unsafe impl Engine for NcclEngine {
         let &Buffers { input, output, .. } = buffers;
         let (count, dtype, reduction) = reductions::arguments(buffers.count, buffers.dtype, reduction)?;
         // SAFETY: the ring layer has checked the buffers.
-        self.launch(call, count, |nccl, comm, stream| unsafe {
-            (nccl.ncclReduceScatter)(input as _, output as _, count, dtype, reduction, comm, stream)
-        })
+        self.launch_collective(
+            call,
+            CallKind::ReduceScatter,
+            buffers.bytes(),
+            move |nccl, comm, stream| unsafe {
+                (nccl.ncclReduceScatter)(input as _, output as _, count, dtype, reduction, comm, stream)
+            },
+        )
     }
 
     fn all_gather(&mut self, call: &Call<'_>, buffers: &Buffers) -> Result<()> {
+        let buffers = *buffers;
         // SAFETY: the ring layer has checked the buffers.
-        self.launch(call, buffers.count, |nccl, comm, stream| unsafe {
+        self.launch_collective(call, CallKind::AllGather, buffers.bytes(), move |nccl, comm, stream| unsafe {
             (nccl.ncclAllGather)(
                 buffers.input as _,
                 buffers.output as _,
@@ -202,8 +249,9 @@ unsafe impl Engine for NcclEngine {
     }
 
     fn broadcast(&mut self, call: &Call<'_>, buffers: &Buffers, root: usize) -> Result<()> {
+        let buffers = *buffers;
         // SAFETY: the ring layer has checked the buffers.
-        self.launch(call, buffers.count, |nccl, comm, stream| unsafe {
+        self.launch_collective(call, CallKind::Broadcast, buffers.bytes(), move |nccl, comm, stream| unsafe {
             (nccl.ncclBroadcast)(
                 buffers.input as _,
                 buffers.output as _,
@@ -219,7 +267,7 @@ unsafe impl Engine for NcclEngine {
     fn exchange(&mut self, call: &Call<'_>, transfers: &[Transfer]) -> Result<()> {
         let transfers = transfers.iter().copied().filter(|transfer| transfer.count > 0);
         self.connect_peers(call, transfers.clone())?;
-        self.launch_group(call, transfers)
+        self.launch_group(call, false, transfers.collect())
     }
 
     fn supports(&self, dtype: DType, reduction: Reduction) -> bool {
@@ -227,7 +275,11 @@ unsafe impl Engine for NcclEngine {
     }
 
     fn poll(&mut self) -> Result<()> {
-        self.comm.is_ready().map(drop)
+        self.comm.poll().map(drop)
+    }
+
+    fn is_capturable(&self) -> bool {
+        true
     }
 
     fn abort(&mut self) {

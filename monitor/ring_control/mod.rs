@@ -37,6 +37,8 @@ pub(crate) struct RingControl {
     pub(crate) timeout: Mutex<Option<Duration>>,
     /// Whether the other members had given up before this one joined.
     pub(crate) is_late: bool,
+    /// Whether a CUDA graph holds one of its calls. A replay posts nothing.
+    pub(super) is_in_graph: AtomicBool,
     used: Box<[AtomicBool]>,
     /// The first error, as this rank met it.
     failure: OnceLock<Error>,
@@ -63,6 +65,7 @@ impl RingControl {
             comm_stream,
             timeout,
             is_late: memory.failure().is_set(),
+            is_in_graph: AtomicBool::new(false),
             used,
             failure,
             memory,

@@ -1,6 +1,7 @@
 //! Reads the other members' lanes: whether their calls match ours, and where they stand if we wait.
 
-use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::Ordering::{Acquire, SeqCst};
+use std::sync::atomic::fence;
 
 use super::RingControl;
 use crate::error::{Result, error};
@@ -31,10 +32,21 @@ type Side = (usize, Lane, CallRecord);
 impl RingControl {
     /// Our unfinished entries up to `call`, each with every peer that has not finished its own.
     fn pairings(&self, call: u64) -> impl Iterator<Item = Pairing<'_>> {
+        self.pairings_between(0, call)
+    }
+
+    /// As [`Self::pairings`], without the calls before `first`.
+    fn pairings_between(&self, first: u64, call: u64) -> impl Iterator<Item = Pairing<'_>> {
         self.used_lanes().flat_map(move |lane| {
             let log = self.log(self.position, lane);
-            let entries =
-                log.unfinished().map(move |number| (number, log.read(number, self.memory.depth(lane))));
+            let mut numbers = log.unfinished();
+            let is_earlier = |&number: &u64| log.read(number, self.memory.depth(lane)).call < first;
+            if first > 0
+                && let Some(earlier) = numbers.clone().rfind(is_earlier)
+            {
+                numbers.start = earlier + 1;
+            }
+            let entries = numbers.map(move |number| (number, log.read(number, self.memory.depth(lane))));
             // A comm stream's thread may finish an entry, and reuse it, while we read it.
             let entries = entries.filter(|&(number, _)| !log.has_finished(number));
             entries.take_while(move |(_, ours)| ours.call <= call).flat_map(move |(number, ours)| {
@@ -59,10 +71,41 @@ impl RingControl {
 
     /// As [`Self::agrees`], but only `peers` need to have posted.
     pub(crate) fn agrees_with(&self, call: u64, peers: Peers) -> Result<bool> {
+        self.compare_calls(0, call, peers)
+    }
+
+    /// Compares the call that was just posted with the sides that peers have posted so far. Of two ranks
+    /// on one host that both do this, at least one sees the other's side.
+    pub(in crate::monitor) fn compare_posted(&self, call: u64) -> Result<()> {
+        fence(SeqCst);
+        self.compare_calls(call, call, Peers::All).map(drop)
+    }
+
+    /// Whether a live peer, which has not closed the ring, may be running its side of one of our calls.
+    pub(in crate::monitor) fn has_peer_in_flight(&self) -> bool {
+        let is_active = |peer| {
+            self.memory.member(peer).closed.load(Acquire) == 0
+                && self.table.absence(self.rank_of(peer), String::new).is_none()
+        };
+        if self.is_in_graph.load(Acquire) {
+            return (0..self.size).any(is_active);
+        }
+        self.pairings(u64::MAX)
+            .any(|pairing| pairing.theirs.posted.load(Acquire) > pairing.number && is_active(pairing.peer))
+    }
+
+    /// Whether all our unfinished calls are plain receives.
+    pub(in crate::monitor) fn only_receives(&self) -> bool {
+        self.used_lanes().all(|lane| {
+            matches!(lane, Lane::From(_)) || self.log(self.position, lane).unfinished().is_empty()
+        })
+    }
+
+    fn compare_calls(&self, first: u64, call: u64, peers: Peers) -> Result<bool> {
         let mut all_have_posted = true;
         // Two shapes that both agree with ours can still disagree with each other.
         let mut other_shapes = Vec::<(u64, Side)>::new();
-        for Pairing { lane, number, ours, peer, their_lane, theirs } in self.pairings(call) {
+        for Pairing { lane, number, ours, peer, their_lane, theirs } in self.pairings_between(first, call) {
             if theirs.posted.load(Acquire) <= number {
                 all_have_posted &= peers == Peers::OnThisHost && !self.table.is_local(self.rank_of(peer));
                 continue;
@@ -119,7 +162,7 @@ impl RingControl {
 
     fn find_lost_peer(&self) -> Result<()> {
         if self.engine.get().is_none() {
-            return self.find_lost_member();
+            return self.find_lost_member("waits to connect");
         }
         let mut present = RankSet::default();
         for pairing in self.pairings(u64::MAX) {
@@ -140,9 +183,9 @@ impl RingControl {
         Ok(())
     }
 
-    /// While the ring connects, it needs every member. One that has left has done its part.
-    fn find_lost_member(&self) -> Result<()> {
-        let waiter = || format!("rank {} waits to connect {}", self.table.rank, self.name);
+    /// For a ring that needs every member, whatever calls are posted. One that has left has done its part.
+    pub(in crate::monitor) fn find_lost_member(&self, activity: &str) -> Result<()> {
+        let waiter = || format!("rank {} {activity} {}", self.table.rank, self.name);
         let members = (0..self.size).filter_map(|position| self.rank_at(position));
         let lost = |rank| self.table.absence(rank, waiter).filter(|_| !self.table.has_left(rank));
         members.filter(|&rank| rank != self.table.rank).find_map(lost).map_or(Ok(()), Err)

@@ -222,8 +222,6 @@ fn gpu_nccl_starts_a_first_reply_before_its_receive_is_made() {
 #[ignore = "needs a GPU"]
 fn gpu_nccl_is_aborted_while_a_thread_is_stuck_in_it() {
     processes::run(2, true, |options| {
-        // SAFETY: no other thread of this rank runs yet.
-        unsafe { std::env::set_var("NCCL_COMM_BLOCKING", "1") };
         let runtime = on_gpu(options, "nccl").timeout(TIMEOUT / 4).start().unwrap();
         let ring = runtime.world().unwrap();
         if runtime.rank() == 0 {

@@ -7,6 +7,7 @@ mod cycles;
 mod deadlines;
 mod deaths;
 mod devices;
+mod hold;
 #[cfg(feature = "cli")]
 mod launcher;
 mod load;

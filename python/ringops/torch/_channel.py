@@ -9,7 +9,7 @@ from torch import Tensor
 from .._errors import InvalidError, UnavailableError
 from ._job import Job
 from ._plan import Plan
-from ._work import CpuWork, Finisher, GpuWork, Work, handle_of
+from ._work import CpuWork, Finisher, GpuWork, Work, current_stream, handle_of
 
 _ENDED = Work()
 
@@ -65,8 +65,7 @@ class Channel:
 
     def run(self, label: str, plan: Plan, outputs: Sequence[Tensor], is_async: bool) -> Work:
         if self._stream is not None:
-            with torch.cuda.device(self.device):
-                return self._queue(label, plan, outputs, self._stream if is_async else None)
+            return self._queue(label, plan, outputs, self._stream if is_async else None)
         if is_async:
             self._has_async_calls = True
             native = self.ring.start(label, plan.calls, plan.tensors)
@@ -80,11 +79,7 @@ class Channel:
         self, label: str, plan: Plan, outputs: Sequence[Tensor], stream: torch.cuda.Stream | None
     ) -> Work:
         """Without a stream, the calls go on the current one."""
-        if torch.cuda.is_current_stream_capturing():
-            raise InvalidError(
-                f"a CUDA graph cannot hold {label}, since other ranks would not see its replays"
-            )
-        current = handle_of(torch.cuda.current_stream())
+        current = current_stream(self.device.index)
         if stream is None:
             self.ring.queue(label, plan.calls, current)
             if plan.steps:

@@ -104,6 +104,11 @@ class Routes:
         low, high = sorted((self._rank, peer))
         if f"{self._key}/cuda/{low}>{high}" in self._channels:
             return
+        if torch.cuda.is_current_stream_capturing():
+            raise InvalidError(
+                f"a CUDA graph cannot hold the first send or receive between ranks {self.members[low]} and "
+                f"{self.members[high]} of {self._name}; make one before the capture"
+            )
         for sender, receiver in (low, high), (high, low):
             channel = self._direction(sender, receiver, device)
             plan, sends = channel.plan(), sender == self._rank

@@ -24,6 +24,11 @@ def handle_of(stream: torch.cuda.Stream) -> CudaStream:
     return stream.device_index, stream.cuda_stream
 
 
+def current_stream(gpu: int) -> CudaStream:
+    # `torch.cuda.current_stream` would cost a fifth of a whole launch.
+    return gpu, torch._C._cuda_getCurrentRawStream(gpu)
+
+
 class Work(dist.Work):
     """A call that has ended. Subclasses stand for those that may not have."""
 
@@ -238,17 +243,21 @@ class GpuWork(Work):
         self._native, self._stream = native, stream
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        with torch.cuda.device(self._stream.device_index):
-            if timeout := timeout or self.default_timeout:
-                self._native.wait(timeout)
-            self._native.precede(handle_of(torch.cuda.current_stream()))
+        if timeout := timeout or self.default_timeout:
+            self._native.wait(timeout)
+        self._native.precede(current_stream(self._stream.device_index))
         return True
 
     def is_completed(self) -> bool:
-        with torch.cuda.device(self._stream.device_index):
-            return self._native.has_ended()
+        """It raises if the call has failed, since the caller would otherwise go on to read the output."""
+        if not self._native.has_ended():
+            return False
+        self._native.wait(None)
+        return True
 
     def get_future(self) -> Any:
+        # torch orders streams after the future by itself, so the call counts as waited for from here on.
+        self._native.precede(handle_of(self._stream))
         future: Any = torch.futures.Future(devices=[self._stream.device])
         with torch.cuda.stream(self._stream):
             future.set_result(self.result())

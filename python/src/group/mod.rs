@@ -42,7 +42,12 @@ struct Shared {
 impl Shared {
     /// Runs something that may wait, without the GIL.
     fn detach<T: Send>(&self, py: Python<'_>, work: impl FnOnce() -> Result<T> + Send) -> Outcome<T> {
-        detach(py, work).inspect_err(|_| self.has_raised.store(true, Relaxed))
+        detach(py, || work().inspect_err(|cause| self.mark_reported(cause)))
+            .inspect_err(|_| self.has_raised.store(true, Relaxed))
+    }
+
+    fn mark_reported(&self, cause: &Error) {
+        self.runtime.get().iter().for_each(|runtime| runtime.mark_reported(cause));
     }
 
     fn stream(&self, (gpu, handle): CudaStream) -> Result<Stream> {
@@ -69,7 +74,9 @@ impl Runtime {
     ) -> Outcome<Self> {
         let config = Launched::from_store(Arc::new(TorchStore(store)), host, rank, size)?;
         let options = config.options().flags(flags()?).timeout(timeout);
-        let runtime = Unforked::new(Arc::new(detach(py, || options.start())?));
+        let runtime = detach(py, || options.start())?;
+        runtime.hold_failed_calls();
+        let runtime = Unforked::new(Arc::new(runtime));
         Ok(Self(Arc::new(Shared { runtime, has_raised: AtomicBool::new(false) })))
     }
 

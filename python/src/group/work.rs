@@ -51,6 +51,9 @@ impl Work {
         let outcome = detach(py, || {
             work.wait(limit).inspect_err(|cause| {
                 goes_on = cause.kind() == ErrorKind::Timeout && !matches!(work.outcome(), Some(Err(_)));
+                if !goes_on {
+                    self.shared.mark_reported(cause);
+                }
             })
         });
         outcome.inspect_err(|_| _ = self.shared.has_raised.fetch_or(!goes_on, Relaxed))
