@@ -79,6 +79,25 @@ impl CommHandle {
         }
     }
 
+    /// Ends the ring for a shrink, though others may still hold it. Calls that have not ended fail, and
+    /// so do those of peers that wait for this member.
+    pub(crate) fn abandon(&self) {
+        let (control, monitor) = (&self.communicator().control, self.monitor());
+        let is_queued = self.comm_stream().host_queue().is_some_and(|queue| !queue.is_idle());
+        if is_queued || monitor.is_in_flight(control) {
+            let (rank, name) = (monitor.table.rank, &control.name);
+            let cause = error!(PeerLost, "rank {rank} began to shrink {name} before its calls had ended");
+            monitor.abort_in_flight(&control.fail(monitor.table.after_first_error(rank, cause)));
+        }
+        control.abandon();
+        if is_queued {
+            let _ended_anyway = monitor.synchronize(self.comm_stream());
+        }
+        // The caller knows, and a device's failed work must end before another ring connects.
+        let _ = monitor.take_unreported();
+        control.close();
+    }
+
     /// Runs calls on the CPU comm stream's thread. A failure fails the ring, since later calls are
     /// already queued.
     pub(crate) fn in_background(&self, calls: impl FnOnce() -> Result<()>) -> Result<()> {

@@ -78,6 +78,10 @@ impl Ring<'_> {
         Self::new(handle, Issue::Blocking, Label::default())
     }
 
+    pub(crate) fn handle(&self) -> &CommHandle {
+        &self.handle
+    }
+
     /// This rank's position in the ring.
     #[inline]
     pub fn rank(&self) -> usize {

@@ -50,6 +50,12 @@ impl ErrorCell {
         }
     }
 
+    /// Makes room for another error.
+    pub(super) fn clear(&self) {
+        self.kind.store(0, Release);
+        self.claimed.store(0, Release);
+    }
+
     #[inline]
     pub(super) fn is_set(&self) -> bool {
         self.kind.load(Acquire) != 0

@@ -2,7 +2,8 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::{Monitor, RankSet, WaitKind};
+use super::{MemberWait, Monitor, RankSet, WaitKind};
+use crate::device::lock;
 use crate::error::{Result, error};
 
 /// Why all of a job's ranks meet.
@@ -45,18 +46,26 @@ impl Monitor {
         value(table.rank).store((purpose as u64) << 32 | u64::from(votes), Relaxed);
         own.barriers.store(round, Release);
         table.announce();
+        let left_out =
+            if matches!(purpose, JobBarrier::Finish) { *lock(&self.left_out) } else { RankSet::default() };
+        let members: RankSet = (0..table.size).filter(|&rank| !left_out.contains(rank)).collect();
         let waiting_for = || {
-            (0..table.size)
+            members
+                .iter()
                 .filter(|&rank| table.record(rank).barriers.load(Acquire) < round)
                 .collect::<RankSet>()
         };
         let what = || JobBarrier::WORDS[purpose as usize].to_owned();
-        self.wait_at(
-            table.wakeup(),
-            WaitKind::Ranks { what: &what, waiting_for: &waiting_for, all_needed: true },
-            || waiting_for().is_empty(),
-        )?;
-        (0..table.size).try_fold(0, |union, rank| {
+        let wait = MemberWait {
+            what: &what,
+            waiting_for: &waiting_for,
+            members,
+            all_needed: true,
+            timeout: self.timeout,
+        };
+        self.wait_at(table.wakeup(), WaitKind::Members(&wait), || waiting_for().is_empty())
+            .inspect_err(|cause| self.abort(cause))?;
+        members.iter().try_fold(0, |union, rank| {
             let theirs = value(rank).load(Relaxed);
             match JobBarrier::WORDS.get((theirs >> 32) as usize) {
                 Some(other) if theirs >> 32 != purpose as u64 => Err(error!(

@@ -17,6 +17,7 @@ mod pending_wait;
 mod process;
 mod rank_set;
 mod rank_table;
+mod recovery;
 mod relay;
 mod ring_control;
 mod ring_memory;

@@ -17,8 +17,9 @@ use super::{Hosts, RankSet};
 use crate::error::{Error, Result, error};
 use crate::shmem::{EventCount, Mapping, Shareable, SharedFile};
 
-/// How often the kernel is asked about the process of a rank that others wait for.
-const PROBES_PER_SECOND: i64 = 20;
+/// The bounds on the milliseconds between two questions to the kernel about the process of a rank that
+/// others wait for. Between them, it is one for each rank of the job.
+const PROBE_INTERVAL: [usize; 2] = [2, 50];
 
 #[repr(C)]
 struct Head {
@@ -65,6 +66,8 @@ pub(super) struct RankRecord {
     pub(super) failure: ErrorCell,
     /// The first error of any of its rings. It may go on, but this is the likely cause if it does not.
     pub(super) first_error: ErrorCell,
+    /// How often it has gone on after a shrink, which clears `first_error`.
+    pub(super) recoveries: AtomicU32,
     pub(super) stall: StallRecord,
 }
 // SAFETY: only atomics.
@@ -268,8 +271,8 @@ impl RankTable {
         let record = self.record(rank);
         if let Some(pid) = self.pid_of(rank) {
             let now = clock_gettime(ClockId::Monotonic);
-            let slot =
-                (now.tv_sec * PROBES_PER_SECOND + now.tv_nsec * PROBES_PER_SECOND / 1_000_000_000) as u32;
+            let interval = self.size.clamp(PROBE_INTERVAL[0], PROBE_INTERVAL[1]) as i64;
+            let slot = ((now.tv_sec * 1000 + now.tv_nsec / 1_000_000) / interval) as u32;
             if record.probed_in.swap(slot, Relaxed) != slot {
                 let state = process::state_of(pid) as u32;
                 let unless_ended = |before| (before != ProcessState::Ended as u32).then_some(state);

@@ -82,6 +82,8 @@ pub(crate) struct Monitor {
     pub(super) in_job_barrier: Mutex<()>,
     /// Waits that queued calls depend on, such as for a ring that is not yet made.
     pub(super) pending: Mutex<Vec<Weak<PendingWait>>>,
+    /// The ranks that this one has gone on without.
+    pub(super) left_out: Mutex<RankSet>,
     rings: Mutex<Vec<Weak<RingControl>>>,
     /// The host has more ranks than cores, so spinning would only hold up a peer.
     crowded: AtomicBool,
@@ -102,6 +104,7 @@ impl Monitor {
             stall_writer,
             in_job_barrier,
             pending,
+            left_out: Mutex::default(),
             rings,
             crowded: AtomicBool::new(true),
             failure,
@@ -115,7 +118,7 @@ impl Monitor {
         rings.push(Arc::downgrade(ring));
     }
 
-    fn rings(&self) -> Vec<Arc<RingControl>> {
+    pub(super) fn rings(&self) -> Vec<Arc<RingControl>> {
         lock(&self.rings).iter().filter_map(Weak::upgrade).collect()
     }
 
@@ -135,7 +138,12 @@ impl Monitor {
 
     /// The error that this rank was aborted with, or the first of a ring.
     pub(crate) fn first_failure(&self) -> Option<Error> {
-        self.failure.get().cloned().or_else(|| self.rings().iter().find_map(|ring| ring.check().err()))
+        let mut rings = self.rings().into_iter().filter(|ring| !ring.is_abandoned());
+        self.failure.get().cloned().or_else(|| rings.find_map(|ring| ring.check().err()))
+    }
+
+    pub(crate) fn check_is_not_aborted(&self) -> Result<()> {
+        self.failure.get().map_or(Ok(()), |cause| Err(cause.clone()))
     }
 
     /// Waits for news in shared memory, whose writer notifies `wakeup`. Notifies it too, before pausing.
@@ -296,7 +304,7 @@ impl Monitor {
 
     fn check_members(&self, wait: &MemberWait<'_>, waited: Duration) -> Result<()> {
         let &MemberWait { what, waiting_for, members, all_needed, timeout } = wait;
-        self.failure.get().map_or(Ok(()), |cause| Err(cause.clone()))?;
+        self.check_is_not_aborted()?;
         self.find_lost_rank(members, what, waiting_for, all_needed)?;
         if waited > timeout { Err(self.timed_out(timeout, waiting_for(), &what(), &[])) } else { Ok(()) }
     }

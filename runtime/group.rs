@@ -42,7 +42,7 @@ impl Runtime {
     pub fn new_group(&self, members: &[usize]) -> Result<ProcessGroup<'static>> {
         let spec = RingSpec::listed(&self.monitor, format!("the group of ranks {}", list(members)), members)?;
         let context = Context::create(self, self.store(), &format!("group/{}", list(members)), &spec)?;
-        Ok(ProcessGroup { context, stores: Arc::downgrade(&self.rings), lifetime: PhantomData })
+        Ok(ProcessGroup::new(self, context))
     }
 
     /// Makes a group of the members of `ring` that pass the same `color`, ordered by `key` and then
@@ -65,6 +65,10 @@ impl Runtime {
 }
 
 impl ProcessGroup<'_> {
+    pub(super) fn new(runtime: &Runtime, context: Arc<Context>) -> Self {
+        Self { context, stores: Arc::downgrade(&runtime.rings), lifetime: PhantomData }
+    }
+
     /// Its rank, its size, and calls that block.
     pub fn ring(&self) -> Ring<'static> {
         Ring::blocking(self.context.handle.clone())

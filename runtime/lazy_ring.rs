@@ -259,6 +259,9 @@ impl LazyRing {
                     {
                         locations.push(location);
                     }
+                    if let Some(&late) = members.get(locations.len()).filter(|_| !nap.is_zero()) {
+                        runtime.check_will_join(late, key, &pending.what)?;
+                    }
                     Ok(locations.len() == members.len())
                 },
             )?;

@@ -10,7 +10,9 @@ mod options;
 mod parallel;
 mod rank;
 mod resolver;
+mod shrink;
 mod store_all_gather;
+mod survivors;
 
 pub use group::ProcessGroup;
 pub use lazy_ring::{LazyRing, LazyRingOptions};
@@ -20,3 +22,4 @@ pub use manager::{CommContext, CommContextManager};
 pub use options::RuntimeOptions;
 pub use parallel::{ParallelContext, ParallelStrategy};
 pub use rank::Runtime;
+pub use shrink::ShrinkOptions;

@@ -10,6 +10,7 @@ use std::sync::{Arc, Mutex};
 use super::options::Devices;
 use super::resolver::RingStores;
 use super::store_all_gather::all_gather;
+use super::survivors::PostedKeys;
 use super::{CommContextManager, LegacyTable, RuntimeOptions};
 use crate::bootstrap::{IdChecksum, JobStore, Store};
 use crate::device::{Allocator, AllocatorKind, DeviceContext, Place, Stream, lock};
@@ -49,6 +50,8 @@ pub struct Runtime {
     pub(super) generations: Mutex<HashMap<String, u64>>,
     /// The key of each id that this rank has put in the job's store, until that ring is connected.
     pub(super) id_keys: Mutex<HashMap<Vec<u8>, String>>,
+    /// Held while this rank shrinks a group.
+    pub(super) shrink_keys: Mutex<PostedKeys>,
     /// Whether a program has made rings of its own, so that ring 0 is not implied.
     pub(crate) ran_startup: AtomicBool,
     /// Temporaries of operators that are called outside a plan.
@@ -100,6 +103,7 @@ impl Runtime {
             making_world: Mutex::default(),
             generations: Mutex::default(),
             id_keys: Mutex::default(),
+            shrink_keys: Mutex::default(),
             ran_startup: AtomicBool::default(),
             scratch: Mutex::default(),
             framework_streams: Mutex::default(),
@@ -232,7 +236,8 @@ impl Runtime {
         self.monitor.synchronize(&self.calc_stream())
     }
 
-    /// Returns once every rank has called it, which shows that none has failed. It uses no ring.
+    /// Returns once every rank has called it, which shows that none has failed. It uses no ring,
+    /// and does not wait for ranks that this one's [`Runtime::shrink`] has left out.
     pub fn finish(&self) -> Result<()> {
         self.synchronize()?;
         self.monitor.first_failure().map_or(Ok(()), Err)?;

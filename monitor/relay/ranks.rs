@@ -1,6 +1,6 @@
 //! Replicates ranks' records in the rank table.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use serde::{Deserialize, Serialize};
 
@@ -16,6 +16,7 @@ struct Summary {
     has_failed: bool,
     data_progress: u64,
     has_first_error: bool,
+    recoveries: u32,
     barriers: u64,
     barrier_values: [u64; 2],
     counters: StallCounters,
@@ -56,6 +57,7 @@ impl SentRank {
         let (rank, record) = (self.rank, table.record(self.rank));
         // In the opposite order to the one that a rank writes them in.
         let (status, has_failed) = (record.status(), record.failure.is_set());
+        let recoveries = record.recoveries.load(Acquire);
         let has_first_error = record.first_error.is_set();
         let (counters, stall) = record.stall.copy_since(self.summary.counters);
         let barriers = record.barriers.load(Acquire);
@@ -65,6 +67,7 @@ impl SentRank {
             status,
             has_failed,
             has_first_error,
+            recoveries,
             data_progress,
             barriers,
             barrier_values,
@@ -72,8 +75,8 @@ impl SentRank {
         };
         let before = std::mem::replace(&mut self.summary, summary);
         let failure = (has_failed && !before.has_failed).then(|| record.failure.get()).flatten();
-        let first_error =
-            (has_first_error && !before.has_first_error).then(|| record.first_error.get()).flatten();
+        let was_sent = before.has_first_error && before.recoveries == recoveries;
+        let first_error = (has_first_error && !was_sent).then(|| record.first_error.get()).flatten();
         (summary != before).then_some(RankUpdate { rank, summary, failure, first_error, stall })
     }
 }
@@ -97,6 +100,9 @@ impl RankUpdate {
         record.barriers.fetch_max(summary.barriers, Release);
         record.data_progress.fetch_max(summary.data_progress, Relaxed);
         record.stall.replay(summary.counters, self.stall.as_ref());
+        if record.recoveries.fetch_max(summary.recoveries, AcqRel) < summary.recoveries {
+            record.first_error.clear();
+        }
         self.first_error.iter().for_each(|cause| record.first_error.put(self.rank, cause));
         self.failure.iter().for_each(|cause| record.failure.put(self.rank, cause));
         record.set_status(summary.status);

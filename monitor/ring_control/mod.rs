@@ -14,7 +14,7 @@ use super::lanes::Log;
 use super::ring_memory::RingMemory;
 use super::{Label, Lane, RankTable, RingShape, Signature};
 use crate::device::Stream;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, error};
 
 /// What the monitor needs of a ring's engine.
 pub(crate) trait Abortable: Send + Sync {
@@ -42,6 +42,8 @@ pub(crate) struct RingControl {
     used: Box<[AtomicBool]>,
     /// The first error, as this rank met it.
     failure: OnceLock<Error>,
+    /// Set once the rank has gone on without the ring, whose error then no longer counts as the rank's.
+    is_abandoned: AtomicBool,
     memory: RingMemory,
     table: Arc<RankTable>,
 }
@@ -68,6 +70,7 @@ impl RingControl {
             is_in_graph: AtomicBool::new(false),
             used,
             failure,
+            is_abandoned: AtomicBool::new(false),
             memory,
             table: Arc::clone(table),
         };
@@ -75,6 +78,11 @@ impl RingControl {
         ring.memory.replicate(table, &ring.name).map_err(|cause| ring.fail(cause))?;
         table.wakeup().notify_all();
         Ok(ring)
+    }
+
+    /// The same on all members, and on no other ring of the job.
+    pub(crate) fn id(&self) -> u64 {
+        self.memory.shape.offset
     }
 
     /// The rank in the job of the member at `position`, once it has joined.
@@ -208,7 +216,7 @@ impl RingControl {
     #[cold]
     fn first_failure(&self) -> Result<()> {
         let first = self.failure.get().cloned().or_else(|| self.memory.failure().get());
-        first.inspect(|cause| self.table.post_first_error(cause)).map_or(Ok(()), Err)
+        first.inspect(|cause| self.post_first_error(cause)).map_or(Ok(()), Err)
     }
 
     /// Fails the ring for all members, and returns its first error.
@@ -217,9 +225,26 @@ impl RingControl {
         let first = self.check().err().unwrap_or(cause);
         let first = self.failure.get_or_init(|| first);
         self.memory.failure().put(self.table.rank, first);
-        self.table.post_first_error(first);
+        self.post_first_error(first);
         self.table.flush_relay();
         first.clone()
+    }
+
+    fn post_first_error(&self, cause: &Error) {
+        if !self.is_abandoned() {
+            self.table.post_first_error(cause);
+        }
+    }
+
+    /// Fails the ring for this member alone, which goes on without it.
+    pub(crate) fn abandon(&self) {
+        let first = self.check().err().unwrap_or_else(|| error!(Invalid, "{} has been shrunk", self.name));
+        self.is_abandoned.store(true, Release);
+        let _ = self.failure.set(first);
+    }
+
+    pub(super) fn is_abandoned(&self) -> bool {
+        self.is_abandoned.load(Acquire)
     }
 
     /// Tells the members that no more calls will come.

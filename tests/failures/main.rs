@@ -17,6 +17,7 @@ mod puppets;
 mod recovery;
 mod scope;
 mod shapes;
+mod shrink;
 mod signals;
 mod start_up;
 mod threads;

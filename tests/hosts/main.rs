@@ -22,3 +22,4 @@ mod operators;
 mod outsiders;
 mod rig;
 mod sharing;
+mod shrink;
