@@ -1,0 +1,208 @@
+"""The recipes of docs/frameworks.md: each trains a small model on two ranks, to the losses that Gloo gives."""
+
+import importlib
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+import torch
+import torch.distributed as dist
+from conftest import free_port
+
+import ringops
+import ringops.torch
+
+pytestmark = pytest.mark.slow
+
+STEPS = 6
+ENVIRONMENT = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "DS_ACCELERATOR": "cpu",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_OFFLINE": "1",
+    "TORCHFT_USE_OTEL": "false",
+}
+
+
+def network():
+    torch.manual_seed(0)
+    return torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Tanh(), torch.nn.Linear(16, 1))
+
+
+def samples():
+    inputs = torch.randn(STEPS * 8, 8, generator=torch.Generator().manual_seed(1))
+    return torch.utils.data.TensorDataset(inputs, inputs.sum(1, keepdim=True))
+
+
+def own_batches():
+    rank = int(os.environ["RANK"])
+    return torch.utils.data.DataLoader(samples(), batch_size=4, sampler=range(rank, STEPS * 8, 2))
+
+
+def loss_of(model, batch):
+    return torch.nn.functional.mse_loss(model(batch[0]), batch[1])
+
+
+def llama():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 32}
+    return LlamaForCausalLM(LlamaConfig(num_hidden_layers=2, num_attention_heads=4, **sizes))
+
+
+def sentences():
+    return torch.randint(16, (STEPS * 8, 12), generator=torch.Generator().manual_seed(1))
+
+
+def serve(backend):
+    if backend == "ringops":
+        ringops.torch.serve_as("gloo", "nccl")
+
+
+# Each recipe returns its losses, and the group that carried its gradients or activations.
+
+
+def trainer(backend, folder):
+    from transformers import Trainer, TrainingArguments
+
+    serve(backend)
+    options = {"use_cpu": True, "per_device_train_batch_size": 4, "max_steps": STEPS, "learning_rate": 0.01}
+    options |= {"logging_steps": 1, "save_steps": STEPS, "report_to": "none", "disable_tqdm": True}
+    data = [{"input_ids": tokens, "labels": tokens} for tokens in sentences()]
+    job = Trainer(llama(), TrainingArguments(folder, **options), train_dataset=data, eval_dataset=data[:13])
+    job.train()
+    losses = [entry["loss"] for entry in job.state.log_history if "loss" in entry]
+    return [*losses, job.evaluate()["eval_loss"]], job.model_wrapped.process_group
+
+
+def accelerate(backend, folder):
+    from accelerate import Accelerator
+
+    serve(backend)
+    accelerator, model, losses = Accelerator(cpu=True), network(), []
+    model, optimizer, batches = accelerator.prepare(
+        model, torch.optim.SGD(model.parameters(), 0.1), torch.utils.data.DataLoader(samples(), batch_size=4)
+    )
+    for batch in batches:
+        loss = loss_of(model, batch)
+        accelerator.backward(loss)
+        optimizer.step()
+        optimizer.zero_grad()
+        losses += accelerator.gather(loss.detach()).tolist()
+    accelerator.save_state(folder)
+    return losses, model.process_group
+
+
+def tp_plan(backend, folder):
+    from transformers import AutoModelForCausalLM, DistributedConfig
+
+    serve(backend)
+    saved = folder / os.environ["RANK"]
+    llama().save_pretrained(saved)
+    model = AutoModelForCausalLM.from_pretrained(saved, distributed_config=DistributedConfig(tp_plan="auto"))
+    optimizer, losses = torch.optim.SGD(model.train().parameters(), 0.5), []
+    for tokens in sentences().split(8):
+        loss = model(tokens, labels=tokens).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    weight = model.model.layers[0].mlp.up_proj.weight
+    assert weight.to_local().shape == (16, 16)
+    return losses, weight.device_mesh.get_group()
+
+
+def lightning(backend, folder):
+    from lightning import LightningModule, Trainer
+    from lightning.pytorch.strategies import DDPStrategy
+
+    losses = []
+
+    class Model(LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.network = network()
+
+        def training_step(self, batch):
+            loss = loss_of(self.network, batch)
+            losses.append(loss.item())
+            return loss
+
+        def validation_step(self, batch):
+            self.log("error", loss_of(self.network, batch), sync_dist=True)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    strategy = DDPStrategy(process_group_backend=backend)
+    options = {"accelerator": "cpu", "devices": 2, "max_epochs": 1, "default_root_dir": folder}
+    job = Trainer(strategy=strategy, logger=False, enable_progress_bar=False, **options)
+    batches = torch.utils.data.DataLoader(samples(), batch_size=4)
+    job.fit(Model(), batches, batches)
+    return [*losses, job.callback_metrics["error"].item()], dist.group.WORLD
+
+
+def deepspeed(backend, folder):
+    import deepspeed
+
+    # Its all-reduce for inference on the CPU, which would take a minute to compile.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.init_distributed(backend)
+    losses = []
+    for stage in range(4):
+        model = network()
+        zero = {"stage": stage, "reduce_bucket_size": 100, "allgather_bucket_size": 100}
+        zero |= {"stage3_param_persistence_threshold": 0}
+        config = {"train_micro_batch_size_per_gpu": 4, "gradient_clipping": 1.0, "zero_optimization": zero}
+        optimizer = torch.optim.AdamW(model.parameters(), 0.05)
+        engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+        for batch in own_batches():
+            loss = loss_of(engine, batch)
+            engine.backward(loss)
+            engine.step()
+            losses.append(loss.item())
+        engine.save_checkpoint(folder / str(stage))
+    return losses, engine.data_parallel_group
+
+
+def train_on_both(recipe, modules, folder, gloo_port):
+    for module in modules:
+        importlib.import_module(module)
+    # Frameworks keep their state in globals, so Gloo gets a process of its own.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
+        expected = child.submit(train_on_gloo, recipe, folder / "gloo", gloo_port).result()
+    # From here on, an attempt to make a Gloo group raises.
+    os.environ["GLOO_SOCKET_IFNAME"] = "absent"
+    losses, group = recipe("ringops", folder / "ringops")
+    assert ringops.torch.get_backend(group) == "ringops"
+    with pytest.raises(ringops.MismatchError, match="ranks disagree on the count"):
+        group.allreduce([torch.ones(1 + group.rank())]).wait()
+    return losses, expected
+
+
+def train_on_gloo(recipe, folder, port):
+    os.environ["MASTER_PORT"] = str(port)
+    losses, group = recipe("gloo", folder)
+    assert group.name() == "gloo"
+    group.barrier().wait()
+    return losses
+
+
+RECIPES = {
+    trainer: ["transformers.trainer", "transformers.models.llama.modeling_llama"],
+    accelerate: ["accelerate"],
+    tp_plan: ["transformers.models.llama.modeling_llama"],
+    lightning: ["lightning"],
+    deepspeed: ["deepspeed"],
+}
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_it_trains_to_gloos_losses(launch, tmp_path, recipe):
+    results = launch(train_on_both, 2, recipe, RECIPES[recipe], tmp_path, free_port(), env=ENVIRONMENT)
+    for losses, expected in results:
+        assert len(losses) >= STEPS and losses[-1] < losses[0]
+        assert losses == pytest.approx(expected, rel=1e-6)
