@@ -4,6 +4,7 @@ import functools
 import inspect
 import os
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
@@ -50,7 +51,7 @@ def _serve(names: tuple[str, ...], source: str) -> None:
 @functools.cache
 def _intercept_new_groups() -> None:
     """torch 2.11 builds its own backends without a look at those registered under their names."""
-    make_group = c10d._new_process_group_helper
+    make_group: Callable[..., Any] = c10d._new_process_group_helper
     signature = inspect.signature(make_group)
 
     @functools.wraps(make_group)
