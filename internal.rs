@@ -12,7 +12,7 @@ pub use crate::engine::nccl::shared_gpu_environment;
 use crate::monitor::Monitor;
 pub use crate::monitor::interrupt::interrupt_waits_when;
 pub use crate::monitor::threads::find_callers_with;
-pub use crate::runtime::{LazyRing, LazyRingOptions, Mailbox, Payload, ShrinkOptions};
+pub use crate::runtime::{Gate, LazyRing, LazyRingOptions, Mailbox, Payload, ShrinkOptions};
 use crate::{Error, Op, Program, Result, Runtime, RuntimeOptions, Stream};
 
 /// The environment for one rank of a new job on this host, whose ranks share a GPU if so told.

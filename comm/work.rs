@@ -203,6 +203,11 @@ impl Work {
         self.completion.sleep(Duration::MAX);
     }
 
+    /// As [`Work::sleep`], for at most `limit`. Returns whether there is an outcome.
+    pub(crate) fn sleep_for(&self, limit: Duration) -> bool {
+        self.completion.sleep(limit)
+    }
+
     /// Makes `stream`'s later work wait for the calls. On a device the host does not wait, and only
     /// a failure that is known by now is the result.
     pub fn precede(&self, stream: &Stream) -> Result<()> {

@@ -15,6 +15,17 @@ use crate::device::{Place, Stream, lock};
 use crate::error::{Error, Result, error};
 use crate::monitor::{Label, Monitor, PendingWait, WaitKind};
 
+/// How often a call that waits at its gate looks at its own ring.
+const GATE_NAP: Duration = Duration::from_millis(20);
+
+/// What a call on the CPU needs before it can read its inputs. If any of it fails, so does the ring.
+pub struct Gate {
+    /// Calls that write those inputs, on any ring.
+    pub earlier: Vec<Work>,
+    /// Runs once they have succeeded.
+    pub prepare: Box<dyn FnOnce() -> Result<()> + Send>,
+}
+
 /// What a [`LazyRing`] is made of.
 #[derive(Clone)]
 pub struct LazyRingOptions {
@@ -96,13 +107,31 @@ impl LazyRing {
         calls(&Ring::new(handle, issue, Label::new(label, None)))
     }
 
-    /// As [`LazyRing::run`] on the CPU, but on the ring's own thread.
+    /// As [`LazyRing::run`] on the CPU, but on the ring's own thread, and behind `gate`.
     pub fn start(
         self: &Arc<Self>,
         label: &str,
+        gate: Option<Gate>,
         calls: impl FnOnce(&Ring<'_>) -> Result<()> + Send + 'static,
     ) -> Result<Work> {
-        Work::submit(self.clone(), &self.queue, self.prepare(label, calls)?)
+        let lazy = Arc::clone(self);
+        let gated =
+            move |ring: &Ring<'_>| gate.map_or(Ok(()), |gate| lazy.pass(gate)).and_then(|()| calls(ring));
+        Work::submit(self.clone(), &self.queue, self.prepare(label, gated)?)
+    }
+
+    /// Waits on the ring's thread. The earlier calls' deadlines start, since this ring depends on them.
+    fn pass(&self, Gate { earlier, prepare }: Gate) -> Result<()> {
+        let handle = self.handle().ok_or_else(|| self.destroyed())?;
+        earlier.iter().for_each(Work::start_deadline);
+        for work in earlier {
+            let (held_by, awaited) = (&handle.communicator().control.is_held_up, work.clone());
+            *lock(held_by) = Some(Box::new(move || awaited.outcome().is_none()));
+            while self.check_is_usable().is_ok() && !work.sleep_for(GATE_NAP) {}
+            *lock(held_by) = None;
+            work.outcome().unwrap_or_else(|| self.check_is_usable())?;
+        }
+        prepare()
     }
 
     /// What the ring's own thread runs to make `calls`.
@@ -129,9 +158,14 @@ impl LazyRing {
         Work::issued_on(self.clone(), stream)
     }
 
+    /// Blocks until its thread has nothing left to do, which is a moment after its last work has ended.
+    pub fn drain(&self) -> Result<()> {
+        self.monitor().synchronize(&self.queue)
+    }
+
     /// Blocks until its calls have ended, and returns the ring's error if it has one.
     pub fn synchronize(&self) -> Result<()> {
-        self.monitor().synchronize(&self.queue)?;
+        self.drain()?;
         self.check_is_usable()?;
         self.handle().map_or(Ok(()), |handle| handle.communicator().synchronize())
     }
@@ -177,7 +211,7 @@ impl LazyRing {
     }
 
     /// Returns the ring's error, or why it could not be made.
-    fn check_is_usable(&self) -> Result<()> {
+    pub fn check_is_usable(&self) -> Result<()> {
         if let Stage::Ended(cause) = self.stage() { Err(cause) } else { self.check() }
     }
 

@@ -15,7 +15,7 @@ mod store_all_gather;
 mod survivors;
 
 pub use group::ProcessGroup;
-pub use lazy_ring::{LazyRing, LazyRingOptions};
+pub use lazy_ring::{Gate, LazyRing, LazyRingOptions};
 pub use legacy::LegacyTable;
 pub use mailbox::{Mailbox, Payload};
 pub use manager::{CommContext, CommContextManager};

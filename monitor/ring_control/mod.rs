@@ -33,6 +33,8 @@ pub(crate) struct RingControl {
     pub(crate) engine: OnceLock<Weak<dyn Abortable>>,
     /// Its comm stream on the CPU, whose queued calls have yet to be posted.
     pub(crate) comm_stream: OnceLock<Stream>,
+    /// While the comm stream waits for a call on another ring, says whether that is still running.
+    pub(crate) is_held_up: Mutex<Option<Box<dyn Fn() -> bool + Send>>>,
     /// Replaces the rank's timeout for calls on this ring.
     pub(crate) timeout: Mutex<Option<Duration>>,
     /// Whether the other members had given up before this one joined.
@@ -65,6 +67,7 @@ impl RingControl {
             size,
             engine,
             comm_stream,
+            is_held_up: Mutex::default(),
             timeout,
             is_late: memory.failure().is_set(),
             is_in_graph: AtomicBool::new(false),
@@ -186,13 +189,18 @@ impl RingControl {
         (0..self.size).map(|position| self.memory.member(position).data_progress.load(Relaxed)).sum()
     }
 
-    /// Whether a call has started and not finished, or the comm stream has work.
+    /// Whether a call has started and not finished, or the comm stream has work that it can start.
     pub(super) fn is_busy(&self) -> bool {
         let running = |lane| {
             let log = self.log(self.position, lane);
             self.has_started(log, log.finished.load(Acquire))
         };
-        self.comm_stream.get().and_then(Stream::host_queue).is_some_and(|queue| !queue.is_idle())
+        let is_held_up =
+            || crate::device::lock(&self.is_held_up).as_ref().is_some_and(|is_running| is_running());
+        self.comm_stream
+            .get()
+            .and_then(Stream::host_queue)
+            .is_some_and(|queue| !queue.is_idle() && !is_held_up())
             || self.used_lanes().any(running)
     }
 

@@ -3,13 +3,15 @@
 import pytest
 import torch
 import torch_collectives
+import torch_contract
 import torch_ordering
+import torch_program_order
 import torch_training
 from torch.distributed.device_mesh import init_device_mesh
 from torch_rig import GPU_ENGINES, assert_passed, checks_of, run_checks
 from torch_training import close, replicated, sharded, sharded_on_gloo, train
 
-CHECKS = checks_of(torch_collectives, torch_ordering, torch_training)
+CHECKS = checks_of(torch_collectives, torch_ordering, torch_program_order, torch_contract, torch_training)
 # Groups belong to neither path, so each job takes one value of the flag.
 JOBS = {
     "cpu-2": (2, "cpu", {"FLAGS_dynamic_static_unified_comm": "1"}),

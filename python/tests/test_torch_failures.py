@@ -86,6 +86,44 @@ def check_an_expired_wait_hides_no_later_failure(rig):
         dist.destroy_process_group()
 
 
+def check_a_handled_error_hides_no_other_from_destroy(rig):
+    with pytest.raises(ringops.MismatchError, match="disagree on the count"):
+        dist.all_reduce(torch.ones(4 + rig.rank), group=dist.new_group())
+    with pytest.raises(ringops.MismatchError, match="disagree on the root"):
+        dist.broadcast(rig.tensor((4,)), rig.rank // 2, async_op=True)
+        dist.destroy_process_group()
+
+
+def check_a_failed_output_reaches_no_other_call(rig):
+    other, data = dist.new_group(), torch.ones(5)
+    dist.all_reduce(data[: 4 + (rig.rank == 2)], async_op=True)
+    with pytest.raises(ringops.MismatchError, match="disagree on the count on group 0"):
+        dist.all_reduce(data, group=other)
+
+
+def check_a_cycle_through_a_call_that_waits_for_its_input(rig):
+    data = torch.ones(1)
+    assert all(work.wait() for work in [dist.isend(data, rig.next), dist.irecv(data, rig.previous)])
+    dist.irecv(data, rig.previous)
+    with pytest.raises(ringops.DeadlockError, match="rank 1 waits for rank 0 in dist.recv"):
+        dist.send(data, rig.next)
+
+
+def check_a_timeout_of_zero(rig):
+    group = dist.new_group()
+    if rig.rank == 0:
+        with pytest.raises(ringops.TimeoutError, match="rank 0 waits for ranks 1, 2 in dist.barrier"):
+            group.monitored_barrier(timedelta(0))
+    meet(rig, "no time")
+    if rig.rank:
+        group.monitored_barrier(TIMEOUT)
+    # It does not limit the meeting itself.
+    time.sleep(0.1 * rig.rank)
+    ringops.torch.create_group(
+        dist.PrefixStore("zero", rig.store), rig.rank, rig.size, timedelta(0)
+    ).shutdown()
+
+
 def check_a_send_must_fit_its_receive(rig):
     if rig.rank < 2:
         with pytest.raises(ringops.MismatchError, match="send of 4 float32 to rank 1.*recv of 5 float32"):
@@ -516,6 +554,20 @@ def two_hosts(device):
 )
 def test_ranks_on_two_hosts_meet(launch, device):
     launch(two_hosts, 2, device, env=GPU_ENGINES["nccl"])
+
+
+def two_hosts_with_the_store_on_rank_1(port):
+    rank = int(os.environ["RANK"])
+    os.environ["RINGOPS_HOST"] = str(rank)
+    store = dist.TCPStore("127.0.0.1", port, 2, rank == 1, TIMEOUT)
+    dist.init_process_group("ringops", store=store, rank=rank, world_size=2, timeout=TIMEOUT)
+    sums(Rig("cpu", None))
+    dist.destroy_process_group()
+
+
+@pytest.mark.gloo
+def test_the_store_need_not_be_on_rank_0(launch):
+    launch(two_hosts_with_the_store_on_rank_1, 2, free_port())
 
 
 def two_hosts_without_gloo():

@@ -248,8 +248,6 @@ def check_the_short_forms_of_a_groups_methods(rig):
     same(rows, list(every))
     world.reduce_scatter(scalar, list(rig.tensor((rig.size,)))).wait()
     same(scalar, every.sum(0)[rig.rank])
-    if torch.__version__ < "2.16":
-        return  # It may not call a Python group back for the others.
     world.scatter(data, rows if rig.rank == 1 else [], 1).wait()
     same(data, every[rig.rank])
     world.gather(rows if rig.rank == 1 else [], data * 2, 1).wait()
@@ -285,8 +283,8 @@ def check_bad_arguments_leave_the_group_usable(rig):
     world = dist.group.WORLD
     wrapper = DTensor.from_local(new(3, 2), DeviceMesh.from_group(world, rig.device.type))
     refusals = {
-        "a DTensor has no data": lambda: dist.all_reduce(wrapper),
-        "pass a local tensor": lambda: dist.all_reduce(wrapper[1]),
+        "a DTensor has no data": lambda: world._calls.allreduce([wrapper], dist.AllreduceOptions()),
+        "pass a local tensor": lambda: world._calls.allreduce([wrapper[1]], dist.AllreduceOptions()),
         "takes integers and bools, not float32": lambda: dist.all_reduce(
             new(2), ReduceOp.BAND, async_op=True
         ),
@@ -299,11 +297,15 @@ def check_bad_arguments_leave_the_group_usable(rig):
         "equal blocks of rows": lambda: dist.all_to_all_single(new(7), new(7)),
         "the root is 9": lambda: dist.broadcast(new(2), group_src=9),
         "the peer is 9": lambda: world.send([new(2)], 9, 0),
-        "not on meta": lambda: dist.all_reduce(torch.ones(2, device="meta")),
         "sparse": lambda: dist.broadcast(new(2).to_sparse(), 0),
     }
     for message, call in refusals.items():
         with pytest.raises(ringops.InvalidError, match=message):
             call()
+    # As with any backend, a subclass is asked itself.
+    with pytest.raises(
+        (NotImplementedError, AssertionError, RuntimeError), match="c10d.allreduce_|DeviceMesh"
+    ):
+        dist.all_reduce(wrapper)
     dist.all_reduce(data := new(3))
     same(data, rig.of_all((3,)).sum(0))

@@ -18,7 +18,7 @@ use std::time::Duration;
 
 use tags::Message;
 
-use super::{LazyRing, LazyRingOptions, Runtime};
+use super::{Gate, LazyRing, LazyRingOptions, Runtime};
 use crate::comm::{Completion, Ring, Work, WorkSource, host_callback};
 use crate::device::{Stream, lock};
 use crate::error::{Error, Result, ensure, error, list};
@@ -96,9 +96,15 @@ impl Mailbox {
     }
 
     /// Starts a send.
-    pub fn send(&self, peer: usize, tag: i64, mut payload: Box<dyn Payload>) -> Result<Work> {
+    pub fn send(
+        &self,
+        peer: usize,
+        tag: i64,
+        gate: Option<Gate>,
+        mut payload: Box<dyn Payload>,
+    ) -> Result<Work> {
         let ring = self.ring(&mut lock(&self.state), peer, true, tag)?;
-        ring.start(self.labels[SENDER], move |ring| {
+        ring.start(self.labels[SENDER], gate, move |ring| {
             let opaque_dtype = payload.opaque_dtype();
             let (ring, data) = (with_opaque_dtype(ring, opaque_dtype), payload.view()?.into_view());
             let header = tags::header(tag, &data, opaque_dtype);
@@ -145,10 +151,20 @@ impl Mailbox {
         state.rings.values().for_each(|ring| ring.set_timeout(timeout));
     }
 
-    /// Blocks until the sends have ended. A receive that nobody has waited for may never be met.
-    pub fn synchronize(&self) -> Result<()> {
+    /// As [`LazyRing::drain`], for the sends. A receive that nobody has waited for may never be met.
+    pub fn drain(&self) -> Result<()> {
         let rings = lock(&self.state).rings.clone();
-        rings.iter().filter(|((_, sends, _), _)| *sends).try_for_each(|(_, ring)| ring.synchronize())
+        rings.iter().filter(|((_, sends, _), _)| *sends).try_for_each(|(_, ring)| ring.drain())
+    }
+
+    /// Fails if a buffered message has no receive, unless an error has named it. Its sender cannot know.
+    pub fn check_all_received(&self) -> Result<()> {
+        let state = &mut *lock(&self.state);
+        if state.unexpected.iter().all(|message| message.is_named) {
+            return Ok(());
+        }
+        let left = state.name_unexpected();
+        Err(error!(Mismatch, "rank {} leaves {}, but {left}", self.runtime.rank(), state.options.name))
     }
 
     /// Ends it, and any send or receive that is left.
@@ -211,13 +227,18 @@ impl Mailbox {
 }
 
 impl State {
-    /// Ends receives that have no message, after letting go of their buffers.
-    fn fail(&self, receives: Vec<Receive>, mut cause: Error) {
+    fn name_unexpected(&mut self) -> String {
+        self.unexpected.iter_mut().for_each(|message| message.is_named = true);
         let kept = self.unexpected.iter().take(8);
         let kept = kept
             .map(|message| format!("tag {} from rank {}", message.tag, self.options.members[message.peer]));
-        if !self.unexpected.is_empty() {
-            cause = Error::new(cause.kind(), format!("{cause}\n  no receive has taken {}", list(kept)));
+        format!("no receive has taken {}", list(kept))
+    }
+
+    /// Ends receives that have no message, after letting go of their buffers.
+    fn fail(&mut self, receives: Vec<Receive>, mut cause: Error) {
+        if !self.unexpected.is_empty() && receives.iter().any(|receive| receive.completion.is_awaited()) {
+            cause = Error::new(cause.kind(), format!("{cause}\n  {}", self.name_unexpected()));
         }
         for Receive { payload, completion, .. } in receives {
             drop(payload);

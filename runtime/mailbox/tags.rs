@@ -22,6 +22,8 @@ type Header = [i64; 4 + Shape::MAX_DIMS];
 pub(super) struct Message {
     pub(super) peer: usize,
     pub(super) tag: i64,
+    /// Whether an error has said that it has no receive.
+    pub(super) is_named: bool,
     data: Tensor,
     opaque_dtype: Option<u16>,
 }
@@ -103,7 +105,7 @@ impl Mailbox {
             (Tensor::allocate(&Allocator::HOST, spec)?, opaque_dtype.try_into().ok());
         with_opaque_dtype(ring, opaque_dtype).recv(&mut data, SENDER)?;
         let mut state = lock(&self.state);
-        state.unexpected.push_back(Message { peer, tag, data, opaque_dtype });
+        state.unexpected.push_back(Message { peer, tag, is_named: false, data, opaque_dtype });
         self.deliver_unexpected(&mut state);
         Ok(())
     }
@@ -116,7 +118,7 @@ impl Mailbox {
                 state.unexpected.iter().position(|message| receive.takes(message.peer, message.tag));
             Some((index, state.unexpected.remove(message?)?))
         });
-        let Some((index, Message { peer, tag, data, opaque_dtype })) = pair else { return };
+        let Some((index, Message { peer, tag, data, opaque_dtype, .. })) = pair else { return };
         let Receive { mut payload, completion, .. } = state.posted.remove(index);
         let is_same_type = payload.opaque_dtype() == opaque_dtype;
         let outcome = payload.view().and_then(|buffer| {

@@ -2,6 +2,7 @@
 
 from ._aliases import get_backend, serve_as
 from ._aliases import serve_as_the_environment_says as _serve_as_the_environment_says
+from ._group import create_group
 from ._group import register as _register
 from ._partial_fc import PartialFC
 from ._sharded import class_center_sample, margin_cross_entropy, vocab_parallel_cross_entropy
@@ -11,6 +12,7 @@ __all__ = [
     "PartialFC",
     "SparseSGD",
     "class_center_sample",
+    "create_group",
     "get_backend",
     "margin_cross_entropy",
     "serve_as",

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from .._errors import InvalidError, UnavailableError
 from ._job import Job
+from ._order import gate_of, order_on_gpu
 from ._plan import Plan
-from ._work import CpuWork, Finisher, GpuWork, Work, current_stream, handle_of
+from ._work import CpuWork, DoneWork, Finisher, GpuWork, Work, current_stream, handle_of
 
-_ENDED = Work()
+_ENDED, _DONE = Work(), DoneWork()
 
 
 def check_cpu_engine(job: Job, name: str, members: Sequence[int]) -> None:
@@ -39,6 +40,7 @@ class Channel:
         self.device = device
         self.only_receives = False
         self._position, self._size = members.index(job.rank), len(members)
+        self._in_flight, self._checks_nan = job.in_flight, job.checks_nan
         self._finisher = Finisher(linger=1.0)
         self._has_async_calls = False
         self._stream = None
@@ -48,8 +50,10 @@ class Channel:
             job.gpus.add(gpu)
         job.channels.append(self)
 
-    def plan(self) -> Plan:
-        return Plan(self._position, self._size, self.device)
+    def plan(self, is_async: bool = True) -> Plan:
+        # On a GPU, a blocking call goes on the current stream.
+        lane = self if is_async or self._stream is None else None
+        return Plan(self._position, self._size, self.device, self._in_flight, lane, self._checks_nan)
 
     def catch_up(self) -> None:
         """On the CPU, waits until earlier calls have written their outputs, which a new plan may copy."""
@@ -64,16 +68,25 @@ class Channel:
         return [work.is_completed for work in self._finisher.undelivered.copy()]
 
     def run(self, label: str, plan: Plan, outputs: Sequence[Tensor], is_async: bool) -> Work:
+        if self._stream is not None and (is_async or plan.awaited or plan.overwritten):
+            order_on_gpu(plan, self._stream if is_async else torch.cuda.current_stream(self.device))
+            work = self._queue(label, plan, outputs, self._stream if is_async else None)
+            if type(work) is GpuWork:
+                self._in_flight.add(work, plan, self, self.only_receives)
+            return work
         if self._stream is not None:
-            return self._queue(label, plan, outputs, self._stream if is_async else None)
-        if is_async:
+            return self._queue(label, plan, outputs, None)
+        if is_async or plan.awaited or plan.overwritten:
             self._has_async_calls = True
-            native = self.ring.start(label, plan.calls, plan.tensors)
-            return CpuWork(outputs, native, plan, self._finisher)
+            native = self.ring.start(label, plan.calls, plan.tensors, gate_of(plan))
+            self._in_flight.add(work := CpuWork(outputs, native, plan, self._finisher), plan, self)
+            if not is_async:
+                work.wait()
+            return work
         self.ring.run(label, plan.calls)
         if plan.steps:
             plan.finish()
-        return _ENDED
+        return _DONE
 
     def _queue(
         self, label: str, plan: Plan, outputs: Sequence[Tensor], stream: torch.cuda.Stream | None
@@ -94,9 +107,10 @@ class Channel:
         return GpuWork(outputs, self.ring.mark(handle_of(stream)), stream)
 
     def settle(self) -> None:
-        # A receive that nobody has waited for may never be met.
-        if not self.only_receives:
-            self.ring.synchronize()
+        if self._stream is None:
+            self.ring.drain()
+        else:
+            self.ring.settle(self.only_receives)
 
     def close(self) -> None:
         self.ring.close()

@@ -1,27 +1,35 @@
 """A process's rank in a job, which all of its groups share."""
 
 import atexit
+import functools
+import multiprocessing.util
 import os
 import sys
 import uuid
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from datetime import timedelta
 from typing import Protocol
 
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
+from torch.distributed.constants import default_pg_timeout
 
 from .._errors import Error, InvalidError
 from .._native import Runtime
+from ._order import Call, InFlight
+from ._work import CpuWork
 
 _ENGINE_VARIABLE = "RINGOPS_GPU_ENGINE"
 _ENGINES = ("nccl", "nccl-loopback")
+_NAN_CHECK_VARIABLES = ("TORCH_NCCL_NAN_CHECK", "TORCH_DIST_NAN_CHECK")
+# The values that c10d takes for true.
+_TRUE = ("1", "y", "yes", "t", "true")
 
 
 class Closable(Protocol):
     def settle(self) -> None:
-        """Waits for the calls that peers may depend on."""
+        """Waits for the calls that peers may depend on, and raises a failure that no work on the CPU holds."""
 
     def close(self) -> None:
         """Ends it, and any call that is left."""
@@ -40,7 +48,10 @@ class Job:
             raise InvalidError(f"{_ENGINE_VARIABLE} is {engine!r}, not {' or '.join(_ENGINES)}")
         if engine == "nccl-loopback":
             os.environ.update(Runtime.shared_gpu_environment(uuid.uuid4().hex, rank))
-        self.runtime = Runtime(store, _host_of(store), rank, size, timeout)
+        # As in torch's stores, a timeout of 0 does not limit the meeting.
+        self.runtime = Runtime(store, _host_of(store), rank, size, timeout or default_pg_timeout)
+        self.in_flight = InFlight()
+        self.checks_nan = any(os.environ.get(name, "").lower() in _TRUE for name in _NAN_CHECK_VARIABLES)
         self.gpu_engine = "nccl" if engine else None
         self.rank = rank
         self.channels: list[Closable] = []
@@ -49,6 +60,11 @@ class Job:
         self._keys: Counter[str] = Counter()
         self._earlier_exception = getattr(sys, "last_value", None)
         atexit.register(self._exit)
+        self._cancel_forked_exit: Callable[[], None] = lambda: None
+        if multiprocessing.parent_process() and multiprocessing.get_start_method() != "spawn":
+            self._cancel_forked_exit = multiprocessing.util.Finalize(
+                None, self._exit_forked, exitpriority=0
+            ).cancel
 
     def key(self, name: str, members: Sequence[int]) -> str:
         """A key that the group's members agree on, even if its name is used again."""
@@ -57,24 +73,21 @@ class Job:
         return f"{key}/{self._keys[key]}"
 
     def release(self, channels: Iterable[Closable], settle: bool = True) -> None:
-        """Closes channels. A failure of their calls is raised, unless the program has seen one."""
+        """Closes channels. The first failure of their calls that the program has not seen is raised."""
         if os.getpid() != self._pid:
             return
         closing = [channel for channel in channels if channel in self.channels]
-        is_news = not self.runtime.has_raised
+        calls = self.in_flight.take(lambda call: call.owner in closing)
         with ExitStack() as stack:
             for channel in closing:
                 self.channels.remove(channel)
                 stack.callback(channel.close)
-            for channel in closing if settle else ():
-                try:
-                    channel.settle()
-                except Error:
-                    if is_news:
-                        raise
+            if settle:
+                _settle(calls, closing)
 
     def close(self, settle: bool = True) -> None:
         atexit.unregister(self._exit)
+        self._cancel_forked_exit()
         try:
             self.release(self.channels, settle)
         finally:
@@ -86,4 +99,45 @@ class Job:
         has_failed = uncaught is not self._earlier_exception and os.getpid() == self._pid
         if has_failed:
             self.runtime.abort(f"rank {self.rank} ended with {type(uncaught).__name__}: {uncaught}")
-        self.close(settle=not has_failed)
+        try:
+            self.close(settle=not has_failed)
+        except Error as error:
+            self._report(error)
+            Runtime.fail_at_exit()
+
+    def _exit_forked(self) -> None:
+        """For a process that multiprocessing has forked. It skips `atexit`, and other threads may still call."""
+        try:
+            if sys.exc_info()[0] is None:
+                _settle(self.in_flight.take(lambda call: not call.is_receive), list(self.channels))
+        except Error as error:
+            self._report(error)
+            sys.stdout.flush()
+            os._exit(1)
+
+    def _report(self, error: Error) -> None:
+        message = (
+            f"ringops: rank {self.rank} never waited for a call that failed: {type(error).__name__}: {error}"
+        )
+        print(message, file=sys.stderr, flush=True)
+
+
+def _settle(calls: Sequence[Call], channels: Sequence[Closable]) -> None:
+    """Waits for all that peers may depend on, and raises the first failure that the program has not seen."""
+    on_cpu = sorted((call for call in calls if type(call.work) is CpuWork), key=lambda call: call.is_receive)
+    failures = []
+
+    def attempt(settle: Callable[[], None]) -> None:
+        try:
+            settle()
+        except Error as error:
+            failures.append(error)
+
+    for call in on_cpu:
+        attempt(functools.partial(call.work.native.settle, call.is_receive))
+        if not call.is_receive:
+            call.work.is_completed()
+    for channel in channels:
+        attempt(channel.settle)
+    if failures:
+        raise failures[0]

@@ -35,7 +35,7 @@ def all_gather(plan: Plan, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) 
         plan.check_blocks(output, input, plan.size)
         source = plan.read(input)
         if is_dense(output) and source.data_ptr() == output.data_ptr() + plan.rank * source.nbytes:
-            data = plan.update(output)
+            data = plan.update(output, is_input=False)
             if source.dim() > 1 or data.dim() > 1:
                 data = data.view(plan.size, *source.shape)
             plan.collective(ALL_GATHER, data, data)

@@ -2,12 +2,15 @@
 
 import zlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from .._errors import InvalidError
+
+if TYPE_CHECKING:
+    from ._order import Call, InFlight
 
 Span = tuple[int, int, int, Sequence[int] | None]
 """An address, a count, a dtype's number, and the shape unless it is flat."""
@@ -48,15 +51,42 @@ def describe(tensor: Tensor) -> str:
 
 
 class Plan:
-    """The calls to make, the tensors that they use, and the steps that deliver their results."""
+    """The calls to make, the tensors that they use, and the steps that deliver their results.
 
-    __slots__ = ("calls", "device", "rank", "size", "steps", "tensors")
+    It keeps program order with the calls `in_flight`. It starts after those that write what it reads. If they
+    only use what it writes, it goes ahead into another buffer, since they may be waiting for it at a peer.
+    """
 
-    def __init__(self, rank: int, size: int, device: torch.device) -> None:
-        self.rank, self.size, self.device = rank, size, device
+    __slots__ = (
+        *("awaited", "calls", "checks_nan", "device", "in_flight", "is_direct", "lane", "overwritten"),
+        *("preparations", "rank", "reads", "size", "steps", "tensors", "writes"),
+    )
+
+    def __init__(
+        self,
+        rank: int,
+        size: int,
+        device: torch.device,
+        in_flight: "InFlight",
+        lane: object,
+        checks_nan: bool,
+    ) -> None:
+        self.rank, self.size, self.device, self.checks_nan = rank, size, device, checks_nan
+        self.in_flight = in_flight if in_flight.calls else None
+        # Calls with the same lane, other than None, run one after another.
+        self.lane = lane
         self.calls: list[Any] = []
         self.tensors: list[Tensor] = []
         self.steps: list[Callable[[], object]] = []
+        # Whether the calls write to the caller's own tensors, so that no step follows them.
+        self.is_direct = True
+        # The caller's tensors that are in use until the plan has finished.
+        self.reads: list[Tensor] = []
+        self.writes: list[Tensor] = []
+        # The calls that end before `preparations` run, and those that end before `steps` do.
+        self.awaited: list[Call] = []
+        self.overwritten: list[Call] = []
+        self.preparations: list[Callable[[], object]] = []
 
     def plain(self, tensor: Tensor) -> Tensor:
         """The tensor's elements, with no subclass or autograd around them."""
@@ -72,26 +102,81 @@ class Plan:
                 raise InvalidError(f"a {type(tensor).__name__} has no data of its own; pass a local tensor")
         return tensor.detach() if tensor.requires_grad else tensor
 
+    def prepare(self, step: Callable[[], object]) -> None:
+        """Runs a step that reads the plan's inputs, as soon as they have been written."""
+        if self.awaited:
+            self.preparations.append(step)
+        else:
+            step()
+
     def read(self, tensor: Tensor) -> Tensor:
-        """A dense tensor with the same elements."""
+        """A dense tensor that will have the same elements. Only the calls and `prepare` may read it."""
         tensor = self.plain(tensor)
-        return tensor if is_dense(tensor) else tensor.resolve_conj().resolve_neg().contiguous()
+        if self.in_flight:
+            self.awaited += self.in_flight.writers(tensor)
+        if is_dense(tensor):
+            self.reads.append(dense := tensor)
+        else:
+            dense = self.empty(tensor.numel(), tensor.dtype).view(tensor.shape)
+            self._fill(dense, tensor)
+        if self.checks_nan:
+            self._check_for_nan(dense)
+        return dense
 
     def write(self, tensor: Tensor, apart_from: Tensor | None = None) -> Tensor:
         """A dense tensor whose elements will reach `tensor`, and that does not overlap `apart_from`."""
         tensor = self.plain(tensor)
-        if is_dense(tensor) and (apart_from is None or not overlap(tensor, apart_from)):
+        if (
+            self._claim(tensor)
+            and is_dense(tensor)
+            and (apart_from is None or not overlap(tensor, apart_from))
+        ):
             return tensor
         return self._stand_in(tensor)
 
-    def update(self, tensor: Tensor) -> Tensor:
-        """Both `read` and `write`."""
-        tensor = self.plain(tensor)
-        return tensor if is_dense(tensor) else self._stand_in(tensor).copy_(tensor)
+    def update(self, tensor: Tensor, is_input: bool = True) -> Tensor:
+        """Both `read` and `write`. Unless it `is_input`, some elements may hold anything."""
+        dense = tensor = self.plain(tensor)
+        if self.in_flight:
+            self.awaited += self.in_flight.writers(tensor)
+        if not (self._claim(tensor) and is_dense(tensor)):
+            self._fill(dense := self._stand_in(tensor), tensor)
+        if self.checks_nan and is_input:
+            self._check_for_nan(dense)
+        return dense
+
+    def _claim(self, tensor: Tensor) -> bool:
+        """Notes an output, and says whether the calls may write to it themselves."""
+        self.writes.append(tensor)
+        if not self.in_flight:
+            return True
+        users = [call for call in self.in_flight.users(tensor) if call not in self.awaited]
+        users = [call for call in users if not call.precedes(self)]
+        self.overwritten += users
+        return not users
+
+    def _fill(self, dense: Tensor, tensor: Tensor) -> None:
+        if self.awaited:
+            self.reads.append(tensor)
+            self.tensors += (dense, tensor)
+        self.prepare(lambda: dense.copy_(tensor))
+
+    def _check_for_nan(self, dense: Tensor) -> None:
+        def check() -> None:
+            if dense.is_cuda:
+                # As with NCCL, the host does not wait, and the GPU stops before the call.
+                torch._assert_async(~dense.isnan().any())
+            elif dense.isnan().any():
+                raise InvalidError(
+                    f"NaN found in an input of {describe(dense)} on rank {self.rank} of the group"
+                )
+
+        if dense.dtype in DTYPES and (dense.is_floating_point() or dense.is_complex()):
+            self.prepare(check)
 
     def _stand_in(self, tensor: Tensor) -> Tensor:
         dense = self.empty(tensor.numel(), tensor.dtype).view(tensor.shape)
-        self.deliver(dense, tensor)
+        self._deliver(dense, tensor)
         return dense
 
     def empty(self, count: int, dtype: torch.dtype) -> Tensor:
@@ -99,13 +184,17 @@ class Plan:
 
     def deliver(self, dense: Tensor, tensor: Tensor) -> None:
         """Copies `dense` to `tensor` after the calls, and after the steps that are added later."""
-        target = self.plain(tensor)
+        self._claim(target := self.plain(tensor))
+        self._deliver(dense, target)
+
+    def _deliver(self, dense: Tensor, target: Tensor) -> None:
         if any(
             stride == 0 and length > 1 for length, stride in zip(target.shape, target.stride(), strict=True)
         ):
             if not target.numel():
                 return
             raise InvalidError("an expanded tensor cannot take a result, since its elements share memory")
+        self.is_direct = False
         self.tensors += (dense, target)
         self.steps.append(lambda: target.copy_(dense.view(target.shape)))
 
@@ -122,6 +211,7 @@ class Plan:
         self.calls.append((span(source), send_rows, span(target), recv_rows))
 
     def barrier(self) -> None:
+        self.is_direct = False
         self.calls.append((BARRIER, None, _NOTHING, 0, 0))
 
     def exchange(
@@ -161,6 +251,12 @@ class Plan:
     def check_list(self, tensors: Sequence[Tensor]) -> None:
         if len(tensors) != self.size:
             raise InvalidError(f"a list's length is {len(tensors)}, but the group's size is {self.size}")
+
+    def run_preparations(self) -> None:
+        with torch.inference_mode():
+            for step in self.preparations:
+                step()
+        self.preparations.clear()
 
     def finish(self) -> None:
         """Delivers the results, once the calls have ended or are queued on the current stream."""

@@ -1,5 +1,6 @@
 """Plans for torch's reductions."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,12 +25,14 @@ def all_reduce(plan: Plan, tensors: Sequence[Tensor], op: Any) -> None:
 def reduce(plan: Plan, output: Tensor, input: Tensor, op: Any, root: int) -> None:
     """Only the root's output is written."""
     plan.check_rank("root", root)
-    source = plan.read(input)
     if plan.rank != root:
+        source = plan.read(input)
         target = torch.empty_like(source)
+    elif output is input:
+        source = target = plan.update(input)
     else:
-        plan.check_blocks(output, source, 1)
-        target = source if output is source else plan.write(output, source)
+        plan.check_blocks(output, source := plan.read(input), 1)
+        target = plan.write(output, source)
     _reduce(plan, REDUCE, source, target, op, root)
 
 
@@ -47,7 +50,9 @@ def reduce_scatter_list(plan: Plan, output: Tensor, inputs: Sequence[Tensor], op
             plan.check_blocks(output, input, 1)
         # With `out`, autocast leaves the dtype alone.
         joined = plan.empty(plan.size * output.numel(), output.dtype)
-        torch.cat([plan.read(input).view(-1) for input in inputs], out=joined)
+        parts = [plan.read(input).view(-1) for input in inputs]
+        plan.tensors += parts
+        plan.prepare(functools.partial(torch.cat, parts, out=joined))
         # Where the list states a shape for each rank, they need not agree.
         if all(input.shape == inputs[0].shape for input in inputs):
             joined = joined.view(plan.size, *inputs[0].shape)
@@ -65,7 +70,9 @@ def _reduce(plan: Plan, kind: int, source: Tensor, target: Tensor, op: Any, root
     elif op.op.name == "PREMUL_SUM" and dtype in DTYPES and (dtype.is_floating_point or dtype.is_complex):
         # Every supported torch pickles the factor, but not all name it. torch cannot multiply float8.
         factor = op.__getstate__()[1]
-        scaled = ((source.float() if dtype.itemsize == 1 else source) * factor).to(dtype)
+        scaled = torch.empty_like(source)
+        plan.tensors.append(source)
+        plan.prepare(lambda: scaled.copy_((source.float() if dtype.itemsize == 1 else source) * factor))
         plan.collective(kind, scaled, target, _NUMBERS[ReduceOp.SUM], root)
     else:
         raise InvalidError(f"ReduceOp.{op.op.name} cannot reduce {dtype}")

@@ -1,5 +1,7 @@
 """Handles of calls that may not have ended, and their futures."""
 
+import functools
+import itertools
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -29,6 +31,21 @@ def current_stream(gpu: int) -> CudaStream:
     return gpu, torch._C._cuda_getCurrentRawStream(gpu)
 
 
+def _nothing() -> None:
+    pass
+
+
+class _Holder(dist.ProcessGroup):
+    """What a Python group returns to C++ is wrapped in a work that keeps it alive. Nothing else makes one."""
+
+    def __init__(self, work: "Work") -> None:
+        super().__init__(0, 1)
+        self._work = work
+
+    def barrier(self, opts: Any) -> "Work":  # type: ignore[override]
+        return self._work
+
+
 class Work(dist.Work):
     """A call that has ended. Subclasses stand for those that may not have."""
 
@@ -36,6 +53,8 @@ class Work(dist.Work):
         super().__init__()
         self._outputs = outputs
         self._source = -1
+        # Takes it off the calls in flight, once the program has waited for it.
+        self.retire: Callable[[], object] = _nothing
         # Replaces the group's timeout in a wait that names none.
         self.default_timeout: timedelta | None = None
 
@@ -70,14 +89,37 @@ class Work(dist.Work):
     def source_rank(self) -> int:
         return self._source
 
+    def boxed(self) -> Any:
+        return dist.ProcessGroup.barrier(_Holder(self), dist.BarrierOptions()).boxed()
+
     block_current_stream = synchronize
     _source_rank = source_rank
 
 
-class _Future(torch.futures.Future):  # type: ignore[type-arg]
+def _result_future(is_success: bool | None = None) -> Any:
+    """By such a future, the flight recorder learns how a call has ended."""
+    future: Any = torch.futures.Future()
+    if is_success is not None:
+        _set_result(future, is_success)
+    return future
+
+
+def _set_result(future: Any, is_success: bool) -> None:
+    results: Any = torch._C._distributed_c10d.WorkResult
+    future.set_result(int(results.SUCCESS if is_success else results.COMM_ERROR))
+
+
+class DoneWork(Work):
+    """A blocking call on the CPU."""
+
+    def get_future_result(self) -> Any:
+        return _result_future(True)
+
+
+class CallFuture(torch.futures.Future):  # type: ignore[type-arg]
     """Waiting for it from Python is a wait for its call, with that call's checks."""
 
-    def __init__(self, work: Work) -> None:
+    def __init__(self, work: "CpuWork") -> None:
         super().__init__()
         self._work = work
         self._is_taken = threading.Lock()
@@ -95,20 +137,22 @@ class _Future(torch.futures.Future):  # type: ignore[type-arg]
             self.wait()
         return super().then(callback)
 
-    def settle(self) -> None:
+    def settle(self, is_for_program: bool = True) -> None:
         """Waits for the call, and passes its outcome on unless another thread has."""
         try:
-            self._work.wait()
+            self._work.wait() if is_for_program else self._work.complete()
         except Exception as error:
             if self._is_taken.acquire(blocking=False):
-                self.set_exception(error)
+                # As `set_exception` does, but whoever reads the value has then waited for the call.
+                self._set_unwrap_func(lambda _, work=self._work: work.wait())
+                self.set_result(error)
             raise
         if self._is_taken.acquire(blocking=False):
             self.set_result(self._work.result())
 
     def settle_quietly(self) -> None:
         try:
-            self.settle()
+            self.settle(is_for_program=False)
         except Exception:  # noqa: BLE001 - The future has it.
             return
 
@@ -172,29 +216,71 @@ class _FinisherThread(ServiceThread):
 
 
 class CpuWork(Work):
+    """Its results are delivered once it has ended, and so have the calls that its plan lists as `overwritten`."""
+
+    _numbers = itertools.count()
+
     def __init__(self, outputs: Sequence[Tensor], native: NativeWork, plan: Plan, finisher: Finisher) -> None:
         super().__init__(outputs)
-        self._native, self._plan, self._finisher = native, plan, finisher
+        self.native, self._plan, self._number = native, plan, next(self._numbers)
+        # While it waits for another ring's call, it must not hold up the later calls of its own.
+        self._finisher = Finisher(linger=0) if plan.overwritten else finisher
         self._finishing = threading.Lock()
         self._failure: Exception | None = None
         self.ends_with_backward = False
         if plan.steps:
-            finisher.undelivered.append(self)
-            finisher.add(native, self._deliver)
+            self._finisher.undelivered.append(self)
+            self._finisher.add(native, self._deliver)
 
-    def _deliver(self, has_succeeded: bool) -> None:
-        if has_succeeded:
-            self._finish()
+    def predecessors(self) -> "list[CpuWork]":
+        """The calls that must end before it delivers, directly or not, oldest first."""
+        if not self._plan.overwritten:
+            return []
+        found: dict[int, CpuWork] = {}
+        unvisited = [self]
+        while unvisited:
+            for call in unvisited.pop()._plan.overwritten:
+                if call.work._number not in found:
+                    found[call.work._number] = call.work
+                    unvisited.append(call.work)
+        return [found[number] for number in sorted(found)]
+
+    def _deliver(self, _has_succeeded: bool) -> None:
+        self._finish_all()
         self._finisher.undelivered.remove(self)
 
+    def _finish_all(self) -> None:
+        for work in (*self.predecessors(), self):
+            if work.native.sleep():
+                work._finish()
+
     def wait(self, timeout: timedelta | None = None) -> bool:
-        self._native.wait(timeout or self.default_timeout)
+        limit = timeout or self.default_timeout
+        try:
+            self.native.wait(limit)
+            for work in self.predecessors():
+                if work.native.wait_for_end(limit):
+                    work._finish()
+        except BaseException:
+            if self.native.failure() is not None:
+                self.retire()
+            raise
         self._finish()
+        self.retire()
         if self._failure:
             raise self._failure
         return True
 
+    def complete(self) -> None:
+        """As `wait`, but the program does not count as having seen a failure."""
+        self._finish_all()
+        if failure := self.native.failure() or self._failure:
+            raise failure
+        self.retire()
+
     def _finish(self) -> None:
+        if self._plan.is_direct:
+            return
         with self._finishing:
             try:
                 if self._plan.steps:
@@ -202,33 +288,49 @@ class CpuWork(Work):
             except Exception as error:  # noqa: BLE001 - `wait` raises it.
                 self._failure = error
                 self._plan.steps.clear()
+            self._plan.overwritten = []
+
+    def has_delivered(self) -> bool:
+        """Whether it has succeeded, and its outputs hold the results. It starts no deadline."""
+        with self._finishing:
+            is_over = self.native.has_ended() and not self._plan.steps
+        return is_over and self._failure is None and self.native.failure() is None
 
     def is_completed(self) -> bool:
-        if not self._native.has_ended():
-            self._native.start_deadline()
-            return False
-        if self._native.sleep():
-            self._finish()
-        return True
+        running = [work for work in (*self.predecessors(), self) if not work.native.has_ended()]
+        for work in running:
+            work.native.start_deadline()
+        if not running:
+            self._finish_all()
+        return not running
+
+    def get_future_result(self) -> Any:
+        if self.native.has_ended():
+            return _result_future(self.native.failure() is None)
+        future = _result_future()
+        self._finisher.add(self.native, functools.partial(_set_result, future))
+        return future
 
     def source_rank(self) -> int:
-        sender = self._native.sender()
+        sender = self.native.sender()
         return self._source if sender is None else sender
 
     _source_rank = source_rank
 
     def get_future(self) -> Any:
-        if self.is_completed() and self.is_success():
+        has_ended = self.is_completed()
+        if has_ended and self.has_delivered():
+            self.retire()
             return super().get_future()
-        future = _Future(self)
-        if self._native.has_ended():
+        future = CallFuture(self)
+        if has_ended:
             # The finisher may have been closed.
             future.settle_quietly()
             return future
         # A callback that waits for this future would hold up the thread that has to complete it.
         is_in_callback = isinstance(threading.current_thread(), _FinisherThread)
         finisher = Finisher(linger=0) if is_in_callback else self._finisher
-        finisher.add(self._native, lambda _: future.settle_quietly())
+        finisher.add(self.native, lambda _: future.settle_quietly())
         if self.ends_with_backward and torch._C._current_graph_task_id() >= 0:
             # DDP would wait in C++, where neither Ctrl-C nor a cycle is seen, and errors lose their type.
             torch.autograd.Variable._execution_engine.queue_callback(future.settle)
@@ -246,6 +348,7 @@ class GpuWork(Work):
         if timeout := timeout or self.default_timeout:
             self._native.wait(timeout)
         self._native.precede(current_stream(self._stream.device_index))
+        self.retire()
         return True
 
     def is_completed(self) -> bool:

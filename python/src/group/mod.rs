@@ -4,12 +4,12 @@
 //! dtype travel. So these classes are unsafe to use, and only that package does.
 
 mod call;
+mod exit;
 mod ring;
 mod work;
 
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use pyo3::prelude::*;
@@ -36,24 +36,37 @@ type CudaStream = (u32, usize);
 /// What a runtime shares with its rings and their work.
 struct Shared {
     runtime: Unforked<Arc<ringops::Runtime>>,
-    has_raised: AtomicBool,
+    /// The messages of the errors that the program has been given.
+    reported: Mutex<HashSet<String>>,
 }
 
 impl Shared {
     /// Runs something that may wait, without the GIL.
     fn detach<T: Send>(&self, py: Python<'_>, work: impl FnOnce() -> Result<T> + Send) -> Outcome<T> {
-        detach(py, || work().inspect_err(|cause| self.mark_reported(cause)))
-            .inspect_err(|_| self.has_raised.store(true, Relaxed))
+        detach(py, || work().inspect_err(|cause| _ = self.mark_reported(cause)))
     }
 
-    fn mark_reported(&self, cause: &Error) {
-        self.runtime.get().iter().for_each(|runtime| runtime.mark_reported(cause));
+    /// Returns whether the error is new to the program.
+    fn mark_reported(&self, cause: &Error) -> bool {
+        let Ok(runtime) = self.runtime.get() else { return true };
+        runtime.mark_reported(cause);
+        self.reported.lock().unwrap_or_else(PoisonError::into_inner).insert(cause.to_string())
+    }
+
+    /// As `detach`, but an error that the program has been given before is dropped.
+    fn settle(&self, py: Python<'_>, work: impl FnOnce() -> Result<()> + Send) -> Outcome<()> {
+        detach(py, || work().or_else(|cause| if self.mark_reported(&cause) { Err(cause) } else { Ok(()) }))
     }
 
     fn stream(&self, (gpu, handle): CudaStream) -> Result<Stream> {
         // SAFETY: torch never destroys its streams.
         unsafe { self.runtime.get()?.cuda_stream(gpu, handle) }
     }
+}
+
+/// A receive that nobody has waited for may never be met. It has failed only if the wrong message met it.
+fn keep_mismatch(outcome: Result<()>) -> Result<()> {
+    outcome.or_else(|cause| if cause.kind() == ErrorKind::Mismatch { Err(cause) } else { Ok(()) })
 }
 
 /// One rank of a job.
@@ -77,7 +90,7 @@ impl Runtime {
         let runtime = detach(py, || options.start())?;
         runtime.hold_failed_calls();
         let runtime = Unforked::new(Arc::new(runtime));
-        Ok(Self(Arc::new(Shared { runtime, has_raised: AtomicBool::new(false) })))
+        Ok(Self(Arc::new(Shared { runtime, reported: Mutex::default() })))
     }
 
     /// The variables with which NCCL accepts a rank that shares its GPU.
@@ -86,10 +99,10 @@ impl Runtime {
         internal::shared_gpu_environment(job, rank).into()
     }
 
-    /// Whether a call or a wait has raised an exception, other than for that wait's own limit.
-    #[getter]
-    fn has_raised(&self) -> bool {
-        self.0.has_raised.load(Relaxed)
+    /// Makes the process end with status 1 if it would end with 0. Python's exit handlers cannot.
+    #[staticmethod]
+    fn fail_at_exit() {
+        exit::fail_at_exit();
     }
 
     fn serves_on_cpu(&self, members: Vec<usize>) -> Outcome<bool> {

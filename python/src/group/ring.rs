@@ -7,8 +7,8 @@ use pyo3::prelude::*;
 use ringops::{Place, internal};
 
 use super::call::{self, Call, OwnedSpan, Span};
-use super::work::Work;
-use super::{CudaStream, Shared};
+use super::work::{Gate, Work};
+use super::{CudaStream, Shared, keep_mismatch};
 use crate::error::Outcome;
 use crate::fork::Unforked;
 use crate::waiting::detach;
@@ -31,9 +31,10 @@ impl LazyRing {
     }
 
     /// Has the ring's thread make calls on the CPU. `tensors` is held until it has.
-    fn start(&self, label: &str, calls: Vec<Call>, tensors: Py<PyAny>) -> Outcome<Work> {
+    fn start(&self, label: &str, calls: Vec<Call>, tensors: Py<PyAny>, gate: Option<Gate>) -> Outcome<Work> {
         calls.iter().try_for_each(Call::check)?;
-        let work = self.ring.get()?.start(label, move |ring| {
+        let gate = gate.map(TryInto::try_into).transpose()?;
+        let work = self.ring.get()?.start(label, gate, move |ring| {
             let _held = &tensors;
             // SAFETY: this closure holds the tensors.
             unsafe { call::make_all(&calls, ring, Place::Cpu) }
@@ -76,6 +77,18 @@ impl LazyRing {
         self.shared.detach(py, || self.ring.get()?.synchronize())
     }
 
+    fn drain(&self, py: Python<'_>) -> Outcome<()> {
+        self.shared.settle(py, || self.ring.get()?.drain())
+    }
+
+    /// As `Work.settle`, for all its calls on a GPU.
+    fn settle(&self, py: Python<'_>, only_receives: bool) -> Outcome<()> {
+        let ring = self.ring.get()?;
+        self.shared.settle(py, || {
+            if only_receives { keep_mismatch(ring.check_is_usable()) } else { ring.synchronize() }
+        })
+    }
+
     fn close(&self, py: Python<'_>) -> Outcome<()> {
         detach(py, || self.ring.get().map(|ring| ring.close()))
     }
@@ -90,8 +103,16 @@ pub struct Mailbox {
 
 #[pymethods]
 impl Mailbox {
-    fn send(&self, span: Span, tensor: Py<PyAny>, peer: usize, tag: i64) -> Outcome<Work> {
-        let work = self.mailbox.get()?.send(peer, tag, Box::new(OwnedSpan(span, tensor)))?;
+    fn send(
+        &self,
+        span: Span,
+        tensor: Py<PyAny>,
+        peer: usize,
+        tag: i64,
+        gate: Option<Gate>,
+    ) -> Outcome<Work> {
+        let gate = gate.map(TryInto::try_into).transpose()?;
+        let work = self.mailbox.get()?.send(peer, tag, gate, Box::new(OwnedSpan(span, tensor)))?;
         Ok(Work::new(work, &self.shared))
     }
 
@@ -105,8 +126,10 @@ impl Mailbox {
         Ok(())
     }
 
-    fn synchronize(&self, py: Python<'_>) -> Outcome<()> {
-        self.shared.detach(py, || self.mailbox.get()?.synchronize())
+    /// Waits for the sends, and raises if a message has come that no receive has taken.
+    fn settle(&self, py: Python<'_>) -> Outcome<()> {
+        let mailbox = self.mailbox.get()?;
+        self.shared.settle(py, || mailbox.drain().and_then(|()| mailbox.check_all_received()))
     }
 
     fn close(&self, py: Python<'_>) -> Outcome<()> {
