@@ -135,8 +135,12 @@ impl InFlightCalls {
                 EntryKind::Call(DeviceCall { ring, number, end, .. }) => {
                     let done = end.as_ref().map_or(Ok(false), Event::is_done);
                     // An aborted call ends too, so the ring's health is asked last.
-                    let agreed = done
-                        .and_then(|done| Ok(done && ring.agrees(*number)? && ring.check().map(|()| true)?));
+                    let agreed = done.and_then(|done| {
+                        Ok(done
+                            && ring.agrees(*number)?
+                            && !ring.was_given_up(*number)
+                            && ring.check().map(|()| true)?)
+                    });
                     if let Ok(true) = agreed {
                         ring.finish(*number);
                         return false;

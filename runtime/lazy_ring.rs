@@ -178,6 +178,9 @@ impl LazyRing {
             && let control = &handle.communicator().control
             && (!self.is_idle() || monitor.is_in_flight(control))
         {
+            if self.options.place != Place::Cpu && control.only_receives() {
+                control.withdraw();
+            }
             let cause =
                 error!(PeerLost, "rank {} destroyed {name} before its calls had ended", monitor.table.rank);
             monitor

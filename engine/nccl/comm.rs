@@ -12,8 +12,8 @@ use crate::device::cuda::{ContextGuard, CudaDevice};
 use crate::device::{Stream, lock};
 use crate::error::{Result, error};
 
-/// How long an abort waits for another thread to come out of NCCL.
-const RETURN_LIMIT: Duration = Duration::from_millis(250);
+/// A thread that has been inside NCCL for this long is taken to be waiting for a peer.
+pub(super) const STUCK_AFTER: Duration = Duration::from_secs(3);
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 pub(super) struct NcclComm {
@@ -22,6 +22,8 @@ pub(super) struct NcclComm {
     handle: AtomicPtr<std::ffi::c_void>,
     /// Held for the length of one call into NCCL.
     in_call: Mutex<()>,
+    /// When the last call into NCCL began.
+    entered: Mutex<Instant>,
     aborted: Once,
     /// Any stream of its GPU. It keeps the context alive.
     stream: Stream,
@@ -46,6 +48,7 @@ impl NcclComm {
             nccl,
             handle: AtomicPtr::new(handle),
             in_call: Mutex::default(),
+            entered: Mutex::new(Instant::now()),
             aborted: Once::new(),
             stream: stream.clone(),
         };
@@ -61,6 +64,7 @@ impl NcclComm {
     /// Returns whether the calls are complete, as opposed to in progress.
     fn start(&self, calls: impl FnOnce(&Nccl, Comm) -> Status) -> Result<bool> {
         let _in_call = lock(&self.in_call);
+        *lock(&self.entered) = Instant::now();
         match self.handle.load(Acquire) {
             handle if handle.is_null() => Err(error!(Device, "NCCL's communicator has been aborted")),
             handle => self.nccl.check(calls(self.nccl, handle)),
@@ -94,11 +98,10 @@ impl NcclComm {
         if handle.is_null() {
             return;
         }
-        // NCCL wants no thread inside it during an abort. But one that stays there is waiting for
-        // a peer, and nothing else would free it.
-        let start = Instant::now();
+        // An abort frees what a thread inside NCCL uses, and crashes one that is opening connections.
+        // One that only waits for a peer leaves in time, and nothing else would free it.
         while matches!(self.in_call.try_lock(), Err(TryLockError::WouldBlock))
-            && start.elapsed() < RETURN_LIMIT
+            && lock(&self.entered).elapsed() < STUCK_AFTER
         {
             thread::sleep(POLL_INTERVAL);
         }
@@ -123,5 +126,12 @@ impl NcclComm {
 
     pub(super) fn make_current(&self) -> Result<ContextGuard> {
         CudaDevice::behind(&self.stream)?.make_current()
+    }
+}
+
+impl Drop for NcclComm {
+    /// For one that has connected after its ring gave up on it.
+    fn drop(&mut self) {
+        self.abort();
     }
 }

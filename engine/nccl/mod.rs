@@ -16,7 +16,7 @@ use std::ffi::c_int;
 use std::net::IpAddr;
 use std::sync::{Arc, mpsc};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use api::{Comm, DataType, Nccl, Status, UniqueId};
 use comm::NcclComm;
@@ -33,7 +33,10 @@ use crate::tensor::DType;
 /// What only moves data is sent as bytes, since NCCL lacks some of our dtypes.
 const BYTES: DataType = api::ncclUint8;
 /// How long a launch that is given up waits for NCCL to stop working on it.
-const CANCEL_LIMIT: Duration = Duration::from_secs(1);
+const CANCEL_LIMIT: Duration = comm::STUCK_AFTER.saturating_add(Duration::from_secs(1));
+/// How long a call that may open connections waits for its peers outside NCCL, where giving up is easy.
+/// It cannot wait until they come, since the call may need no connection, and they may need it launched.
+const PEER_LIMIT: Duration = Duration::from_millis(250);
 
 /// The version and the file in use.
 pub(crate) fn describe() -> Result<String> {
@@ -129,6 +132,9 @@ impl NcclEngine {
         if !may_connect {
             return self.comm.call(|nccl, comm| launch(nccl, comm, guard.stream));
         }
+        let start = Instant::now();
+        let have_come = || call.ring().map_or(Ok(true), |ring| ring.agrees(u64::MAX));
+        call.wait(|| Ok(have_come()? || start.elapsed() > PEER_LIMIT))?;
         let (comm, stream) = (Arc::clone(&self.comm), Handle(guard.stream));
         let launch = move || {
             let (_current, stream) = (comm.make_current()?, stream);

@@ -41,6 +41,7 @@ pub(crate) struct RingControl {
     pub(crate) is_late: bool,
     /// Whether a CUDA graph holds one of its calls. A replay posts nothing.
     pub(super) is_in_graph: AtomicBool,
+
     used: Box<[AtomicBool]>,
     /// The first error, as this rank met it.
     failure: OnceLock<Error>,
@@ -71,6 +72,7 @@ impl RingControl {
             timeout,
             is_late: memory.failure().is_set(),
             is_in_graph: AtomicBool::new(false),
+
             used,
             failure,
             is_abandoned: AtomicBool::new(false),
@@ -227,12 +229,14 @@ impl RingControl {
         first.inspect(|cause| self.post_first_error(cause)).map_or(Ok(()), Err)
     }
 
-    /// Fails the ring for all members, and returns its first error.
+    /// Fails the ring, for all members unless this one has abandoned it, and returns its first error.
     #[cold]
     pub(crate) fn fail(&self, cause: Error) -> Error {
         let first = self.check().err().unwrap_or(cause);
         let first = self.failure.get_or_init(|| first);
-        self.memory.failure().put(self.table.rank, first);
+        if !self.is_abandoned() {
+            self.memory.failure().put(self.table.rank, first);
+        }
         self.post_first_error(first);
         self.table.flush_relay();
         first.clone()
@@ -253,6 +257,13 @@ impl RingControl {
 
     pub(super) fn is_abandoned(&self) -> bool {
         self.is_abandoned.load(Acquire)
+    }
+
+    /// Closes the ring with receives that were never met. Failing it then ends those, and spares the
+    /// peers, whose last sends may not yet be known to be done.
+    pub(crate) fn withdraw(&self) {
+        self.is_abandoned.store(true, Release);
+        self.close();
     }
 
     /// Tells the members that no more calls will come.

@@ -94,8 +94,15 @@ impl RingControl {
             .any(|pairing| pairing.theirs.posted.load(Acquire) > pairing.number && is_active(pairing.peer))
     }
 
+    /// Whether a peer has closed the ring without finishing its side of our calls up to `call`.
+    pub(in crate::monitor) fn was_given_up(&self, call: u64) -> bool {
+        self.pairings(call).any(|Pairing { number, peer, theirs, .. }| {
+            self.memory.member(peer).closed.load(Acquire) != 0 && !theirs.has_finished(number)
+        })
+    }
+
     /// Whether all our unfinished calls are plain receives.
-    pub(in crate::monitor) fn only_receives(&self) -> bool {
+    pub(crate) fn only_receives(&self) -> bool {
         self.used_lanes().all(|lane| {
             matches!(lane, Lane::From(_)) || self.log(self.position, lane).unfinished().is_empty()
         })
