@@ -1,5 +1,6 @@
 """Checks that torch's tools see the calls, and of what else c10d expects of a backend."""
 
+import contextlib
 import copy
 import json
 import os
@@ -160,10 +161,13 @@ def check_the_flight_recorder_and_hooks(rig):
     dist.all_reduce(data := rig.tensor((3,)), group=recorded)
     dist.broadcast(data, 1, recorded, async_op=True).wait()
     same(data, rig.of_all((3,)).sum(0))
+    with pytest.raises(ringops.MismatchError):
+        dist.all_reduce(torch.ones(1 + rig.rank), group=recorded, async_op=True).wait()
     dist.destroy_process_group(recorded)
-    if not hasattr(c10d, "FlightRecorderHook"):
+    if torch.__version__ < "2.16":
         return  # Older torch records only its own backends.
-    entries = json.loads(c10d._dump_fr_trace_json(backend="ringops"))["entries"]
+    *entries, failed = json.loads(c10d._dump_fr_trace_json(backend="ringops"))["entries"]
+    assert (failed["input_sizes"], failed["state"]) == ([[1 + rig.rank]], "scheduled")
     names = [(entry["profiling_name"], entry["input_sizes"], entry["retired"]) for entry in entries]
     assert names == [("ringops:all_reduce", [[3]], True), ("ringops:broadcast", [[3]], True)]
     assert data.is_cuda or [entry["state"] for entry in entries] == ["completed"] * 2
@@ -235,6 +239,18 @@ def check_split_sizes_from_numpy(rig):
     output = data.new_empty(rows[:, rig.rank].sum(), 2)
     dist.all_to_all_single(output, data, rows[:, rig.rank], rows[rig.rank])
     same(output[:, 0], torch.arange(float(rig.size)).repeat_interleave(torch.tensor(rows[:, rig.rank])))
+
+
+def check_a_batch_of_a_stated_length_is_one_call_on_the_cpu(rig):
+    """So older torch's batches run on a GPU."""
+    for mode in contextlib.nullcontext(), Operators():
+        data = rig.values((4,))
+        ops = [dist.P2POp(dist.irecv, data, rig.previous), dist.P2POp(dist.isend, data, rig.next)]
+        dist.group.WORLD._calls.start_coalescing(len(ops))
+        with mode:
+            (work,) = dist.batch_isend_irecv(ops)
+        work.wait()
+        same(data, rig.values((4,), rank=rig.previous))
 
 
 def check_a_batch_includes_oneself(rig):

@@ -81,6 +81,15 @@ class Calls:
 
     def allreduce(self, tensors: Tensors, opts: Any) -> Work:
         first = tensors[0]
+        if (
+            not opts.asyncOp
+            and len(tensors) == 1
+            and (call := _reductions.plain_all_reduce(first, opts.reduceOp))
+        ):
+            work = self.routes.collectives(first.device).run_plain("dist.all_reduce", call)
+            if work is not None:
+                self.sequence_number += 1
+                return work
         if first.is_sparse:
             return self._allreduce_sparse(_only(tensors), opts.reduceOp)
         work = self._issue(

@@ -67,6 +67,16 @@ class Channel:
         """Steps that complete earlier calls on the CPU, if those have ended on the ring."""
         return [work.is_completed for work in self._finisher.undelivered.copy()]
 
+    def run_plain(self, label: str, call: object) -> Work | None:
+        """Makes a blocking call without the cost of a plan. It is None if the call needs one after all."""
+        if self._in_flight.calls or self._checks_nan:
+            return None
+        if self._stream is None:
+            self.ring.run(label, [call])
+            return _DONE
+        self.ring.queue(label, [call], current_stream(self.device.index))
+        return _ENDED
+
     def run(self, label: str, plan: Plan, outputs: Sequence[Tensor], is_async: bool) -> Work:
         if self._stream is not None and (is_async or plan.awaited or plan.overwritten):
             order_on_gpu(plan, self._stream if is_async else torch.cuda.current_stream(self.device))

@@ -191,14 +191,17 @@ def add_calls(group: type, backend: type) -> None:
 
 
 def _reduction(boxed: Any) -> Any:
-    """A boxed reduction tells only its kind, so the factor of PREMUL_SUM comes from the group's method."""
-    kind = dist.ReduceOp.RedOpType(boxed.op())
-    if kind.name != "PREMUL_SUM":
+    """A boxed reduction hides the factor of PREMUL_SUM, and in torch 2.9 its kind. The group's method has both."""
+    kinds = dist.ReduceOp.RedOpType
+    if hasattr(boxed, "op") and (kind := kinds(boxed.op())).name != "PREMUL_SUM":
         return dist.ReduceOp(kind)
-    for argument in _dispatched.arguments:
-        if type(reduction := getattr(argument, "reduceOp", argument)) is dist.ReduceOp:
-            return reduction
-    raise InvalidError("before torch 2.14, an operator that is called directly cannot take PREMUL_SUM")
+    if not _dispatched.arguments:
+        raise InvalidError(
+            "this torch does not tell a backend the reduction of an operator that is called directly"
+        )
+    given = (getattr(argument, "reduceOp", argument) for argument in _dispatched.arguments)
+    reduction: Any = next((each for each in given if type(each) in (dist.ReduceOp, kinds)), dist.ReduceOp.SUM)
+    return dist.ReduceOp(reduction) if type(reduction) is kinds else reduction
 
 
 def _kernel(operator: _Operator) -> Callable[..., Any]:
@@ -254,7 +257,7 @@ def register_kernels(only_unannounced: bool = False) -> None:
 @functools.cache
 def announce_batches() -> None:
     """Older torch coalesces `batch_isend_irecv` for no Python group, so its check of the list starts the batch."""
-    if torch.__version__ >= "2.16":
+    if HAS_PYTHON_BACKENDS:
         return
     c10d: Any = dist.distributed_c10d
     check = c10d._check_p2p_op_list

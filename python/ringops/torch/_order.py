@@ -80,28 +80,35 @@ class InFlight:
     def _find(self, tensor: Tensor, *indices: RegionIndex) -> list[Call]:
         region = region_of(tensor)
         with self._lock:
-            self._index()
             numbers = sorted({number for index in indices for number in index.overlapping(region)})
             return [call for call in map(self.calls.get, numbers) if call and not call.is_over()]
 
-    def _index(self) -> None:
-        """Brings the indices up to date. A sweep comes when they have doubled, so its cost stays in proportion."""
-        unindexed, self._unindexed = self._unindexed, []
-        for number in unindexed:
-            if (call := self.calls.get(number)) is None:
-                continue
-            for region in map(region_of, call.plan.reads):
-                self._reads.add(region, number)
-            for region in map(region_of, call.plan.writes):
-                # Whoever waits for this call has waited for those before it.
-                self._reads.remove_covered(region)
-                self._writes.remove_covered(region)
-                self._writes.add(region, number)
-        if len(self.calls) <= _FEW or len(self.calls) + len(self._reads) + len(self._writes) > self._sweep_at:
-            self.take(Call.is_over)
-            self._reads.keep(self.calls.__contains__)
-            self._writes.keep(self.calls.__contains__)
-            self._sweep_at = 2 * (len(self.calls) + len(self._reads) + len(self._writes))
+    def refreshed(self) -> "InFlight | None":
+        """Brings the indices up to date for a new plan. It is None if no call is left."""
+        with self._lock:
+            unindexed, self._unindexed = self._unindexed, []
+            # Past a few calls, a sweep comes when they have doubled, so its cost stays in proportion.
+            if len(self.calls) <= _FEW or self._size() > self._sweep_at:
+                self.take(Call.is_over)
+                self._reads.keep(self.calls.__contains__)
+                self._writes.keep(self.calls.__contains__)
+                self._sweep_at = 2 * self._size()
+            for number in unindexed:
+                if call := self.calls.get(number):
+                    self._index(number, call.plan)
+            return self if self.calls else None
+
+    def _size(self) -> int:
+        return len(self.calls) + len(self._reads) + len(self._writes)
+
+    def _index(self, number: int, plan: Plan) -> None:
+        for region in map(region_of, plan.reads):
+            self._reads.add(region, number)
+        for region in map(region_of, plan.writes):
+            # Whoever waits for this call has waited for those before it.
+            self._reads.remove_covered(region)
+            self._writes.remove_covered(region)
+            self._writes.add(region, number)
 
 
 def gate_of(plan: Plan) -> tuple[list[Any], Callable[[], None] | None] | None:

@@ -9,11 +9,21 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 from .._errors import InvalidError
-from ._plan import ALL_REDUCE, DTYPES, REDUCE, REDUCE_SCATTER, Plan
+from ._plan import ALL_REDUCE, DTYPES, REDUCE, REDUCE_SCATTER, Plan, is_dense, span
 
 # The native module numbers them in the same order.
 _NAMES = ["SUM", "MAX", "MIN", "PRODUCT", "AVG", "BAND", "BOR", "BXOR"]
 _NUMBERS: dict[Any, int] = {getattr(ReduceOp, name): number for number, name in enumerate(_NAMES)}
+
+
+def plain_all_reduce(tensor: Tensor, op: Any) -> tuple[object, ...] | None:
+    """The ring's call, if the tensor and the reduction can go to it as they are."""
+    if type(tensor) is not Tensor or tensor.layout is not torch.strided or not is_dense(tensor):
+        return None
+    number = _NUMBERS.get(op.op)
+    return (
+        None if number is None or tensor.dtype not in DTYPES else (ALL_REDUCE, None, span(tensor), number, 0)
+    )
 
 
 def all_reduce(plan: Plan, tensors: Sequence[Tensor], op: Any) -> None:

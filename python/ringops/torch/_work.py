@@ -1,6 +1,5 @@
 """Handles of calls that may not have ended, and their futures."""
 
-import functools
 import itertools
 import threading
 from collections import deque
@@ -96,24 +95,23 @@ class Work(dist.Work):
     _source_rank = source_rank
 
 
-def _result_future(is_success: bool | None = None) -> Any:
-    """By such a future, the flight recorder learns how a call has ended."""
-    future: Any = torch.futures.Future()
-    if is_success is not None:
-        _set_result(future, is_success)
-    return future
+def _result_future(has_succeeded: Any) -> Any:
+    """By such a future, the flight recorder learns how a call has ended. It takes any Python value for success."""
 
+    def result(ended: Any) -> int:
+        if not ended.value():
+            raise Error("the call has failed; a wait for it gives the cause")
+        return 0  # c10d's WorkResult.SUCCESS
 
-def _set_result(future: Any, is_success: bool) -> None:
-    results: Any = torch._C._distributed_c10d.WorkResult
-    future.set_result(int(results.SUCCESS if is_success else results.COMM_ERROR))
+    return has_succeeded.then(result)
 
 
 class DoneWork(Work):
     """A blocking call on the CPU."""
 
     def get_future_result(self) -> Any:
-        return _result_future(True)
+        (ended := torch.futures.Future[bool]()).set_result(True)
+        return _result_future(ended)
 
 
 class CallFuture(torch.futures.Future):  # type: ignore[type-arg]
@@ -305,11 +303,12 @@ class CpuWork(Work):
         return not running
 
     def get_future_result(self) -> Any:
+        ended = torch.futures.Future[bool]()
         if self.native.has_ended():
-            return _result_future(self.native.failure() is None)
-        future = _result_future()
-        self._finisher.add(self.native, functools.partial(_set_result, future))
-        return future
+            ended.set_result(self.native.failure() is None)
+        else:
+            self._finisher.add(self.native, ended.set_result)
+        return _result_future(ended)
 
     def source_rank(self) -> int:
         sender = self.native.sender()
