@@ -26,12 +26,11 @@ use crate::device::lock;
 use crate::error::{Error, Result, error};
 use crate::monitor::threads::register_rank;
 use crate::monitor::{
-    JobBarrier, Monitor, ProcessId, RankSet, RankTable, Relay, RelaySockets, WaitKind, interrupt, read_packet,
+    JobBarrier, LAYOUT, Monitor, ProcessId, RankSet, RankTable, Relay, RelaySockets, WaitKind, interrupt,
+    read_packet,
 };
 use crate::shmem::SharedFile;
 
-/// A digest of the source that defines shared memory and the messages between ranks; see build.rs.
-const LAYOUT: &str = env!("RINGOPS_SHARED_LAYOUT");
 /// How long the leader stays to tell latecomers why the job was refused.
 const GRACE: Duration = Duration::from_secs(2);
 const SOCKET_FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
@@ -88,6 +87,7 @@ pub(crate) fn join(
     let table = &monitor.table;
     table.admit(config.rank, hello.identity);
     let joined = JobStore::open(table, store_offset, timeout).and_then(|store| {
+        monitor.start_reporter()?;
         let mut admitted = Ok(());
         if config.rank == leader && !LocalServer::waiting_for(table).is_empty() {
             admitted = LocalServer::open(&job, &monitor, hello.settings, store_offset, &mut connections)

@@ -15,6 +15,7 @@ mod report;
 mod run;
 mod sets;
 mod signals;
+mod status;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -50,6 +51,8 @@ enum Command {
         /// A .toml, .pdmodel or .json file
         program: PathBuf,
     },
+    /// Say where a running job's ranks are, and whom they wait for
+    Status(status::Status),
     /// Time a collective, the sampler or the executor
     Bench(bench::Bench),
     /// List the operators, or one's slots and attributes
@@ -111,6 +114,7 @@ fn dispatch(command: Command, arguments: &[OsString]) -> anyhow::Result<u8> {
     let text = match command {
         Command::Run(run) => return run.execute(arguments),
         Command::Bench(bench) => return bench.execute(arguments),
+        Command::Status(status) => return status.execute(),
         Command::Check(check) => check.execute()?.lines().map(|line| printable(line) + "\n").collect(),
         Command::Show { program } => Program::load(program)?.to_toml(),
         Command::Ops { name } => ops::describe(name.as_deref())?,

@@ -10,6 +10,7 @@ use rustix::process::Signal;
 use signal_hook::consts::*;
 use signal_hook::{flag, low_level};
 
+use crate::monitor::with_programs_handlers;
 use crate::{Error, Result};
 
 /// How often those who wait look for a signal.
@@ -33,8 +34,9 @@ struct Handlers {
     caught: Arc<AtomicUsize>,
 }
 
-static HANDLERS: LazyLock<Result<Handlers>> =
-    LazyLock::new(|| Handlers::install().map_err(|cause| Error::io("catch signals", cause)));
+static HANDLERS: LazyLock<Result<Handlers>> = LazyLock::new(|| {
+    with_programs_handlers(Handlers::install).map_err(|cause| Error::io("catch signals", cause))
+});
 
 impl Handlers {
     fn install() -> io::Result<Self> {

@@ -7,6 +7,7 @@
 #![forbid(unsafe_code)]
 
 use std::cell::Cell;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError, Weak};
 use std::time::Duration;
 
@@ -19,7 +20,7 @@ use crate::engine::{Backend, Call, Engine, Interrupter, Transfer};
 use crate::error::{Error, Result, ensure, error};
 use crate::monitor::{
     Abortable, LANE_DEPTH, Label, Lane, Membership, Monitor, Peers, RankSet, RingControl, RingShape,
-    Signature, WaitKind,
+    Signature, Site, SiteCache, SiteId, WaitKind,
 };
 use crate::tensor::ShapeCode;
 
@@ -48,6 +49,7 @@ struct State {
     /// Absent once aborted.
     engine: Option<Box<dyn Engine>>,
     calls: u64,
+    sites: SiteCache,
     streams: LastStreams,
 }
 
@@ -141,7 +143,12 @@ impl Communicator {
         let engine = engine.map_err(|cause| monitor.fail_with_root_cause(&control, cause))?;
         let engine = FallbackEngine::wrap(engine, &call, position, size, in_rank_order != 0);
         let interrupter = engine.interrupter();
-        let state = Mutex::new(State { engine: Some(engine), calls: 0, streams: LastStreams::default() });
+        let state = Mutex::new(State {
+            engine: Some(engine),
+            calls: 0,
+            sites: SiteCache::default(),
+            streams: LastStreams::default(),
+        });
         let shared = Arc::new(Shared { state, interrupter });
         let _ = control.engine.set(Arc::downgrade(&shared) as Weak<dyn Abortable>);
         let spans_hosts = joined().any(|rank| !monitor.table.is_local(rank));
@@ -173,6 +180,7 @@ impl Communicator {
         &self,
         stream: &Stream,
         label: &Label,
+        site: Site,
         posted: Posted<'_>,
         run: impl FnOnce(&mut dyn Engine, &Call<'_>) -> Result<()>,
     ) -> Result<()> {
@@ -182,7 +190,7 @@ impl Communicator {
             None => self.wait_for_lock()?,
         };
         control.check()?;
-        let State { engine: Some(engine), calls, streams } = &mut *state else {
+        let State { engine: Some(engine), calls, sites, streams } = &mut *state else {
             return Err(error!(Invalid, "{} was aborted", control.name));
         };
         let on_device = stream.device().is_some();
@@ -194,8 +202,9 @@ impl Communicator {
             self.make_room(posted)?;
         }
         *calls += 1;
-        self.post(posted, *calls, label).map_err(|cause| control.fail(cause))?;
-        let is_compared = engine.compares_digests();
+        let site = sites.id_of(site, |site| monitor.table.publish_site(site));
+        self.post(posted, *calls, label, site).map_err(|cause| control.fail(cause))?;
+        let is_compared = engine.compares_digests() && !monitor.table.is_strict.load(Relaxed);
         if self.spans_hosts && (on_device || !is_compared) {
             // The peers will wait for this signature, so it travels beside the data.
             monitor.table.flush_relay();
@@ -270,12 +279,18 @@ impl Communicator {
     }
 
     #[inline(always)]
-    fn post(&self, Posted { collective, transfers }: Posted<'_>, call: u64, label: &Label) -> Result<()> {
+    fn post(
+        &self,
+        Posted { collective, transfers }: Posted<'_>,
+        call: u64,
+        label: &Label,
+        site: SiteId,
+    ) -> Result<()> {
         if let Some(signature) = collective {
-            self.control.post(Lane::Collective, call, signature, label)?;
+            self.control.post(Lane::Collective, call, signature, label, site)?;
         }
         for transfer in transfers {
-            self.control.post(transfer.lane(), call, &transfer.signature(collective), label)?;
+            self.control.post(transfer.lane(), call, &transfer.signature(collective), label, site)?;
         }
         Ok(())
     }

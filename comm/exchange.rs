@@ -86,6 +86,7 @@ impl<'r, 't> Exchange<'r, 't> {
     }
 
     /// Runs them all, which leaves the exchange empty.
+    #[track_caller]
     pub fn run(&mut self) -> Result<()> {
         self.run_and_clear(None)
     }
@@ -93,12 +94,14 @@ impl<'r, 't> Exchange<'r, 't> {
     /// Runs them as this rank's part of a ragged collective, which all members make. Each pair of
     /// ranks compares the blocks that it exchanges.
     #[doc(hidden)]
+    #[track_caller]
     pub fn run_as(&mut self, kind: CallKind, root: Option<usize>) -> Result<()> {
         root.map_or(Ok(()), |root| self.ring.check_member("the root", root))?;
         self.run_and_clear(Some(&Signature { is_ragged: true, root, ..Signature::new(kind, DType::U8, 0) }))
     }
 
     #[inline]
+    #[track_caller]
     fn run_and_clear(&mut self, collective: Option<&Signature>) -> Result<()> {
         let outcome = self.transfer(collective);
         self.transfers.clear();
@@ -108,6 +111,7 @@ impl<'r, 't> Exchange<'r, 't> {
         outcome
     }
 
+    #[track_caller]
     fn transfer(&mut self, collective: Option<&Signature>) -> Result<()> {
         let (ring, sends, receives) = (self.ring, self.own_sends.len(), self.own_receives.len());
         ensure!(

@@ -10,6 +10,7 @@ use crate::tensor::{TensorView, TensorViewMut};
 impl Ring<'_> {
     /// Joins all inputs in the output of `root`, in ring order. The other ranks' outputs are not
     /// touched, and may be empty.
+    #[track_caller]
     pub fn gather<'t>(
         &self,
         input: impl Into<TensorView<'t>>,
@@ -53,6 +54,7 @@ impl Ring<'_> {
     /// assert_eq!(output.last(), Some(&(ring.size() as u32 - 1)));
     /// # Ok::<(), ringops::Error>(())
     /// ```
+    #[track_caller]
     pub fn all_to_all_ragged<'t>(
         &self,
         input: impl Into<TensorView<'t>>,

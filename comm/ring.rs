@@ -123,29 +123,34 @@ impl Ring<'_> {
 
     /// Gives every rank the elementwise reduction of all inputs.
     #[inline]
+    #[track_caller]
     pub fn all_reduce<'t>(&self, data: impl Into<InOut<'t>>, reduction: Reduction) -> Result<()> {
         self.collective::<{ CallKind::AllReduce as usize }>(&mut Flat::new(data), Some(reduction), None)
     }
 
     /// Gives `root` the reduction. Other ranks' outputs are unspecified.
+    #[track_caller]
     pub fn reduce<'t>(&self, data: impl Into<InOut<'t>>, reduction: Reduction, root: usize) -> Result<()> {
         self.collective::<{ CallKind::Reduce as usize }>(&mut Flat::new(data), Some(reduction), Some(root))
     }
 
     /// Gives every rank the input of `root`.
     #[inline]
+    #[track_caller]
     pub fn broadcast<'t>(&self, data: impl Into<InOut<'t>>, root: usize) -> Result<()> {
         self.collective::<{ CallKind::Broadcast as usize }>(&mut Flat::new(data), None, Some(root))
     }
 
     /// Joins all inputs in ring order. In place, a rank's input is its own block of the tensor.
     #[inline]
+    #[track_caller]
     pub fn all_gather<'t>(&self, data: impl Into<InOut<'t>>) -> Result<()> {
         self.collective::<{ CallKind::AllGather as usize }>(&mut Flat::new(data), None, None)
     }
 
     /// Cuts the reduction into equal blocks, and gives each rank its own.
     #[inline]
+    #[track_caller]
     pub fn reduce_scatter<'t>(
         &self,
         input: impl Into<TensorView<'t>>,
@@ -161,6 +166,7 @@ impl Ring<'_> {
 
     /// Cuts the input of `root` into equal blocks, and gives each rank its own. The other ranks'
     /// inputs are not read: they are empty or of the same size.
+    #[track_caller]
     pub fn scatter<'t>(
         &self,
         input: impl Into<TensorView<'t>>,
@@ -172,6 +178,7 @@ impl Ring<'_> {
 
     /// Cuts each input into equal blocks. Block `j` of the output is rank `j`'s block for this rank.
     #[inline]
+    #[track_caller]
     pub fn all_to_all<'t>(
         &self,
         input: impl Into<TensorView<'t>>,
@@ -181,12 +188,14 @@ impl Ring<'_> {
     }
 
     /// Sends to the member at position `peer`. It ends when the peer has received.
+    #[track_caller]
     pub fn send<'t>(&self, data: impl Into<TensorView<'t>>, peer: usize) -> Result<()> {
         self.exchange().send(data, peer)?.run()
     }
 
     /// Receives what the member at position `peer` sends next. Dtype and count must be the
     /// same, and the shapes agree.
+    #[track_caller]
     pub fn recv<'t>(&self, data: impl Into<TensorViewMut<'t>>, peer: usize) -> Result<()> {
         self.exchange().recv(data, peer)?.run()
     }
@@ -198,6 +207,7 @@ impl Ring<'_> {
     }
 
     /// Blocks the host until every rank has finished its earlier work and called this.
+    #[track_caller]
     pub fn barrier(&self) -> Result<()> {
         let on_device = self.place() != Place::Cpu;
         if on_device {
@@ -257,6 +267,7 @@ impl Ring<'_> {
     }
 
     #[inline(always)]
+    #[track_caller]
     pub(super) fn submit(
         &self,
         posted: Posted<'_>,
@@ -267,7 +278,7 @@ impl Ring<'_> {
         {
             self.synchronize_comm()?;
         }
-        self.handle.communicator().submit(self.stream(), &self.label, posted, run)
+        self.handle.communicator().submit(self.stream(), &self.label, self.label.site(), posted, run)
     }
 
     #[inline(always)]
@@ -286,6 +297,7 @@ impl Ring<'_> {
 
     /// Compiled for each kind: a small call takes about as long as a few hundred instructions.
     #[inline(never)]
+    #[track_caller]
     fn collective<const KIND: usize>(
         &self,
         data: &mut Flat<'_>,
@@ -294,6 +306,7 @@ impl Ring<'_> {
     ) -> Result<()> {
         let (kind, (input, output)) = (const { CallKind::ALL[KIND].0 }, data.sides());
         if input.place != self.place() || output.place != self.place() {
+            let _site = self.label.site().enter();
             return self.through_copies(data, &|staged| self.collective::<KIND>(staged, reduction, root));
         }
         root.map_or(Ok(()), |root| self.check_member("the root", root))?;

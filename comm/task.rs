@@ -10,7 +10,7 @@ use std::task::{Context, Poll};
 use super::{CommHandle, Issue, Ring, Work};
 use crate::device::lock;
 use crate::error::{Result, ensure, error};
-use crate::monitor::Label;
+use crate::monitor::{Label, Site};
 use crate::tensor::{InOut, Tensor};
 
 struct Tensors {
@@ -34,6 +34,7 @@ pub struct Task<'rt> {
 
 impl Task<'_> {
     /// Starts `call` on the ring's comm stream or its calc stream, and orders it after nothing.
+    #[track_caller]
     pub(crate) fn start(
         handle: CommHandle,
         on_comm_stream: bool,
@@ -51,7 +52,8 @@ impl Task<'_> {
             comm if comm.device().is_some() => (comm, Issue::Comm),
             comm => (comm, Issue::Background),
         };
-        let (ring, shared) = (Ring::new(handle.clone(), issue, Label::default()), Arc::clone(&tensors));
+        let (ring, shared) =
+            (Ring::new(handle.clone(), issue, Label::default().at(Site::here())), Arc::clone(&tensors));
         let issue_call = move |ring: &Ring<'_>| match &mut *lock(&shared) {
             Tensors { input: Some(input), output: Some(output) } => call(ring, (&*input, output).into()),
             Tensors { output, .. } => output.as_mut().map_or(Ok(()), |data| call(ring, data.into())),

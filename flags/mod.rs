@@ -17,6 +17,8 @@ pub enum Flag {
     /// `FLAGS_deterministic_reduce`: every engine reduces in rank order, and so gives shm's bits.
     /// A ring keeps the value that its first member had when the ring was made.
     DeterministicReduce,
+    /// `FLAGS_strict_check`: collectives that ranks make from different lines are a mismatch.
+    StrictCheck,
 }
 
 struct Row {
@@ -27,7 +29,7 @@ struct Row {
 }
 
 /// In the order of [`Flag`]'s variants.
-const TABLE: [Row; 2] = [
+const TABLE: [Row; 3] = [
     Row {
         flag: Flag::DynamicStaticUnifiedComm,
         name: "FLAGS_dynamic_static_unified_comm",
@@ -39,6 +41,12 @@ const TABLE: [Row; 2] = [
         name: "FLAGS_deterministic_reduce",
         default: false,
         help: "reduce in rank order on every engine, so that results have the same bits everywhere",
+    },
+    Row {
+        flag: Flag::StrictCheck,
+        name: "FLAGS_strict_check",
+        default: false,
+        help: "refuse a collective that ranks make from different lines of code",
     },
 ];
 

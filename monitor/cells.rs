@@ -30,7 +30,7 @@ pub(super) struct ErrorCell {
     claimed: AtomicU32,
     /// Written last: an index into `KINDS` plus one.
     kind: AtomicU32,
-    message: SharedText<3000>,
+    message: SharedText<8000>,
 }
 
 /// The kinds that concern every rank alike. Other ranks see any other as the loss of a peer.

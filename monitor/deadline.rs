@@ -4,8 +4,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use super::report::{JobStatus, Mark, Notes, WaitingCall};
 use super::stall::RANKS_SHOWN;
-use super::{Monitor, RankSet, RingControl, WaitKind};
+use super::{Monitor, PendingWait, RankSet, RingControl, WaitKind};
 use crate::device::lock;
 use crate::error::{Error, error};
 
@@ -62,33 +63,37 @@ impl Monitor {
 
     /// The error for a call on `ring` that has waited for `timeout`.
     pub(crate) fn overdue(&self, ring: &RingControl, timeout: Duration) -> Error {
-        let (call, late) =
-            ring.running_call().unwrap_or_else(|| (format!("a call on {}", ring.name), RankSet::default()));
-        self.timed_out(timeout, late, &format!("in {call}"), &ring.unfinished_peers())
+        let unknown =
+            || WaitingCall { what: format!("in a call on {}", ring.name), ..WaitingCall::default() };
+        self.timed_out(timeout, &ring.running_call().unwrap_or_else(unknown), Some(ring))
     }
 
-    /// `what` completes "waits for rank 1 ...". `peers` pairs the ranks that take part with their
-    /// last call, where that is known. If none is `late`, those that do not wait too are at fault.
-    pub(crate) fn timed_out(
+    /// The error for a caller who has waited `timeout` for a call that depends on `pending`.
+    pub(crate) fn overdue_behind(&self, pending: &PendingWait, timeout: Duration) -> Error {
+        self.timed_out(timeout, &pending.call(), None)
+    }
+
+    /// If no rank is late for the `call`, those that take part and do not wait too are at fault.
+    pub(super) fn timed_out(
         &self,
         timeout: Duration,
-        mut late: RankSet,
-        what: &str,
-        peers: &[(usize, String)],
+        call: &WaitingCall,
+        ring: Option<&RingControl>,
     ) -> Error {
-        let table = &self.table;
+        let (table, mut late) = (&self.table, call.late);
+        let request = table.request_reports();
         // Ranks in one cycle time out together, so some stalls end while this one pauses.
         let earlier: Vec<_> = (0..table.size).map(|rank| table.stall_of(rank)).collect();
         let silent = self.silent_ranks();
-        let peer_ranks = peers.iter().map(|&(rank, _)| rank);
+        let peer_ranks = || call.unfinished.iter();
         if late.is_empty() {
-            late.extend(peer_ranks.clone().filter(|&rank| silent.contains(rank)));
+            late.extend(peer_ranks().filter(|&rank| silent.contains(rank)));
         }
         // A late rank may wait for others in turn, and the cause is at the end of that chain.
         let stall_of = |rank: usize| {
             table.stall_of(rank).or_else(|| earlier[rank].clone()).filter(|_| !silent.contains(rank))
         };
-        let (mut involved, mut before) = (late.iter().chain(peer_ranks).collect(), RankSet::default());
+        let (mut involved, mut before) = (late.iter().chain(peer_ranks()).collect(), RankSet::default());
         while involved != before {
             before = involved;
             involved.extend(before.iter().filter_map(stall_of).flat_map(|stall| stall.waiting_for.iter()));
@@ -101,23 +106,36 @@ impl Monitor {
         }
         let mut shown: Vec<_> = others(involved).collect();
         shown.sort_by_key(|&rank| (!silent.contains(rank), !late.contains(rank)));
-        let lines = shown.into_iter().take(RANKS_SHOWN).map(|rank| {
-            let last_call = peers.iter().find(|(peer, call)| *peer == rank && !call.is_empty());
-            let state = match (stall_of(rank), silent.contains(rank), last_call) {
+        let (mut notes, only) = (Notes::new(table), |rank| RankSet::from_iter([rank]));
+        for ranks in table.silent_hosts(involved).take(RANKS_SHOWN) {
+            notes.line(format!("the host of {ranks} is stopped or cut off"));
+        }
+        for rank in shown.into_iter().take(RANKS_SHOWN) {
+            let last_call =
+                ring.filter(|_| call.unfinished.contains(rank)).and_then(|ring| ring.last_call_of(rank));
+            let state = match stall_of(rank) {
                 _ if !table.has_joined(rank) => "has not started".to_owned(),
-                (Some(stall), ..) => stall.calls,
-                (None, true, Some((_, call))) => format!("is busy or stopped; it {call}"),
-                (None, true, None) => "is busy or stopped".to_owned(),
-                (None, false, Some((_, call))) => format!("waits too; it {call}"),
-                (None, false, None) => "waits too".to_owned(),
+                Some(stall) => {
+                    notes.mark(only(rank), stall.site, Mark::Now);
+                    stall.calls
+                }
+                None => {
+                    let state = if silent.contains(rank) { "is busy or stopped" } else { "waits too" };
+                    last_call.iter().for_each(|last| notes.mark(only(rank), last.site, Mark::LastCall));
+                    last_call.map_or_else(|| state.to_owned(), |last| format!("{state}; it {}", last.text))
+                }
             };
-            format!("\n  rank {rank} {state}")
-        });
-        let hosts = table.silent_hosts(involved).take(RANKS_SHOWN);
-        let hosts = hosts.map(|ranks| format!("\n  the host of {ranks} is stopped or cut off"));
+            notes.line(format!("rank {rank} {state}"));
+        }
+        notes.mark(only(table.rank), call.site, Mark::Now);
+        let busy = others(involved).filter(|&rank| silent.contains(rank)).collect();
+        JobStatus::gather(table, request, Instant::now(), || false).add_stacks(busy, &mut notes);
+        ring.iter().flat_map(|ring| ring.partings()).for_each(|parting| notes.parting(&parting));
         let whom = if late.is_empty() { String::new() } else { format!(" for {late}") };
-        let (rank, lines) = (table.rank, hosts.chain(lines).collect::<String>());
-        error!(Timeout, "timed out after {timeout:?}: rank {rank} waits{whom} {what}{lines}")
+        notes.below(&error!(
+            Timeout,
+            "timed out after {timeout:?}: rank {} waits{whom} {}", table.rank, call.what
+        ))
     }
 
     /// The ranks that are in no wait. This one keeps its heartbeat up, since others are checking too.

@@ -8,12 +8,18 @@ use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Label, Signature};
+use super::history::History;
+use super::{Label, Signature, Site, SiteId};
 use crate::shmem::Shareable;
 use crate::tensor::ShapeCode;
 
 /// The most unfinished entries in a lane.
 pub(crate) const LANE_DEPTH: usize = 256;
+
+/// An entry has 32 bits for where its call comes from: a position in a program, or with this bit a site.
+/// The low 24 lie above the packed signature, and the others above the count.
+const IS_SITE: u32 = 1 << 31;
+const COUNT_BITS: u32 = 56;
 
 /// One of a member's lanes; peers are positions in the ring.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -71,6 +77,7 @@ pub(super) struct CallRecord {
     pub(super) call: u64,
     pub(super) signature: Signature,
     pub(super) label: Label,
+    pub(super) site: SiteId,
 }
 
 #[repr(C, align(64))]
@@ -103,6 +110,8 @@ pub(super) struct LogCopy {
     counters: Counters,
     /// The last that were posted, newest first.
     entries: Vec<[u64; 8]>,
+    /// For the lane of collectives, the new entries of its member's [`History`].
+    history: Vec<u64>,
 }
 
 /// A lane's memory. Only its owner writes it. Entries are numbered from 0, and the counters say
@@ -129,14 +138,15 @@ impl Log {
 
     /// The caller keeps the unfinished entries within `depth`, a power of two.
     #[inline]
-    pub(super) fn post(&self, depth: usize, call: u64, signature: &Signature, label: &Label) {
+    pub(super) fn post(&self, depth: usize, call: u64, signature: &Signature, label: &Label, site: SiteId) {
+        let origin = u64::from(if label.position == 0 { site.0 | IS_SITE } else { label.position });
         let number = self.posted.load(Relaxed);
         let entry = self.entry(number, depth);
         // With the fence in `read`: whoever sees the new contents sees the old entry finished.
         fence(Release);
         entry.call.store(call, Relaxed);
-        entry.packed.store(signature.pack() | u64::from(label.position) << 40, Relaxed);
-        entry.count.store(signature.count as u64, Relaxed);
+        entry.packed.store(signature.pack() | origin << 40, Relaxed);
+        entry.count.store(signature.count as u64 | origin >> 24 << COUNT_BITS, Relaxed);
         entry.shape.store(signature.info.shape.0, Relaxed);
         entry.name.iter().zip(label.name).for_each(|(to, from)| to.store(from, Relaxed));
         self.posted.store(number + 1, Release);
@@ -145,18 +155,22 @@ impl Log {
     /// A posted entry. It is intact if the entry is still unfinished afterwards.
     pub(super) fn read(&self, number: u64, depth: usize) -> CallRecord {
         let entry = self.entry(number, depth);
-        let packed = entry.packed.load(Relaxed);
+        let [packed, count] = [&entry.packed, &entry.count].map(|word| word.load(Relaxed));
+        let origin = (packed >> 40 | count >> COUNT_BITS << 24) as u32;
+        let [position, site] = if origin & IS_SITE == 0 { [origin, 0] } else { [0, origin & !IS_SITE] };
         let record = CallRecord {
             call: entry.call.load(Relaxed),
             signature: Signature::unpack(
                 packed,
-                entry.count.load(Relaxed),
+                count & ((1 << COUNT_BITS) - 1),
                 ShapeCode(entry.shape.load(Relaxed)),
             ),
             label: Label {
                 name: entry.name.each_ref().map(|word| word.load(Relaxed)),
-                position: (packed >> 40) as u32,
+                position,
+                site: Site::Unknown,
             },
+            site: SiteId(site),
         };
         fence(Acquire);
         record
@@ -176,24 +190,32 @@ impl Log {
     }
 
     /// What has changed since the counters stood at `sent`, which is brought up to date.
-    pub(super) fn copy_since(&self, sent: &mut Counters, depth: usize) -> Option<LogCopy> {
+    pub(super) fn copy_since(
+        &self,
+        sent: &mut Counters,
+        depth: usize,
+        history: Option<&History>,
+    ) -> Option<LogCopy> {
         let posted = self.posted.load(Acquire);
         // Finished entries are compared no more, but messages name the last one.
         let oldest = sent.posted.max(self.finished.load(Acquire).min(posted.saturating_sub(1)));
         let copy = |number| self.entry(number, depth).words().map(|word| word.load(Relaxed));
         let entries = (oldest..posted).rev().map(copy).collect();
+        let history = history.map(|history| history.copy(sent.posted..posted)).unwrap_or_default();
         // As in `read`: an entry that was overwritten meanwhile now shows as finished.
         fence(Acquire);
         let [started, finished] =
             [&self.started, &self.finished].map(|count| count.load(Acquire).min(posted));
         let counters = Counters { posted, started, finished };
-        (std::mem::replace(sent, counters) != counters).then_some(LogCopy { counters, entries })
+        (std::mem::replace(sent, counters) != counters).then_some(LogCopy { counters, entries, history })
     }
 
     /// Writes to the log of a member on another host, in the order that its owner would.
     ///
     /// The copy may be stale, or become so while this thread is stopped. Nothing newer is overwritten.
-    pub(super) fn replay(&self, LogCopy { counters, entries }: &LogCopy, depth: usize) {
+    pub(super) fn replay(&self, copy: &LogCopy, depth: usize, history: Option<&History>) {
+        let LogCopy { counters, entries, .. } = copy;
+        history.inspect(|history| history.replay(counters.posted, &copy.history));
         self.finished.fetch_max(counters.finished, Release);
         fence(Release);
         for (number, words) in (0..counters.posted).rev().zip(entries).take(depth) {

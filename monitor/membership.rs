@@ -4,6 +4,7 @@ use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use super::Monitor;
+use crate::device::lock;
 use crate::error::error;
 
 /// How long leaving waits for device engines to end.
@@ -33,6 +34,7 @@ impl Membership {
     /// Only the first call does anything.
     pub(crate) fn leave(&self) {
         self.left.call_once(|| {
+            drop(lock(&self.monitor.reporter).take());
             self.abort_if_failed();
             self.monitor.table.leave();
             let has_failed = self.monitor.first_failure().is_some();

@@ -5,6 +5,7 @@
 
 mod cells;
 mod deadline;
+mod history;
 mod hold;
 mod hosts;
 mod in_flight;
@@ -19,9 +20,11 @@ mod rank_set;
 mod rank_table;
 mod recovery;
 mod relay;
+mod report;
 mod ring_control;
 mod ring_memory;
 mod signature;
+mod site;
 mod stall;
 mod stall_record;
 pub(crate) mod threads;
@@ -37,11 +40,16 @@ pub(crate) use packets::read_packet;
 pub(crate) use pending_wait::PendingWait;
 pub(crate) use process::ProcessId;
 pub(crate) use rank_set::{MAX_HOST_RANKS, MAX_RANKS, RankSet};
-pub(crate) use rank_table::RankTable;
+pub(crate) use rank_table::{LAYOUT, RankTable};
 pub(crate) use relay::{Relay, RelaySockets, Replica, StoreEntry};
+pub use report::{Interpreter, Stack, read_stacks_with};
+#[cfg(feature = "cli")]
+pub(crate) use report::{JobStatus, signals::with_programs_handlers};
 pub(crate) use ring_control::{Abortable, Peers, RingControl};
 pub(crate) use ring_memory::RingShape;
 pub use signature::CallKind;
 pub(crate) use signature::{Label, Signature, TypeInfo};
+pub use site::{Frame, Site, SiteScope};
+pub(crate) use site::{SiteCache, SiteId, quoted};
 
 pub(crate) use wait::{MemberWait, Monitor, WaitKind};

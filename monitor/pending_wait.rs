@@ -2,15 +2,24 @@
 
 use std::sync::{Arc, Weak};
 
-use super::{Monitor, RankSet};
+use super::report::WaitingCall;
+use super::{Monitor, RankSet, SiteId};
 use crate::device::lock;
 
 /// While it exists, it is part of the rank's stall, whichever thread does the waiting.
 pub(crate) struct PendingWait {
     /// Completes "waits for rank 1 ...".
     pub(crate) what: String,
+    pub(crate) site: SiteId,
     /// The ranks that have yet to do their part. With none, the rank is not stalled.
     pub(crate) waiting_for: Box<dyn Fn() -> RankSet + Send + Sync>,
+}
+
+impl PendingWait {
+    pub(super) fn call(&self) -> WaitingCall {
+        let late = (self.waiting_for)();
+        WaitingCall { what: self.what.clone(), site: self.site, late, unfinished: late }
+    }
 }
 
 impl Monitor {
@@ -21,8 +30,8 @@ impl Monitor {
         pending
     }
 
-    pub(super) fn pending_waits(&self) -> Vec<(String, RankSet)> {
+    pub(super) fn pending_waits(&self) -> Vec<WaitingCall> {
         let pending: Vec<_> = lock(&self.pending).iter().filter_map(Weak::upgrade).collect();
-        pending.iter().map(|pending| (pending.what.clone(), (pending.waiting_for)())).collect()
+        pending.iter().map(|pending| pending.call()).collect()
     }
 }

@@ -1,9 +1,11 @@
 //! The job's rank table: who is there, who has gone and why, and who is stalled on whom.
 
+use std::collections::HashMap;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU32, AtomicU64};
-use std::sync::{Arc, OnceLock};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use rustix::process::Pid;
 use rustix::thread::{CpuSet, sched_getaffinity};
@@ -12,8 +14,9 @@ use rustix::time::{ClockId, clock_gettime};
 use super::cells::ErrorCell;
 use super::process::{self, ProcessId, ProcessState};
 use super::relay::RelayMemory;
+use super::report::{ReportHead, ReportPages, ReportRecord};
 use super::stall_record::StallRecord;
-use super::{Hosts, RankSet};
+use super::{Hosts, RankSet, SiteId};
 use crate::error::{Error, Result, error};
 use crate::shmem::{EventCount, Mapping, Shareable, SharedFile};
 
@@ -21,8 +24,17 @@ use crate::shmem::{EventCount, Mapping, Shareable, SharedFile};
 /// others wait for. Between them, it is one for each rank of the job.
 const PROBE_INTERVAL: [usize; 2] = [2, 50];
 
+/// A digest of the source that defines shared memory and the messages between ranks; see build.rs.
+pub(crate) const LAYOUT: &str = env!("RINGOPS_SHARED_LAYOUT");
+
 #[repr(C)]
 struct Head {
+    /// A checksum of [`LAYOUT`], once the table is set up. It comes first in every build.
+    layout: AtomicU32,
+    size: AtomicU32,
+    /// In nanoseconds since 1970.
+    started: AtomicU64,
+    reports: ReportHead,
     wakeup: EventCount,
     /// The union of the ranks' CPU affinities.
     cores: [AtomicU64; CpuSet::MAX_CPU / 64],
@@ -50,6 +62,7 @@ impl RankStatus {
 pub(super) struct RankRecord {
     /// 0 until the rank has joined, and on other hosts.
     pid: AtomicU32,
+    host: AtomicU32,
     status: AtomicU32,
     /// The [`ProcessState`] that the last probe found, and the time slot of that probe.
     process: AtomicU32,
@@ -69,6 +82,7 @@ pub(super) struct RankRecord {
     /// How often it has gone on after a shrink, which clears `first_error`.
     pub(super) recoveries: AtomicU32,
     pub(super) stall: StallRecord,
+    pub(super) reports: ReportRecord,
 }
 // SAFETY: only atomics.
 unsafe impl Shareable for RankRecord {}
@@ -92,27 +106,81 @@ pub(crate) struct RankTable {
     spans_hosts: bool,
     /// Wakes the host's relay.
     pub(super) relay_eventfd: OnceLock<OwnedFd>,
+    /// Whether collectives from different lines are a mismatch.
+    pub(crate) is_strict: AtomicBool,
+    /// The id of the ring that this rank last posted a call on.
+    pub(super) last_ring: AtomicU64,
+    /// The sites that this rank has published, by address.
+    pub(super) sites: Mutex<HashMap<usize, SiteId>>,
     mapping: Mapping,
-    namespace: u64,
+    own: ProcessId,
 }
 
 impl RankTable {
     /// The rank table's share of the job's file, whose first piece it is.
     pub(crate) fn bytes(size: usize) -> usize {
-        Self::relay_offset(size) + size_of::<RelayMemory>()
+        Self::pages_offset(size, size)
+    }
+
+    fn pages_offset(size: usize, rank: usize) -> usize {
+        Self::relay_offset(size) + size_of::<RelayMemory>() + rank * size_of::<ReportPages>()
     }
 
     fn relay_offset(size: usize) -> usize {
         size_of::<Head>() + size * size_of::<RankRecord>()
     }
 
-    pub(crate) fn open(file: Arc<SharedFile>, rank: usize, hosts: Hosts) -> Result<Self> {
-        let (size, spans_hosts) = (hosts.ranks(), hosts.count() > 1);
+    fn map(file: Arc<SharedFile>, rank: usize, hosts: Hosts) -> Result<Self> {
+        let (size, spans_hosts, own) = (hosts.ranks(), hosts.count() > 1, ProcessId::own());
         let mapping = file.map(SharedFile::START, Self::bytes(size))?;
-        mapping
-            .commit(0, Self::relay_offset(size) + if spans_hosts { RelayMemory::HEAD_BYTES } else { 0 })?;
-        let (relay_eventfd, namespace) = (OnceLock::new(), ProcessId::own().namespace);
-        let table = Self { file, rank, size, hosts, spans_hosts, relay_eventfd, mapping, namespace };
+        let (relay_eventfd, is_strict, last_ring, sites) = Default::default();
+        Ok(Self {
+            file,
+            rank,
+            size,
+            hosts,
+            spans_hosts,
+            relay_eventfd,
+            is_strict,
+            last_ring,
+            sites,
+            mapping,
+            own,
+        })
+    }
+
+    /// For a process outside the job, which sees it as the host's first rank does. Absent while the
+    /// file is being set up.
+    #[cfg(feature = "cli")]
+    pub(crate) fn observe(file: Arc<SharedFile>) -> Result<Option<Self>> {
+        let Ok(first) = file.map(SharedFile::START, size_of::<Head>()) else { return Ok(None) };
+        let head = first.at::<Head>(0);
+        let (layout, size) = (head.layout.load(Acquire), head.size.load(Relaxed) as usize);
+        if layout == 0 {
+            return Ok(None);
+        } else if layout != crc32fast::hash(LAYOUT.as_bytes()) || size > super::MAX_RANKS {
+            return Err(error!(Mismatch, "the job runs another build of ringops; use that build's command"));
+        }
+        let records = file.map(SharedFile::START, Self::relay_offset(size))?;
+        let record =
+            |rank: usize| records.at::<RankRecord>(size_of::<Head>() + rank * size_of::<RankRecord>());
+        let hosts = (0..size).map(|rank| (record(rank).host.load(Relaxed) as usize % size) as u16).collect();
+        let hosts = Hosts::new(hosts, std::net::Ipv4Addr::LOCALHOST.into());
+        let leader = (0..size).find(|&rank| record(rank).pid.load(Acquire) != 0);
+        leader.map(|leader| Self::map(file, leader, hosts)).transpose()
+    }
+
+    pub(crate) fn open(file: Arc<SharedFile>, rank: usize, hosts: Hosts) -> Result<Self> {
+        let table = Self::map(file, rank, hosts)?;
+        let relay_bytes = if table.spans_hosts { RelayMemory::HEAD_BYTES } else { 0 };
+        table.mapping.commit(0, Self::relay_offset(table.size) + relay_bytes)?;
+        if table.hosts.leader_of(rank) == rank {
+            (0..table.size)
+                .for_each(|rank| table.record(rank).host.store(table.hosts.of(rank) as u32, Relaxed));
+            table.head().size.store(table.size as u32, Relaxed);
+            table.head().started.store(UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64, Relaxed);
+            table.head().layout.store(crc32fast::hash(LAYOUT.as_bytes()), Release);
+        }
         let allowed = sched_getaffinity(None).unwrap_or_default();
         for core in (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)) {
             table.head().cores[core / 64].fetch_or(1 << (core % 64), Relaxed);
@@ -131,6 +199,25 @@ impl RankTable {
     /// Notified of every change that is not about one ring's data.
     pub(crate) fn wakeup(&self) -> &EventCount {
         &self.head().wakeup
+    }
+
+    /// When the job's memory on this host was set up.
+    pub(super) fn started(&self) -> SystemTime {
+        UNIX_EPOCH + Duration::from_nanos(self.head().started.load(Relaxed))
+    }
+
+    pub(super) fn report_head(&self) -> &ReportHead {
+        &self.head().reports
+    }
+
+    pub(super) fn report_pages(&self, rank: usize) -> &ReportPages {
+        self.mapping.at(Self::pages_offset(self.size, rank))
+    }
+
+    /// Backs a part of the rank's [`Self::report_pages`] with memory.
+    pub(super) fn commit_report_pages(&self, rank: usize, part: &[AtomicU8]) -> Result<()> {
+        let offset = part.as_ptr().addr() - std::ptr::from_ref(self.report_pages(rank)).addr();
+        self.mapping.commit(Self::pages_offset(self.size, rank) + offset, part.len())
     }
 
     /// Only for a job on several hosts.
@@ -253,15 +340,26 @@ impl RankTable {
         self.probe(rank) == ProcessState::Stopped as u32
     }
 
+    /// For a rank on another host.
+    pub(super) fn set_stopped(&self, rank: usize, is_stopped: bool) {
+        let state = if is_stopped { ProcessState::Stopped } else { ProcessState::Running };
+        self.record(rank).process.store(state as u32, Release);
+    }
+
+    #[cfg(feature = "cli")]
+    pub(super) fn visible_pid(&self, rank: usize) -> Option<u32> {
+        self.pid_of(rank).map(|pid| pid.as_raw_pid() as u32)
+    }
+
     pub(super) fn open_pidfd(&self, rank: usize) -> Option<OwnedFd> {
         self.pid_of(rank).filter(|_| self.is_present(rank)).and_then(process::open_pidfd)
     }
 
     /// The pid of another process that this one can see.
     fn pid_of(&self, rank: usize) -> Option<Pid> {
-        let (record, own) = (self.record(rank), self.record(self.rank));
+        let record = self.record(rank);
         let pid = record.pid.load(Acquire);
-        let is_visible = pid != own.pid.load(Relaxed) && record.namespace.load(Relaxed) == self.namespace;
+        let is_visible = pid != self.own.pid && record.namespace.load(Relaxed) == self.own.namespace;
         Pid::from_raw(pid as i32).filter(|_| is_visible)
     }
 

@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use super::cells::{ErrorCell, SharedText};
+use super::history::History;
 use super::lanes::Log;
 use super::{LANE_DEPTH, Lane, RankTable};
 use crate::error::{Result, error};
@@ -68,6 +69,11 @@ impl RingShape {
 
     /// What to reserve for a ring. Only the lanes in use take memory.
     pub(crate) fn bytes(size: usize) -> usize {
+        Self::histories_offset(size) + size * size_of::<History>()
+    }
+
+    #[inline]
+    fn histories_offset(size: usize) -> usize {
         Self::logs_offset(size) + size * Lane::count(size) * size_of::<Log>()
     }
 }
@@ -137,6 +143,22 @@ impl RingMemory {
     #[inline]
     pub(super) fn log(&self, position: usize, lane: Lane) -> &Log {
         self.region.at(self.log_offset(position, lane))
+    }
+
+    #[inline]
+    pub(super) fn history(&self, position: usize) -> &History {
+        self.region.at(RingShape::histories_offset(self.shape.size) + position * size_of::<History>())
+    }
+
+    /// The history that goes with a lane.
+    pub(super) fn history_of(&self, position: usize, lane: Lane) -> Option<&History> {
+        (lane == Lane::Collective).then(|| self.history(position))
+    }
+
+    /// Backs these members' histories with memory, before their first use.
+    pub(super) fn commit_histories(&self, positions: std::ops::Range<usize>) -> Result<()> {
+        let offset = RingShape::histories_offset(self.shape.size) + positions.start * size_of::<History>();
+        self.region.commit(offset, positions.len() * size_of::<History>())
     }
 
     /// Backs a lane with memory, before its first use.

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use super::Site;
 use crate::kernels::Reduction;
 use crate::tensor::{DType, ShapeCode};
 
@@ -150,7 +151,7 @@ impl Signature {
     }
 
     /// The call in words. `transfer` is "to rank 1" or "from rank 1" for what two ranks exchange.
-    pub(super) fn describe(&self, transfer: Option<&str>, with_shape: bool) -> String {
+    pub(super) fn describe(&self, transfer: Option<&str>) -> String {
         let Self { kind, dtype, count, info, .. } = self;
         let data = match (transfer, self.is_ragged, info.opaque_dtype) {
             _ if *kind == CallKind::Barrier => String::new(),
@@ -158,7 +159,7 @@ impl Signature {
             (_, _, 0) => format!(" of {count} {dtype}"),
             (_, _, tag) => format!(" of {count} bytes of another dtype (#{tag:x})"),
         };
-        let shape = info.shape.shape(*count).filter(|_| with_shape);
+        let shape = info.shape.shape(*count);
         let parts = [
             self.reduction.map(|reduction| format!("({reduction})")),
             Some(data),
@@ -176,16 +177,30 @@ pub(crate) struct Label {
     pub(super) name: [u64; 4],
     /// Its index in the program plus one, in 24 bits; 0 outside a program.
     pub(super) position: u32,
+    /// Where the call was issued, if another function or thread makes it. A lane has only its id.
+    pub(super) site: Site,
 }
 
 impl Label {
     pub(crate) fn new(name: &str, index: Option<usize>) -> Self {
-        let mut label = Self { name: [0; 4], position: index.map_or(0, |index| index as u32 + 1) };
+        let mut label = Self { position: index.map_or(0, |index| index as u32 + 1), ..Self::default() };
         let bytes: &mut [u8] = bytemuck::cast_slice_mut(&mut label.name);
         bytes.iter_mut().zip(name.bytes()).for_each(|(to, from)| *to = from);
         label
     }
 
+    pub(crate) fn at(self, site: Site) -> Self {
+        Self { site, ..self }
+    }
+
+    /// Where a call under this label comes from. A direct call comes from the caller's line.
+    #[inline(always)]
+    #[track_caller]
+    pub(crate) fn site(&self) -> Site {
+        if self.is_empty() && matches!(self.site, Site::Unknown) { Site::here() } else { self.site }
+    }
+
+    #[inline]
     pub(crate) fn is_empty(&self) -> bool {
         self.name[0] == 0
     }

@@ -17,9 +17,10 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
+use super::report::{Mark, Notes};
 use super::stall_record::Stall;
-use super::{RankSet, RankTable};
-use crate::error::{Error, error, printable_lines};
+use super::{Monitor, RankSet, RankTable};
+use crate::error::{Error, error};
 
 /// The most ranks that a message describes.
 pub(super) const RANKS_SHOWN: usize = 8;
@@ -42,6 +43,7 @@ struct Snapshot {
 
 /// One wait's search for a cycle. Dropping it ends the stall.
 pub(super) struct CycleSearch<'a> {
+    monitor: &'a Monitor,
     table: &'a RankTable,
     /// A rank has one record, which only the holder of this lock writes.
     writer_lock: &'a Mutex<()>,
@@ -59,9 +61,20 @@ pub(super) struct CycleSearch<'a> {
 }
 
 impl<'a> CycleSearch<'a> {
-    pub(super) fn new(table: &'a RankTable, writer_lock: &'a Mutex<()>) -> Self {
+    pub(super) fn new(monitor: &'a Monitor, writer_lock: &'a Mutex<()>) -> Self {
+        let table = &*monitor.table;
         let (writer, published, seen_epochs, suspects, suspected_since, has_warned) = Default::default();
-        Self { table, writer_lock, writer, published, seen_epochs, suspects, suspected_since, has_warned }
+        Self {
+            monitor,
+            table,
+            writer_lock,
+            writer,
+            published,
+            seen_epochs,
+            suspects,
+            suspected_since,
+            has_warned,
+        }
     }
 
     /// Whether it is worth finding out about the rank's other threads.
@@ -148,17 +161,27 @@ impl<'a> CycleSearch<'a> {
         let is_certain = stalls.iter().all(|(_, stall)| stall.is_only_caller)
             || stalls.iter().all(|(_, stall)| stall.is_behind_queued_calls);
         let is_first = stalls.iter().all(|&(rank, _)| rank >= self.table.rank);
-        let hidden = stalls.split_off(RANKS_SHOWN.min(stalls.len())).len();
-        stalls.sort_by_key(|&(rank, _)| rank);
-        let lines = stalls.iter().map(|(rank, stall)| format!("\n  rank {rank} {}", stall.calls));
-        let lines: String = lines.chain((hidden > 0).then(|| format!("\n  and {hidden} more"))).collect();
+        let describe = |summary: &str| {
+            let (mut notes, hidden) =
+                (Notes::new(self.table), stalls.split_off(RANKS_SHOWN.min(stalls.len())).len());
+            stalls.sort_by_key(|&(rank, _)| rank);
+            for (rank, stall) in stalls {
+                notes.line(format!("rank {rank} {}", stall.calls));
+                notes.mark(RankSet::from_iter([rank]), stall.site, Mark::Now);
+            }
+            (hidden > 0).then(|| notes.line(format!("and {hidden} more")));
+            let rings =
+                self.monitor.rings().into_iter().filter(|ring| ring.is_busy() && ring.check().is_ok());
+            rings.flat_map(|ring| ring.partings()).take(2).for_each(|parting| notes.parting(&parting));
+            notes.below(&error!(Deadlock, "{summary}"))
+        };
         if is_certain {
-            return Some(error!(Deadlock, "deadlock: ranks wait for each other{lines}"));
-        } else if is_first && suspected_for > WARN_AFTER && !std::mem::replace(&mut self.has_warned, true) {
-            let warning = format!(
-                "ringops: ranks wait for each other, and will time out unless another thread makes a call{lines}"
-            );
-            let _ = std::io::stderr().write_all((printable_lines(&warning) + "\n").as_bytes());
+            return Some(describe("deadlock: ranks wait for each other"));
+        } else if is_first && suspected_for > WARN_AFTER && !self.has_warned {
+            let warning =
+                describe("ranks wait for each other, and will time out unless another thread makes a call");
+            let _ = std::io::stderr().write_all(format!("ringops: {warning}\n").as_bytes());
+            self.has_warned = true;
         }
         None
     }

@@ -1,12 +1,12 @@
 //! What a rank publishes about its stall, for the [search for cycles](super::stall).
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicU8, AtomicU64, fence};
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, fence};
 
 use serde::{Deserialize, Serialize};
 
 use super::cells::SharedText;
-use super::{MAX_RANKS, RankSet};
+use super::{MAX_RANKS, RankSet, SiteId};
 
 /// A wait that only other ranks can end.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -14,6 +14,8 @@ pub(super) struct Stall {
     pub(super) waiting_for: RankSet,
     /// Completes "rank 0 ...".
     pub(super) calls: String,
+    /// That of the first of them.
+    pub(super) site: SiteId,
     /// No other thread of this rank could make a call.
     pub(super) is_only_caller: bool,
     /// Each rank that it waits for is in a call on the same ring, so no new call of theirs helps.
@@ -30,7 +32,8 @@ pub(super) struct StallRecord {
     pub(super) seen_epochs: AtomicU64,
     waiting_for: [AtomicU64; MAX_RANKS / 64],
     flags: [AtomicU8; 2],
-    calls: SharedText<500>,
+    site: AtomicU32,
+    calls: SharedText<1200>,
 }
 
 /// A [`StallRecord`]'s counters at one time.
@@ -53,6 +56,7 @@ impl StallRecord {
         Stall {
             waiting_for: self.waiting_for(),
             calls: self.calls.read(),
+            site: SiteId(self.site.load(Relaxed)),
             is_only_caller,
             is_behind_queued_calls,
         }
@@ -64,6 +68,7 @@ impl StallRecord {
         self.waiting_for.iter().zip(stall.waiting_for.0).for_each(|(to, from)| to.store(from, Relaxed));
         self.flags[0].store(stall.is_only_caller.into(), Relaxed);
         self.flags[1].store(stall.is_behind_queued_calls.into(), Relaxed);
+        self.site.store(stall.site.0, Relaxed);
         self.calls.write(&stall.calls);
     }
 

@@ -8,6 +8,7 @@ use std::{hint, thread};
 
 use super::deadline::Stopwatch;
 use super::pending_wait::PendingWait;
+use super::report::{Reporter, WaitEntry, WaitList, WaitingCall, signals};
 use super::stall::CycleSearch;
 use super::stall_record::Stall;
 use super::threads::{StalledThread, another_thread_may_call};
@@ -84,6 +85,8 @@ pub(crate) struct Monitor {
     pub(super) pending: Mutex<Vec<Weak<PendingWait>>>,
     /// The ranks that this one has gone on without.
     pub(super) left_out: Mutex<RankSet>,
+    pub(super) waits: WaitList,
+    pub(super) reporter: Mutex<Option<Reporter>>,
     rings: Mutex<Vec<Weak<RingControl>>>,
     /// The host has more ranks than cores, so spinning would only hold up a peer.
     crowded: AtomicBool,
@@ -105,10 +108,17 @@ impl Monitor {
             in_job_barrier,
             pending,
             left_out: Mutex::default(),
+            waits: WaitList::default(),
+            reporter: Mutex::default(),
             rings,
             crowded: AtomicBool::new(true),
             failure,
         })
+    }
+
+    /// From now on the rank answers requests for reports, and announces its long waits.
+    pub(crate) fn start_reporter(self: &Arc<Self>) -> Result<()> {
+        Reporter::start(self).map(|reporter| *lock(&self.reporter) = Some(reporter))
     }
 
     pub(crate) fn watch(&self, ring: &Arc<RingControl>) {
@@ -212,8 +222,9 @@ impl Monitor {
                 return Ok(());
             }
         }
-        let (mut search, mut stalled) = (CycleSearch::new(&self.table, &self.stall_writer), None);
+        let (mut search, mut stalled) = (CycleSearch::new(self, &self.stall_writer), None);
         let (mut nap, mut watch) = (YIELD_FOR, Stopwatch::since(start));
+        let mut entry = WaitEntry::new(self, kind, start);
         loop {
             watch.restart_on_change(self.data_progress(kind));
             // A comm stream's thread has no deadline until a caller waits for it, and that caller
@@ -223,6 +234,7 @@ impl Monitor {
             if !has_deadline {
                 watch = Stopwatch::since(Instant::now());
             }
+            entry.update(watch.lap());
             let mut outcome = self.find_fault(kind, watch.lap());
             if outcome.is_ok() && !is_comm_thread {
                 outcome = self.find_cycle(kind, watch.lap(), &mut search, &mut stalled);
@@ -232,6 +244,7 @@ impl Monitor {
                 if matches!(kind, WaitKind::Ranks { .. } | WaitKind::Members(_)) && attempt(Duration::ZERO)? {
                     return Ok(());
                 }
+                signals::await_delivery();
                 self.table.post_first_error(&cause);
                 if matches!(kind, WaitKind::Ranks { .. }) || cause.kind() == ErrorKind::Deadlock {
                     self.abort(&cause);
@@ -280,13 +293,9 @@ impl Monitor {
             }
             WaitKind::Connecting(ring) => {
                 ring.find_fault()?;
-                let what = || format!("to connect {}", ring.name);
-                let members: RankSet = (0..ring.size).filter_map(|position| ring.rank_at(position)).collect();
-
                 let timeout = self.timeout_of(ring);
                 if waited > timeout {
-                    let members: Vec<_> = members.iter().map(|rank| (rank, String::new())).collect();
-                    return Err(self.timed_out(timeout, RankSet::default(), &what(), &members));
+                    return Err(self.timed_out(timeout, &WaitingCall::to_connect(ring), None));
                 }
             }
             WaitKind::Ranks { what, waiting_for, all_needed } => {
@@ -295,7 +304,9 @@ impl Monitor {
             }
             WaitKind::Members(wait) => self.check_members(wait, waited)?,
             WaitKind::Device { for_calls: false } if waited > self.timeout => {
-                return Err(self.timed_out(self.timeout, RankSet::default(), "for work on its device", &[]));
+                let call =
+                    WaitingCall { what: "for work on its device".to_owned(), ..WaitingCall::default() };
+                return Err(self.timed_out(self.timeout, &call, None));
             }
             WaitKind::Work | WaitKind::WorkWithLimit | WaitKind::Device { .. } => {}
         }
@@ -306,7 +317,10 @@ impl Monitor {
         let &MemberWait { what, waiting_for, members, all_needed, timeout } = wait;
         self.check_is_not_aborted()?;
         self.find_lost_rank(members, what, waiting_for, all_needed)?;
-        if waited > timeout { Err(self.timed_out(timeout, waiting_for(), &what(), &[])) } else { Ok(()) }
+        if waited > timeout {
+            return Err(self.timed_out(timeout, &self.wait_outside_call(what(), waiting_for()), None));
+        }
+        Ok(())
     }
 
     /// Fails if one of `members` has died or failed, even after doing its part, or if one that is
@@ -366,24 +380,25 @@ impl Monitor {
             WaitKind::Device { for_calls: false } => return None,
             WaitKind::Ranks { what, waiting_for, .. }
             | WaitKind::Members(&MemberWait { what, waiting_for, .. }) => {
-                let what = what();
-                waits.retain(|(pending, _)| *pending != what);
-                waits.push((what, waiting_for().iter().filter(|&rank| !self.table.has_left(rank)).collect()));
+                let late = waiting_for().iter().filter(|&rank| !self.table.has_left(rank)).collect();
+                let own = self.wait_outside_call(what(), late);
+                waits.retain(|pending| pending.what != own.what);
+                waits.push(own);
             }
             _ => {}
         }
         let mut is_behind_queued_calls = waits.is_empty();
         for ring in rings.iter().filter(|ring| ring.is_busy() && ring.check().is_ok()) {
-            let (call, waiting_for) = ring.running_call()?;
-            is_behind_queued_calls &= ring.are_all_in_calls(waiting_for);
-            waits.push((format!("in {call}"), waiting_for));
+            let call = ring.running_call()?;
+            is_behind_queued_calls &= ring.are_all_in_calls(call.late);
+            waits.push(call);
         }
-        if waits.is_empty() || waits.iter().any(|(_, waiting_for)| waiting_for.is_empty()) {
+        if waits.is_empty() || waits.iter().any(|wait| wait.late.is_empty()) {
             return None;
         }
-        let calls: Vec<_> = waits.iter().map(|(what, ranks)| format!("for {ranks} {what}")).collect();
+        let calls: Vec<_> = waits.iter().map(|wait| format!("for {} {}", wait.late, wait.what)).collect();
         let calls = format!("waits {}", calls.join(", and "));
-        let waiting_for = waits.iter().flat_map(|(_, ranks)| ranks.iter()).collect();
-        Some((Stall { waiting_for, calls, is_only_caller: false, is_behind_queued_calls }, progress))
+        let (waiting_for, site) = (waits.iter().flat_map(|wait| wait.late.iter()).collect(), waits[0].site);
+        Some((Stall { waiting_for, calls, site, is_only_caller: false, is_behind_queued_calls }, progress))
     }
 }

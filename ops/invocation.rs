@@ -7,6 +7,7 @@ use super::registry::slot_number;
 use super::{Args, Inference, MAX_SLOTS, Op, OpContext, Output, PerTensor, RingUse};
 use crate::device::{Stream, lock};
 use crate::error::{Error, Result, ensure};
+use crate::monitor::Site;
 use crate::runtime::Runtime;
 use crate::tensor::{Shape, TensorSpec, TensorView, TensorViewMut};
 
@@ -115,14 +116,16 @@ impl<'a> Invocation<'a> {
     }
 
     /// Runs the operator and waits for it.
+    #[track_caller]
     pub fn run(mut self) -> Result<OutputShapes> {
         self.execute().map_err(|cause| cause.within(self.op.def.name))
     }
 
+    #[track_caller]
     fn execute(&mut self) -> Result<OutputShapes> {
         self.mistake.take().map_or(Ok(()), Err)?;
         let (op, runtime, calc) = (self.op, self.runtime, self.runtime.calc_stream());
-        let ring_use = op.operator.ring();
+        let (ring_use, label) = (op.operator.ring(), op.label.at(Site::here()));
         let handle = ring_use.map(|ring| runtime.resolve(ring.id(), &op.label)).transpose()?;
         let inputs = self.input_specs()?;
         let declared = self.outputs.slots.first().and_then(|output| Some(*output.as_ref()?.view().spec()));
@@ -140,9 +143,9 @@ impl<'a> Invocation<'a> {
                 if calc.device().is_some() && handle.geometry().1 > 1 =>
             {
                 handle.wait_compute()?;
-                OpContext::on_comm_stream(ring_id, handle, &op.label)
+                OpContext::on_comm_stream(ring_id, handle, &label)
             }
-            _ => OpContext::on_calc_stream(runtime, &calc, &op.label),
+            _ => OpContext::on_calc_stream(runtime, &calc, &label),
         };
         let mut args = Args::new(&op.def, cx.stream(), &mut scratch);
         let mut shapes = PerTensor::new();

@@ -12,6 +12,7 @@ use crate::comm::{Ring, RingSpec, Task};
 use crate::device::{AllocatorKind, lock};
 use crate::error::{Result, ensure, list};
 use crate::kernels::Reduction;
+use crate::monitor::Site;
 use crate::tensor::{DType, InOut, Shape, Tensor, TensorSpec};
 
 /// A ring whose calls take their tensor, run on the comm stream after the calc stream's earlier
@@ -39,7 +40,9 @@ pub struct ProcessGroup<'rt> {
 
 impl Runtime {
     /// Makes a process group of `members`, in that order. They all call this.
+    #[track_caller]
     pub fn new_group(&self, members: &[usize]) -> Result<ProcessGroup<'static>> {
+        let _site = Site::here().enter();
         let spec = RingSpec::listed(&self.monitor, format!("the group of ranks {}", list(members)), members)?;
         let context = Context::create(self, self.store(), &format!("group/{}", list(members)), &spec)?;
         Ok(ProcessGroup::new(self, context))
@@ -47,6 +50,7 @@ impl Runtime {
 
     /// Makes a group of the members of `ring` that pass the same `color`, ordered by `key` and then
     /// by their old position. All members call this; one that passes no color gets no group.
+    #[track_caller]
     pub fn split(
         &self,
         ring: &Ring<'_>,
@@ -82,12 +86,14 @@ impl ProcessGroup<'_> {
     }
 
     /// As [`Ring::all_reduce`], in place.
+    #[track_caller]
     pub fn all_reduce(&self, data: Tensor, reduction: Reduction) -> Result<Task<'static>> {
         reduction.applied_to(data.dtype())?;
         self.start(None, data, move |ring, data| ring.all_reduce(data, reduction))
     }
 
     /// As [`Ring::reduce`], in place.
+    #[track_caller]
     pub fn reduce(&self, data: Tensor, reduction: Reduction, root: usize) -> Result<Task<'static>> {
         self.ring().check_member("the root", root)?;
         reduction.applied_to(data.dtype())?;
@@ -95,18 +101,21 @@ impl ProcessGroup<'_> {
     }
 
     /// As [`Ring::broadcast`], in place.
+    #[track_caller]
     pub fn broadcast(&self, data: Tensor, root: usize) -> Result<Task<'static>> {
         self.ring().check_member("the root", root)?;
         self.start(None, data, move |ring, data| ring.broadcast(data, root))
     }
 
     /// Joins all inputs along their first axis.
+    #[track_caller]
     pub fn all_gather(&self, input: Tensor) -> Result<Task<'static>> {
         let shape = input.spec().shape.joined(0, self.ring().size())?;
         self.start_into(input, shape, |ring, data| ring.all_gather(data))
     }
 
     /// Cuts the reduction along its first axis, and gives each rank its block.
+    #[track_caller]
     pub fn reduce_scatter(&self, input: Tensor, reduction: Reduction) -> Result<Task<'static>> {
         reduction.applied_to(input.dtype())?;
         let shape = input.spec().shape.divided(0, self.ring().size())?;
@@ -116,6 +125,7 @@ impl ProcessGroup<'_> {
     }
 
     /// As [`Ring::all_to_all`], with blocks along the first axis.
+    #[track_caller]
     pub fn all_to_all(&self, input: Tensor) -> Result<Task<'static>> {
         let shape = input.spec().shape;
         shape.divided(0, self.ring().size())?;
@@ -125,6 +135,7 @@ impl ProcessGroup<'_> {
     }
 
     /// As [`Ring::all_to_all_ragged`].
+    #[track_caller]
     pub fn all_to_all_ragged(
         &self,
         input: Tensor,
@@ -151,6 +162,7 @@ impl ProcessGroup<'_> {
     }
 
     /// Joins all inputs along their first axis on `root`. The other ranks get an empty tensor.
+    #[track_caller]
     pub fn gather(&self, input: Tensor, root: usize) -> Result<Task<'static>> {
         let ring = self.ring();
         ring.check_member("the root", root)?;
@@ -162,6 +174,7 @@ impl ProcessGroup<'_> {
 
     /// Cuts the input of `root` along its first axis, and gives each rank its block. The other ranks'
     /// inputs only give the dtype and the shape.
+    #[track_caller]
     pub fn scatter(&self, input: Tensor, root: usize) -> Result<Task<'static>> {
         self.ring().check_member("the root", root)?;
         let shape = input.spec().shape.divided(0, self.ring().size())?;
@@ -171,12 +184,14 @@ impl ProcessGroup<'_> {
     }
 
     /// As [`Ring::send`]. The task gives the tensor back.
+    #[track_caller]
     pub fn send(&self, data: Tensor, peer: usize) -> Result<Task<'static>> {
         self.check_peer(peer)?;
         self.start(None, data, move |ring, data| ring.send(*data.input(), peer))
     }
 
     /// As [`Ring::recv`], into a new tensor.
+    #[track_caller]
     pub fn recv(&self, dtype: DType, dims: &[usize], peer: usize) -> Result<Task<'static>> {
         self.check_peer(peer)?;
         self.start(None, self.allocate(TensorSpec::sized(dtype, dims)?)?, move |ring, data| {
@@ -193,6 +208,7 @@ impl ProcessGroup<'_> {
         Tensor::allocate(self.context.device_context.allocator(AllocatorKind::Device), spec)
     }
 
+    #[track_caller]
     fn start_into(
         &self,
         input: Tensor,
@@ -203,6 +219,7 @@ impl ProcessGroup<'_> {
         self.start(Some(input), output, call)
     }
 
+    #[track_caller]
     fn start(
         &self,
         input: Option<Tensor>,

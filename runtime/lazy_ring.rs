@@ -4,7 +4,7 @@
 
 #![forbid(unsafe_code)]
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use super::Runtime;
@@ -13,7 +13,8 @@ use crate::comm::{CommHandle, Issue, Ring, RingSpec, Work, WorkSource};
 use crate::device::cuda::RelaxedCapture;
 use crate::device::{Place, Stream, lock};
 use crate::error::{Error, Result, error};
-use crate::monitor::{Label, Monitor, PendingWait, WaitKind};
+use crate::monitor::{Label, Monitor, PendingWait, RankSet, Site, WaitKind, quoted};
+use crate::tensor::TensorSpec;
 
 /// How often a call that waits at its gate looks at its own ring.
 const GATE_NAP: Duration = Duration::from_millis(20);
@@ -53,6 +54,8 @@ pub struct LazyRing {
     stage: Mutex<Stage>,
     /// Held while connecting.
     connecting: Mutex<()>,
+    /// What its first call carries, for messages. That call posts no signature until all members have come.
+    first_data: OnceLock<Option<TensorSpec>>,
 }
 
 #[derive(Clone)]
@@ -66,7 +69,8 @@ enum Stage {
 
 impl LazyRing {
     /// It takes no memory or thread, and the other members do not hear of it, until its first call.
-    pub fn new(runtime: &Arc<Runtime>, options: LazyRingOptions) -> Result<Arc<Self>> {
+    pub fn new(runtime: &Arc<Runtime>, mut options: LazyRingOptions) -> Result<Arc<Self>> {
+        options.name = quoted(&options.name);
         RingSpec::listed(&runtime.monitor, options.name.clone(), &options.members)?;
         Ok(Arc::new(Self {
             runtime: Arc::clone(runtime),
@@ -74,8 +78,15 @@ impl LazyRing {
             timeout: Mutex::new(options.timeout),
             stage: Mutex::new(Stage::Unused),
             connecting: Mutex::default(),
+            first_data: OnceLock::new(),
             options,
         }))
+    }
+
+    /// Before a call: gives its tensor, for messages while the ring is not yet made.
+    #[inline]
+    pub fn note_data(&self, data: impl FnOnce() -> Option<TensorSpec>) {
+        self.first_data.get_or_init(data);
     }
 
     /// As [`Ring::set_timeout`].
@@ -104,7 +115,7 @@ impl LazyRing {
                 (self.connect(label)?, Issue::Blocking)
             }
         };
-        calls(&Ring::new(handle, issue, Label::new(label, None)))
+        calls(&Ring::new(handle, issue, Label::new(label, None).at(Site::current())))
     }
 
     /// As [`LazyRing::run`] on the CPU, but on the ring's own thread, and behind `gate`.
@@ -141,7 +152,7 @@ impl LazyRing {
         calls: F,
     ) -> Result<impl FnOnce() -> Result<()> + Send + use<F>> {
         self.announce(label)?;
-        let (ring, label) = (Arc::clone(self), Label::new(label, None));
+        let (ring, label) = (Arc::clone(self), Label::new(label, None).at(Site::current()));
         Ok(move || {
             // The label is only for announcing, which has been done.
             let handle = ring.connect("")?;
@@ -253,8 +264,13 @@ impl LazyRing {
                     keys.iter().filter(|(_, key)| matches!(store.get(key, Duration::ZERO), Ok(None)));
                 absent.map(|(rank, _)| *rank).collect()
             };
-            let what = format!("in {label}, the first call on {name}");
-            let pending = PendingWait { what, waiting_for: Box::new(waiting_for) };
+            let (table, ring) =
+                (&runtime.monitor.table, RankSet::from_iter(members.iter().copied()).of(name));
+            let site = table.publish_site(Site::current());
+            let data = self.first_data.get().copied().flatten().map(|data| format!(" with {data}"));
+            let (data, at) = (data.unwrap_or_default(), table.at_site(table.rank, site));
+            let what = format!("in {label}, the first call on {ring}{data}{at}");
+            let pending = PendingWait { what, site, waiting_for: Box::new(waiting_for) };
             *stage = Stage::Announced(runtime.monitor.register_wait(pending));
         }
         if let Stage::Ended(cause) = &*stage { Err(cause.clone()) } else { Ok(stage.clone()) }
@@ -325,9 +341,7 @@ impl WorkSource for LazyRing {
 
     fn overdue(&self, timeout: Duration) -> Error {
         match self.stage() {
-            Stage::Announced(pending) => {
-                self.monitor().timed_out(timeout, (pending.waiting_for)(), &pending.what, &[])
-            }
+            Stage::Announced(pending) => self.monitor().overdue_behind(&pending, timeout),
             Stage::Connected(handle) => handle.communicator().overdue(timeout),
             Stage::Ended(cause) => cause,
             Stage::Unused => error!(Timeout, "timed out after {timeout:?} on {}", self.options.name),

@@ -79,6 +79,7 @@ impl<'rt> ParallelContext<'rt> {
 
     /// Sums `data` over the ring, in place. On the comm stream it waits for nothing: call
     /// [`ParallelContext::wait_compute`] first if the calc stream is still producing the data.
+    #[track_caller]
     pub fn all_reduce_by_stream(
         &self,
         data: Tensor,
@@ -91,6 +92,7 @@ impl<'rt> ParallelContext<'rt> {
     }
 
     /// Gives every rank the first rank's `data`, on the comm stream, after the calc stream's work.
+    #[track_caller]
     pub fn broadcast(&self, data: Tensor, ring_id: u32) -> Result<Task<'static>> {
         self.wait_compute(ring_id)?;
         Task::start(self.handle(ring_id)?, true, None, data, |ring, data| ring.broadcast(data, 0))

@@ -17,7 +17,7 @@ use crate::device::{Allocator, AllocatorKind, DeviceContext, Place, Stream, lock
 use crate::engine::{Backend, Engines};
 use crate::error::{Error, Result, ensure};
 use crate::flags::{Flag, Flags};
-use crate::monitor::{JobBarrier, Membership, Monitor};
+use crate::monitor::{JobBarrier, Membership, Monitor, Site};
 use crate::tensor::{Tensor, TensorView};
 
 /// One rank of a job: its place, its flags, and both stores of rings.
@@ -142,6 +142,9 @@ impl Runtime {
     /// Changes a flag for this rank. Rings stay where they were made.
     pub fn set_flag(&self, flag: Flag, value: bool) {
         self.flags[flag as usize].store(value, Relaxed);
+        if flag == Flag::StrictCheck {
+            self.monitor.table.is_strict.store(value, Relaxed);
+        }
     }
 
     /// The store that all of the job's ranks share.
@@ -238,7 +241,9 @@ impl Runtime {
 
     /// Returns once every rank has called it, which shows that none has failed. It uses no ring,
     /// and does not wait for ranks that this one's [`Runtime::shrink`] has left out.
+    #[track_caller]
     pub fn finish(&self) -> Result<()> {
+        let _site = Site::here().enter();
         self.synchronize()?;
         self.monitor.first_failure().map_or(Ok(()), Err)?;
         self.monitor.job_barrier(JobBarrier::Finish, 0).map(drop)

@@ -14,7 +14,7 @@ use crate::device::{Stream, lock};
 use crate::engine::Backend;
 use crate::error::{Error, Result, ensure, error, list};
 use crate::flags::Flag;
-use crate::monitor::Label;
+use crate::monitor::{Label, Site};
 
 const FLAG: Flag = Flag::DynamicStaticUnifiedComm;
 
@@ -39,6 +39,7 @@ impl Runtime {
     }
 
     /// Ring 0. Unless it exists, it is made of all ranks, so all must call this.
+    #[track_caller]
     pub fn world(&self) -> Result<Ring<'static>> {
         if !self.has_ring(0) {
             let _making = lock(&self.making_world);
@@ -48,7 +49,9 @@ impl Runtime {
     }
 
     /// Makes a ring of `members`, in that order, where the flag points. They all call this.
+    #[track_caller]
     pub fn create_ring(&self, ring_id: u32, members: &[usize]) -> Result<()> {
+        let _site = Site::here().enter();
         let spec = RingSpec::listed(&self.monitor, format!("ring {ring_id}"), members)?;
         if let Some(handle) = self.find(ring_id).1 {
             let same = Ring::blocking(handle).members() == members;

@@ -44,6 +44,10 @@ impl SharedFile {
     /// The offset of the first piece that is reserved.
     pub(crate) const START: u64 = GRANULE;
 
+    /// What /proc shows as the target of its descriptor.
+    #[cfg(feature = "cli")]
+    pub(crate) const LINK: &str = "/memfd:ringops (deleted)";
+
     pub(crate) fn create() -> Result<Arc<Self>> {
         let file = memfd_create("ringops", MemfdFlags::CLOEXEC)
             .map_err(|cause| Error::io("make shared memory", cause))?;

@@ -174,6 +174,6 @@ impl RankTable {
 }
 
 /// The same in all processes of a host.
-pub(super) fn clock_millis() -> u64 {
+pub(in crate::monitor) fn clock_millis() -> u64 {
     Duration::try_from(clock_gettime(ClockId::Monotonic)).map_or(0, |time| time.as_millis() as u64)
 }

@@ -18,6 +18,7 @@ mod connection;
 mod memory;
 mod peer;
 mod ranks;
+mod reports;
 mod rings;
 mod sockets;
 mod store_log;
@@ -30,8 +31,8 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use active::ActiveRelay;
-pub(super) use memory::RelayMemory;
 use memory::Term;
+pub(super) use memory::{RelayMemory, clock_millis};
 use sockets::Sockets;
 pub(crate) use store_log::{Replica, StoreEntry};
 

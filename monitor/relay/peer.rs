@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::connection::Connection;
 use super::memory::{HostRecord, Term, clock_millis};
 use super::ranks::{RankUpdate, SentRank};
+use super::reports::{ReportUpdate, SentReports};
 use super::rings::{RingUpdate, Rings, SentRings};
 use super::store_log::{LogReader, Replica};
 use crate::monitor::RankTable;
@@ -40,6 +41,8 @@ struct Frame {
 
 #[derive(Default, Serialize, Deserialize)]
 struct Updates {
+    /// Read last and applied first, since the others name its call sites.
+    reports: Vec<ReportUpdate>,
     rings: Vec<(u64, RingUpdate)>,
     ranks: Vec<RankUpdate>,
 }
@@ -60,6 +63,7 @@ struct Outgoing {
     acknowledged: u64,
     ranks: Vec<SentRank>,
     rings: SentRings,
+    reports: SentReports,
     /// How much of the store's log has been sent, and how much must be before `updates`.
     log_sent: u64,
     log_due: u64,
@@ -121,6 +125,7 @@ impl<'a> Peer<'a> {
             out.updates.ranks.extend(out.ranks.iter_mut().filter_map(|sent| sent.changes(table)));
             out.log_due = table.relay().log_length.load(Acquire);
             rings.collect(self.host, &mut out.rings, &mut out.updates.rings);
+            out.reports.collect(table, &mut out.updates.reports);
         }
         let log_offset = out.log_sent;
         let chunk = table.read_store_log(log_offset..out.log_due.min(log_offset + CHUNK_BYTES));
@@ -130,7 +135,7 @@ impl<'a> Peer<'a> {
             updates = std::mem::take(&mut out.updates);
             wants_reply = updates.ranks.iter().any(RankUpdate::is_final);
         }
-        let has_changes = !(chunk.is_empty() && updates.rings.is_empty() && updates.ranks.is_empty());
+        let has_changes = chunk.len() + updates.reports.len() + updates.rings.len() + updates.ranks.len() > 0;
         if !(std::mem::take(&mut self.owes_reply) || has_changes || heartbeat) {
             return None;
         }
@@ -176,6 +181,7 @@ impl<'a> Peer<'a> {
                 record.log_applied.fetch_max(end, Relaxed);
             }
         }
+        frame.updates.reports.into_iter().for_each(|update| update.apply(table, self.host));
         frame.updates.rings.into_iter().for_each(|(ring, update)| rings.apply(self.host, ring, update));
         frame.updates.ranks.iter().for_each(|update| update.apply(table, self.host));
     }

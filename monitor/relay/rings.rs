@@ -276,7 +276,8 @@ impl LocalRing {
             for (lane, counters) in
                 sent.lanes.iter_mut().filter(|(lane, _)| lane.peer().is_none_or(is_on_host))
             {
-                if let Some(copy) = memory.log(position, *lane).copy_since(counters, memory.depth(*lane)) {
+                let (depth, history) = (memory.depth(*lane), memory.history_of(position, *lane));
+                if let Some(copy) = memory.log(position, *lane).copy_since(counters, depth, history) {
                     send(RingUpdate::Lane { position, lane: *lane, copy });
                 }
             }
@@ -300,10 +301,12 @@ impl LocalRing {
             RingUpdate::Lane { position, lane, copy }
                 if is_theirs(position) && lane.peer().is_none_or(|peer| peer < size) =>
             {
+                let history = memory.history_of(position, lane);
                 if self.committed.insert((position, lane.index())) {
                     memory.commit(position, lane)?;
+                    history.map_or(Ok(()), |_| memory.commit_histories(position..position + 1))?;
                 }
-                memory.log(position, lane).replay(&copy, memory.depth(lane));
+                memory.log(position, lane).replay(&copy, memory.depth(lane), history);
             }
             RingUpdate::Member { position, state }
                 if is_theirs(position) && state.last_lane as usize <= Lane::count(size) =>

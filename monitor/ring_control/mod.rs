@@ -1,6 +1,8 @@
 //! What a ring's members share besides data: who they are, the calls that each has posted, and the
 //! ring's first failure.
 
+mod describe;
+mod partings;
 mod peers;
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -8,11 +10,15 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
+pub(super) use partings::Parting;
+use partings::Partings;
 pub(crate) use peers::Peers;
 
+use super::history::BLOCK;
 use super::lanes::Log;
+use super::report::WaitLog;
 use super::ring_memory::RingMemory;
-use super::{Label, Lane, RankTable, RingShape, Signature};
+use super::{Label, Lane, RankTable, RingShape, Signature, SiteId, quoted};
 use crate::device::Stream;
 use crate::error::{Error, Result, error};
 
@@ -47,6 +53,8 @@ pub(crate) struct RingControl {
     failure: OnceLock<Error>,
     /// Set once the rank has gone on without the ring, whose error then no longer counts as the rank's.
     is_abandoned: AtomicBool,
+    partings: Mutex<Partings>,
+    wait_log: Mutex<WaitLog>,
     memory: RingMemory,
     table: Arc<RankTable>,
 }
@@ -63,7 +71,7 @@ impl RingControl {
         let used = (0..Lane::count(size)).map(|_| AtomicBool::new(false)).collect();
         let (engine, comm_stream, timeout, failure) = Default::default();
         let ring = Self {
-            name,
+            name: quoted(&name),
             position,
             size,
             engine,
@@ -76,6 +84,8 @@ impl RingControl {
             used,
             failure,
             is_abandoned: AtomicBool::new(false),
+            partings: Mutex::default(),
+            wait_log: Mutex::default(),
             memory,
             table: Arc::clone(table),
         };
@@ -126,11 +136,27 @@ impl RingControl {
 
     /// Posts one signature of the ring's `call`-th call.
     #[inline(always)]
-    pub(crate) fn post(&self, lane: Lane, call: u64, signature: &Signature, label: &Label) -> Result<()> {
+    pub(crate) fn post(
+        &self,
+        lane: Lane,
+        call: u64,
+        signature: &Signature,
+        label: &Label,
+        site: SiteId,
+    ) -> Result<()> {
         if !self.used[lane.index()].load(Relaxed) {
             self.open_lane(lane)?;
         }
-        self.log(self.position, lane).post(self.memory.depth(lane), call, signature, label);
+        let log = self.log(self.position, lane);
+        if lane == Lane::Collective {
+            let number = log.posted.load(Relaxed);
+            if number.is_multiple_of(BLOCK) && number > 0 {
+                self.end_block();
+            }
+            self.memory.history(self.position).record(number, site);
+        }
+        log.post(self.memory.depth(lane), call, signature, label, site);
+        self.table.last_ring.store(self.id(), Relaxed);
         self.memory.member(self.position).last_lane.store(lane.index() as u32 + 1, Release);
         Ok(())
     }
@@ -139,6 +165,9 @@ impl RingControl {
     fn open_lane(&self, lane: Lane) -> Result<()> {
         for (position, lane) in lane.facing(self.position, self.size).chain([(self.position, lane)]) {
             self.memory.commit(position, lane)?;
+        }
+        if lane == Lane::Collective {
+            self.memory.commit_histories(0..self.size)?;
         }
         if !self.used[lane.index()].swap(true, Release) {
             self.memory.list_lane(self.position, lane);

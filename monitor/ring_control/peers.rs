@@ -1,12 +1,13 @@
 //! Reads the other members' lanes: whether their calls match ours, and where they stand if we wait.
 
-use std::sync::atomic::Ordering::{Acquire, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::fence;
 
 use super::RingControl;
-use crate::error::{Result, error};
+use crate::error::Result;
 use crate::monitor::lanes::{CallRecord, Log};
-use crate::monitor::{Lane, RankSet};
+use crate::monitor::report::{LastCall, WaitingCall};
+use crate::monitor::{Lane, RankSet, SiteId};
 use crate::tensor::ShapeCode;
 
 /// One of our unfinished entries, beside the log of a peer that must meet it.
@@ -27,7 +28,7 @@ pub(crate) enum Peers {
 }
 
 /// A member's position, and what it has posted in one of its lanes.
-type Side = (usize, Lane, CallRecord);
+pub(super) type Side = (usize, Lane, CallRecord);
 
 impl RingControl {
     /// Our unfinished entries up to `call`, each with every peer that has not finished its own.
@@ -122,48 +123,34 @@ impl RingControl {
                 continue;
             }
             let (side, shape) = ((peer, their_lane, record), record.signature.info.shape);
-            self.compare((self.position, lane, ours), side)?;
+            self.compare(number, (self.position, lane, ours), side)?;
             if lane == Lane::Collective && shape != ours.signature.info.shape && shape != ShapeCode::FLAT {
                 other_shapes.retain(|&(earlier, (.., other))| {
                     earlier == number && other.signature.info.shape != shape
                 });
-                other_shapes.iter().try_for_each(|&(_, other)| self.compare(other, side))?;
+                other_shapes.iter().try_for_each(|&(_, other)| self.compare(number, other, side))?;
                 other_shapes.push((number, side));
             }
         }
         Ok(all_have_posted)
     }
 
-    fn compare(&self, first: Side, second: Side) -> Result<()> {
-        let Some(field) = first.2.signature.disagreement(&second.2.signature) else { return Ok(()) };
-        let sides = if first.0 < second.0 { [first, second] } else { [second, first] };
-        let [first, second] = sides.map(|(position, lane, record)| {
-            format!(
-                "rank {} is in {}",
-                self.rank_of(position),
-                self.describe(lane, &record, field == "shape")
-            )
-        });
-        Err(error!(Mismatch, "ranks disagree on the {field} on {}: {first}, but {second}", self.name))
-    }
-
-    fn describe(&self, lane: Lane, record: &CallRecord, with_shape: bool) -> String {
-        let transfer = match lane {
-            Lane::Collective => None,
-            Lane::To(peer) => Some(format!("to rank {}", self.rank_of(peer))),
-            Lane::From(peer) => Some(format!("from rank {}", self.rank_of(peer))),
-        };
-        let call = record.signature.describe(transfer.as_deref(), with_shape);
-        if record.label.is_empty() { call } else { format!("{}, {call}", record.label) }
-    }
-
-    fn describe_own(&self, pairing: &Pairing<'_>) -> String {
-        format!("{} on {}", self.describe(pairing.lane, &pairing.ours, false), self.name)
+    /// Compares two members' entries with this `number`.
+    fn compare(&self, number: u64, first: Side, second: Side) -> Result<()> {
+        let sites = [first.2.site, second.2.site];
+        let lines_differ =
+            first.1 == Lane::Collective && sites[0] != sites[1] && !sites.contains(&SiteId::UNKNOWN);
+        let line = (lines_differ && self.table.is_strict.load(Relaxed)).then_some("line");
+        let field = first.2.signature.disagreement(&second.2.signature).or(line);
+        field.map_or(Ok(()), |field| Err(self.mismatch(field, number, [first, second])))
     }
 
     /// Looks for a reason why our unfinished calls cannot finish, and fails the ring with it.
     pub(in crate::monitor) fn find_fault(&self) -> Result<()> {
         self.check()?;
+        if self.is_on_device() {
+            self.sample_wait();
+        }
         self.agrees(u64::MAX).and_then(|_| self.find_lost_peer()).map_err(|cause| self.fail(cause))
     }
 
@@ -177,12 +164,19 @@ impl RingControl {
                 continue;
             }
             let rank = self.rank_of(pairing.peer);
-            let waiter =
-                || format!("rank {} waits for it in {}", self.table.rank, self.describe_own(&pairing));
+            let waiter = || {
+                format!(
+                    "rank {} waits for it in {}",
+                    self.table.rank,
+                    self.describe_own(pairing.lane, &pairing.ours)
+                )
+            };
             let closed = self.memory.member(pairing.peer).closed.load(Acquire) != 0;
             let gone = self.table.absence(rank, waiter);
             match gone.or_else(|| closed.then(|| self.table.departure(rank, "closed the ring", &waiter()))) {
-                Some(cause) if !pairing.theirs.has_finished(pairing.number) => return Err(cause),
+                Some(cause) if !pairing.theirs.has_finished(pairing.number) => {
+                    return Err(self.explain_loss(cause, pairing.ours.site, pairing.peer));
+                }
                 Some(_) => {}
                 None => present.insert(pairing.peer),
             }
@@ -199,15 +193,21 @@ impl RingControl {
     }
 
     /// The call that is running on this ring, and the ranks that have not started their side.
-    pub(in crate::monitor) fn running_call(&self) -> Option<(String, RankSet)> {
+    pub(in crate::monitor) fn running_call(&self) -> Option<WaitingCall> {
         let running =
             |pairing: &Pairing<'_>| self.has_started(self.log(self.position, pairing.lane), pairing.number);
         let (late, punctual): (Vec<_>, Vec<_>) = self
             .pairings(u64::MAX)
             .filter(running)
             .partition(|pairing| !self.has_started(pairing.theirs, pairing.number));
-        let text = self.describe_own(late.first().or(punctual.first())?);
-        Some((text, late.iter().map(|pairing| self.rank_of(pairing.peer)).collect()))
+        let Pairing { lane, ours, .. } = late.first().or(punctual.first())?;
+        let rank_of = |pairing: &Pairing<'_>| self.rank_of(pairing.peer);
+        Some(WaitingCall {
+            what: format!("in {}", self.describe_own(*lane, ours)),
+            site: ours.site,
+            late: late.iter().map(rank_of).collect(),
+            unfinished: late.iter().chain(&punctual).map(rank_of).collect(),
+        })
     }
 
     /// Whether each of these ranks has an unfinished call on this ring. Whatever its other threads
@@ -221,29 +221,10 @@ impl RingControl {
         })
     }
 
-    /// The ranks that have not finished their side of our unfinished calls, each with what it last
-    /// posted on this ring.
-    pub(in crate::monitor) fn unfinished_peers(&self) -> Vec<(usize, String)> {
-        let peers: RankSet = self.pairings(u64::MAX).map(|pairing| pairing.peer).collect();
-        let last_call = |peer| {
-            let Some(index) = self.memory.member(peer).last_lane.load(Acquire).checked_sub(1) else {
-                return format!("has made no call on {}", self.name);
-            };
-            let lane = Lane::from_index(index as usize);
-            // A send or a receive is copied only to the host of its other side.
-            let is_local = |position| self.table.is_local(self.rank_of(position));
-            if let Some(other) = lane.peer().filter(|&other| !is_local(peer) && !is_local(other)) {
-                return format!("last had a transfer with rank {} on {}", self.rank_of(other), self.name);
-            }
-            let log = self.log(peer, lane);
-            let number = log.posted.load(Acquire).saturating_sub(1);
-            let state = if log.has_finished(number) { "last finished" } else { "last entered" };
-            format!(
-                "{state} {} on {}",
-                self.describe(lane, &log.read(number, self.memory.depth(lane)), false),
-                self.name
-            )
-        };
-        peers.iter().map(|peer| (self.rank_of(peer), last_call(peer))).collect()
+    /// What the member with this rank in the job last posted on this ring.
+    pub(in crate::monitor) fn last_call_of(&self, rank: usize) -> Option<LastCall> {
+        (0..self.size)
+            .find(|&position| self.rank_at(position) == Some(rank))
+            .map(|position| self.last_call(position))
     }
 }

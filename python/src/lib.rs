@@ -3,6 +3,7 @@
 //! A call borrows its tensors as [`dlpack::Array`]s, does its work in [`rank::Rank::run`], and
 //! returns an [`error::Outcome`]. On a GPU, [`stream::CallerStream`] orders that work.
 
+mod caller;
 mod command;
 mod dlpack;
 mod error;
@@ -15,6 +16,7 @@ mod program;
 mod rank;
 mod ring;
 mod sharded;
+mod stacks;
 mod stream;
 mod torch_store;
 mod waiting;
@@ -26,6 +28,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     fork::count_forks();
     ringops::internal::interrupt_waits_when(waiting::is_interrupted);
     ringops::internal::find_callers_with(waiting::another_thread_may_call);
+    ringops::internal::read_stacks_with(stacks::INTERPRETER);
     module.add_function(wrap_pyfunction!(command::run_command, module)?)?;
     module.add_class::<sharded::Kernels>()?;
     module.add_function(wrap_pyfunction!(job::get_flag, module)?)?;

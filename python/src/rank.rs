@@ -6,6 +6,7 @@ use pyo3::prelude::*;
 use ringops::internal::Aborter;
 use ringops::{Error, ErrorKind, Result, Runtime, RuntimeOptions};
 
+use crate::caller;
 use crate::error::{Outcome, invalid};
 use crate::fork::Unforked;
 use crate::waiting::{detach, lock_unless_interrupted};
@@ -35,6 +36,7 @@ impl Rank {
         py: Python<'_>,
         work: impl FnOnce(&Runtime) -> Result<T> + Send,
     ) -> Outcome<T> {
+        let _site = caller::enter(py);
         detach(py, || self.enter(work))
     }
 

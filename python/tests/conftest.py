@@ -26,6 +26,8 @@ import ringops
 
 RANK_MAIN = str(Path(__file__).with_name("rank_main.py"))
 PACKAGE_HOME = str(Path(ringops.__file__).parent.parent)
+# A message that quoted a test would hold the very words that the test looks for.
+os.environ["RINGOPS_SHOW_SOURCE"] = "0"
 
 
 def free_port():

@@ -17,7 +17,11 @@ impl Mailbox {
             return Ok(Arc::clone(search));
         }
         // Whom it waits for is open, so no cycle through it is certain.
-        let pending = PendingWait { what: String::new(), waiting_for: Box::new(RankSet::default) };
+        let pending = PendingWait {
+            what: String::new(),
+            site: Default::default(),
+            waiting_for: Box::new(RankSet::default),
+        };
         let (mailbox, pending) = (Arc::clone(self), self.monitor().register_wait(pending));
         let callback = host_callback(move || {
             mailbox.after_searching(mailbox.wait_for_sender());
@@ -58,6 +62,7 @@ impl Mailbox {
     fn wait_for_sender(self: &Arc<Self>) -> Result<()> {
         let state = lock(&self.state);
         let Some(earliest) = state.unassigned.first() else { return Ok(()) };
+        let _site = earliest.site.enter();
         let members: RankSet =
             self.senders(&state, earliest).into_iter().map(|peer| state.options.members[peer]).collect();
         let (what, timeout) = (self.describe_wait(&state), state.options.timeout);

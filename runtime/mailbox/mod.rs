@@ -22,8 +22,8 @@ use super::{Gate, LazyRing, LazyRingOptions, Runtime};
 use crate::comm::{Completion, Ring, Work, WorkSource, host_callback};
 use crate::device::{Stream, lock};
 use crate::error::{Error, Result, ensure, error, list};
-use crate::monitor::{Marker, Monitor};
-use crate::tensor::TensorViewMut;
+use crate::monitor::{Marker, Monitor, Site};
+use crate::tensor::{TensorSpec, TensorViewMut};
 
 /// Positions in the ring of one direction.
 const SENDER: usize = 0;
@@ -70,6 +70,7 @@ struct Receive {
     /// Unset until a receive from any rank has found its sender.
     peer: Arc<OnceLock<usize>>,
     tag: i64,
+    site: Site,
     payload: Box<dyn Payload>,
     completion: Arc<Completion>,
 }
@@ -104,6 +105,7 @@ impl Mailbox {
         mut payload: Box<dyn Payload>,
     ) -> Result<Work> {
         let ring = self.ring(&mut lock(&self.state), peer, true, tag)?;
+        ring.note_data(|| spec_of(&mut *payload));
         ring.start(self.labels[SENDER], gate, move |ring| {
             let opaque_dtype = payload.opaque_dtype();
             let (ring, data) = (with_opaque_dtype(ring, opaque_dtype), payload.view()?.into_view());
@@ -125,8 +127,13 @@ impl Mailbox {
     ) -> Result<(Work, Arc<OnceLock<usize>>)> {
         let (sender, completion) =
             (Arc::new(peer.map_or_else(OnceLock::new, OnceLock::from)), Arc::default());
-        let receive =
-            Receive { peer: Arc::clone(&sender), tag, payload, completion: Arc::clone(&completion) };
+        let receive = Receive {
+            peer: Arc::clone(&sender),
+            tag,
+            site: Site::current(),
+            payload,
+            completion: Arc::clone(&completion),
+        };
         let mut state = lock(&self.state);
         let rings =
             self.senders(&state, &receive).into_iter().map(|peer| self.ring(&mut state, peer, false, tag));
@@ -212,10 +219,12 @@ impl Mailbox {
 
     /// Starts a receive whose sender is known, unless its message is already here.
     fn post(self: &Arc<Self>, state: &mut State, peer: usize, mut receive: Receive) -> Result<()> {
+        let _site = receive.site.enter();
         if receive.tag != 0 {
             return self.post_tagged(state, peer, receive);
         }
         let (ring, completion) = (self.ring(state, peer, false, 0)?, Arc::clone(&receive.completion));
+        ring.note_data(|| spec_of(&mut *receive.payload));
         let call = ring.prepare(self.labels[RECEIVER], move |ring| {
             with_opaque_dtype(ring, receive.payload.opaque_dtype()).recv(receive.payload.view()?, SENDER)
         })?;
@@ -269,6 +278,10 @@ impl WorkSource for Mailbox {
     fn overdue(&self, timeout: Duration) -> Error {
         error!(Timeout, "timed out after {timeout:?} {}", self.describe_wait(&lock(&self.state)))
     }
+}
+
+fn spec_of(payload: &mut dyn Payload) -> Option<TensorSpec> {
+    payload.opaque_dtype().is_none().then(|| Some(*payload.view().ok()?.view().spec())).flatten()
 }
 
 fn with_opaque_dtype<'a>(ring: &Ring<'a>, opaque_dtype: Option<u16>) -> Ring<'a> {

@@ -68,9 +68,8 @@ impl Mailbox {
         let state = &mut *lock(&self.state);
         state.readers.remove(&peer);
         let is_left = |receive: &Receive| receive.is_from(peer);
-        if !state.posted.iter().any(is_left) {
-            return;
-        }
+        let Some(next) = state.posted.iter().find(|receive| is_left(receive)) else { return };
+        let _site = next.site.enter();
         match outcome.and_then(|()| self.reader(state, peer)) {
             Ok(reader) => {
                 let left = state.posted.iter().filter(|receive| is_left(receive));

@@ -15,6 +15,7 @@ mod memory;
 mod mismatches;
 mod puppets;
 mod recovery;
+mod reports;
 mod scope;
 mod shapes;
 mod shrink;

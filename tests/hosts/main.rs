@@ -20,6 +20,8 @@ mod network;
 #[cfg(feature = "gloo")]
 mod operators;
 mod outsiders;
+#[cfg(feature = "cli")]
+mod reports;
 mod rig;
 mod sharing;
 mod shrink;

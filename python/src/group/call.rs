@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use pyo3::prelude::*;
 use ringops::internal::{Payload, check_reduction};
 use ringops::operator::CallKind;
-use ringops::{DType, InOut, Place, Reduction, Result, Ring, Shape, TensorView, TensorViewMut};
+use ringops::{DType, InOut, Place, Reduction, Result, Ring, Shape, TensorSpec, TensorView, TensorViewMut};
 
 use crate::error::invalid;
 
@@ -122,6 +122,17 @@ impl Call {
     pub fn check(&self) -> Result<()> {
         let Self::Collective(_, _, output, reduction, _) = self else { return Ok(()) };
         check_reduction(numbered(&REDUCTIONS, *reduction)?, output.dtype())
+    }
+
+    /// The dtype and shape of its first tensor, unless it has none or rings lack that dtype.
+    pub fn data(&self) -> Option<TensorSpec> {
+        let span = match self {
+            Self::Collective(_, input, output, ..) => input.as_ref().unwrap_or(output),
+            Self::AllToAll(input, ..) => input,
+            Self::Exchange(sends, receives, ..) => &sends.iter().chain(receives).next()?.0,
+        };
+        let shape = Shape::new(&span.dims()).ok().filter(|_| span.1 > 0 && span.opaque_dtype().is_none())?;
+        Some(TensorSpec::new(span.dtype(), shape))
     }
 
     fn opaque_dtype(&self) -> Option<u16> {

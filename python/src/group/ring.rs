@@ -9,6 +9,7 @@ use ringops::{Place, internal};
 use super::call::{self, Call, OwnedSpan, Span};
 use super::work::{Gate, Work};
 use super::{CudaStream, Shared, keep_mismatch};
+use crate::caller;
 use crate::error::Outcome;
 use crate::fork::Unforked;
 use crate::waiting::detach;
@@ -20,10 +21,20 @@ pub struct LazyRing {
     pub(super) shared: Arc<Shared>,
 }
 
+impl LazyRing {
+    /// Notes what messages about these calls need.
+    #[inline]
+    fn enter(&self, py: Python<'_>, calls: &[Call]) -> Outcome<internal::SiteScope> {
+        self.ring.get()?.note_data(|| calls.first()?.data());
+        Ok(caller::enter(py))
+    }
+}
+
 #[pymethods]
 impl LazyRing {
     /// Makes calls on the CPU.
     fn run(&self, py: Python<'_>, label: &str, calls: Vec<Call>) -> Outcome<()> {
+        let _site = self.enter(py, &calls)?;
         self.shared.detach(py, || {
             // SAFETY: the caller holds the tensors until this returns.
             self.ring.get()?.run(label, None, &|ring| unsafe { call::make_all(&calls, ring, Place::Cpu) })
@@ -31,7 +42,15 @@ impl LazyRing {
     }
 
     /// Has the ring's thread make calls on the CPU. `tensors` is held until it has.
-    fn start(&self, label: &str, calls: Vec<Call>, tensors: Py<PyAny>, gate: Option<Gate>) -> Outcome<Work> {
+    fn start(
+        &self,
+        py: Python<'_>,
+        label: &str,
+        calls: Vec<Call>,
+        tensors: Py<PyAny>,
+        gate: Option<Gate>,
+    ) -> Outcome<Work> {
+        let _site = self.enter(py, &calls)?;
         calls.iter().try_for_each(Call::check)?;
         let gate = gate.map(TryInto::try_into).transpose()?;
         let work = self.ring.get()?.start(label, gate, move |ring| {
@@ -52,6 +71,7 @@ impl LazyRing {
         stream: CudaStream,
         after: Option<CudaStream>,
     ) -> Outcome<()> {
+        let _site = self.enter(py, &calls)?;
         self.shared.detach(py, || {
             let (place, stream) = (Place::Cuda(stream.0), self.shared.stream(stream)?);
             self.ring.get()?.run(label, Some(stream.clone()), &|ring| {
@@ -105,18 +125,28 @@ pub struct Mailbox {
 impl Mailbox {
     fn send(
         &self,
+        py: Python<'_>,
         span: Span,
         tensor: Py<PyAny>,
         peer: usize,
         tag: i64,
         gate: Option<Gate>,
     ) -> Outcome<Work> {
+        let _site = caller::enter(py);
         let gate = gate.map(TryInto::try_into).transpose()?;
         let work = self.mailbox.get()?.send(peer, tag, gate, Box::new(OwnedSpan(span, tensor)))?;
         Ok(Work::new(work, &self.shared))
     }
 
-    fn recv(&self, span: Span, tensor: Py<PyAny>, peer: Option<usize>, tag: i64) -> Outcome<Work> {
+    fn recv(
+        &self,
+        py: Python<'_>,
+        span: Span,
+        tensor: Py<PyAny>,
+        peer: Option<usize>,
+        tag: i64,
+    ) -> Outcome<Work> {
+        let _site = caller::enter(py);
         let (work, sender) = self.mailbox.get()?.recv(peer, tag, Box::new(OwnedSpan(span, tensor)))?;
         Ok(Work::new(work, &self.shared).with_sender(sender))
     }
