@@ -45,7 +45,7 @@ NEED_GLOOS_NAME = {
 OWN_WORDING = {
     "test_barrier_timeout_full_group": "timed out after 1s: rank 0 waits for ranks 1, 2 in",
     "test_monitored_barrier_gloo": "timed out after 2s: rank [02] waits for rank 1 in",
-    "test_monitored_barrier_gloo_rank_0_timeout": "timed out after 0.*: rank 0 waits for ranks 1, 2 in",
+    "test_monitored_barrier_gloo_rank_0_timeout": "timed out after 1ms: rank 0 waits for ranks 1, 2 in",
     "test_monitored_barrier_gloo_subgroup": "timed out after 100ms: rank 0 waits for rank 1 in",
 }
 
