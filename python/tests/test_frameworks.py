@@ -1,9 +1,13 @@
 """The recipes of docs/frameworks.md: each trains a small model on two ranks, to the losses that Gloo gives."""
 
 import importlib
+import itertools
 import multiprocessing
 import os
+import signal
+import socket
 from concurrent.futures import ProcessPoolExecutor
+from datetime import timedelta
 
 import pytest
 import torch
@@ -24,6 +28,8 @@ ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
     "TORCHFT_USE_OTEL": "false",
 }
+# What must outlive the function that started it.
+SERVERS = []
 
 
 def network():
@@ -168,6 +174,67 @@ def deepspeed(backend, folder):
     return losses, engine.data_parallel_group
 
 
+def torchft_replica(backend, model):
+    """Each process is a replica of one rank, and the first one also runs the lighthouse."""
+    import torchft
+    from torchft.checkpointing.pg_transport import PGTransport
+    from torchft.coordination import LighthouseServer, ManagerServer
+
+    from ringops.torch.torchft import ProcessGroupRingops
+
+    timeout, replica = timedelta(seconds=60), os.environ["RANK"]
+    address = f"127.0.0.1:{os.environ['MASTER_PORT']}"
+    lighthouse = (
+        LighthouseServer(address, min_replicas=2, heartbeat_timeout_ms=3000) if replica == "0" else None
+    )
+    # torchft's servers would listen on every interface.
+    torchft.manager.ManagerServer = lambda **options: ManagerServer(**options | {"bind": "127.0.0.1:0"})
+    listener = socket.create_server(("127.0.0.1", 0))
+    store = dist.TCPStore(*listener.getsockname(), is_master=True, master_listen_fd=listener.detach())
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def load(state):
+        model.load_state_dict(state["model"])
+        optimizer.load_state_dict(state["optimizer"])
+
+    group = (ProcessGroupRingops if backend == "ringops" else torchft.ProcessGroupGloo)(timeout)
+    manager = torchft.Manager(
+        group,
+        load,
+        lambda: {"model": model.state_dict(), "optimizer": optimizer.state_dict()},
+        min_replica_size=2,
+        use_async_quorum=False,
+        rank=0,
+        world_size=1,
+        store_addr=store.host,
+        store_port=store.port,
+        lighthouse_addr=f"http://{address}",
+        replica_id=replica,
+        hostname="127.0.0.1",
+        checkpoint_transport=PGTransport(group, timeout, torch.device("cpu")),
+    )
+    SERVERS.extend([lighthouse, store, manager])
+    return manager, group, torchft.Optimizer(manager, optimizer)
+
+
+def torchft(backend, folder):
+    from torchft import DistributedDataParallel
+
+    model, losses = network(), []
+    # Only the checkpoint that the first quorum sends makes the replicas equal.
+    torch.nn.init.constant_(model[2].bias, float(os.environ["RANK"]))
+    manager, group, optimizer = torchft_replica(backend, model)
+    model = DistributedDataParallel(manager, model)
+    for batch in own_batches():
+        optimizer.zero_grad()
+        loss = loss_of(model, batch)
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    assert manager.current_step() == STEPS
+    return losses, group.parent
+
+
 def train_on_both(recipe, modules, folder, gloo_port):
     for module in modules:
         importlib.import_module(module)
@@ -178,6 +245,7 @@ def train_on_both(recipe, modules, folder, gloo_port):
     os.environ["GLOO_SOCKET_IFNAME"] = "absent"
     losses, group = recipe("ringops", folder / "ringops")
     assert ringops.torch.get_backend(group) == "ringops"
+    assert group._get_sequence_number_for_group() >= STEPS
     with pytest.raises(ringops.MismatchError, match="ranks disagree on the count"):
         group.allreduce([torch.ones(1 + group.rank())]).wait()
     return losses, expected
@@ -197,6 +265,7 @@ RECIPES = {
     tp_plan: ["transformers.models.llama.modeling_llama"],
     lightning: ["lightning"],
     deepspeed: ["deepspeed"],
+    torchft: ["torchft", "torch._dynamo"],
 }
 
 
@@ -206,3 +275,32 @@ def test_it_trains_to_gloos_losses(launch, tmp_path, recipe):
     for losses, expected in results:
         assert len(losses) >= STEPS and losses[-1] < losses[0]
         assert losses == pytest.approx(expected, rel=1e-6)
+
+
+def lose_a_replica():
+    """Replica 2 is killed in the third step that has all three. The others return their errors and parameters."""
+    model, errors, full_steps, steps_since = network(), [], 0, 0
+    manager, _, optimizer = torchft_replica("ringops", model)
+    for batch in itertools.cycle(own_batches()):
+        optimizer.zero_grad()
+        full_steps += manager.num_participants() == 3
+        if os.environ["RANK"] == "2" and full_steps == 3:
+            os.kill(os.getpid(), signal.SIGKILL)
+        loss_of(model, batch).backward()
+        # The DDP hook of torchft 0.2 fails an assertion after any failed call.
+        for parameter in model.parameters():
+            manager.allreduce(parameter.grad).wait()
+        optimizer.step()
+        if error := manager.errored():
+            errors.append(str(error.original_exception))
+        elif errors and (steps_since := steps_since + 1) == STEPS:
+            break
+    assert manager.num_participants() == 2
+    return errors, [parameter.tolist() for parameter in model.parameters()]
+
+
+def test_torchft_goes_on_without_a_killed_replica(launch):
+    *survivors, _ = launch(lose_a_replica, 3, env=ENVIRONMENT, statuses=[0, 0, -signal.SIGKILL])
+    for errors, parameters in survivors:
+        assert "rank 2 died" in errors[0]
+        assert parameters == survivors[0][1] != [parameter.tolist() for parameter in network().parameters()]
