@@ -114,17 +114,15 @@ impl Runtime {
     /// The agreement of [`Runtime::shrink`], for a group of [`LazyRing`](super::LazyRing)s. Returns the
     /// survivors' ranks in the job.
     ///
-    /// `close` closes the rings that end with the group, and returns what their keys begin with, up to
-    /// a slash. It is not called if the options are refused.
+    /// The caller has closed the rings that end with the group. `closed` has what their keys begin
+    /// with, up to a slash.
     #[doc(hidden)]
-    pub fn agree_on_survivors(
-        &self,
-        options: &ShrinkOptions,
-        close: impl FnOnce() -> Result<Vec<String>>,
-    ) -> Result<Vec<usize>> {
+    pub fn agree_on_survivors(&self, options: &ShrinkOptions, closed: &[String]) -> Result<Vec<usize>> {
         RingSpec::listed(&self.monitor, options.name.clone(), &options.members)?;
         let (candidates, mut keys) = (options.candidates(self.rank())?, self.begin_shrink()?);
-        let notice = (&options.name, close()?);
+        // The caller knows, and a device's failed calls hold their streams until this is taken.
+        let _ = self.monitor.take_unreported();
+        let notice = (&options.name, closed);
         self.store.set(&closed_key(self.rank()), &postcard::to_stdvec(&notice).unwrap_or_default())?;
         let survivors = self.agreement(options).run(candidates, None, &mut keys)?.survivors;
         self.monitor.recover(&options.members, survivors);

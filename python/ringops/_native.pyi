@@ -173,6 +173,15 @@ class Runtime:
     def shared_gpu_environment(job: str, rank: int) -> list[tuple[str, str]]: ...
     @staticmethod
     def fail_at_exit() -> None: ...
+    def agree_on_survivors(
+        self,
+        name: str,
+        key: str,
+        members: Sequence[int],
+        excluded: Sequence[int],
+        timeout: timedelta,
+        closed: Sequence[str],
+    ) -> list[int]: ...
     def serves_on_cpu(self, members: Sequence[int]) -> bool: ...
     def ring(
         self,

@@ -6,6 +6,7 @@ from ._group import create_group
 from ._group import register as _register
 from ._partial_fc import PartialFC
 from ._sharded import class_center_sample, margin_cross_entropy, vocab_parallel_cross_entropy
+from ._shrink import shrink
 from ._sparse_sgd import SparseSGD
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "get_backend",
     "margin_cross_entropy",
     "serve_as",
+    "shrink",
     "vocab_parallel_cross_entropy",
 ]
 

@@ -30,7 +30,7 @@ class Options(c10d.Backend.Options):
 class _Described:
     """Stands in for c10d's class, where that cannot be extended."""
 
-    supports_shrinking = supports_time_estimate = False
+    supports_time_estimate = False
 
     def __init__(self, rank: int, size: int) -> None:
         self.rank, self.size = (lambda: rank), (lambda: size)
@@ -45,7 +45,7 @@ else:
 class Backend(_Base):  # type: ignore[misc]
     """`add_calls` gives it the collectives."""
 
-    supports_splitting = True
+    supports_splitting = supports_shrinking = True
 
     def __init__(self, calls: Calls, options: Options, device_type: str) -> None:
         super().__init__(calls.routes.rank, len(calls.routes.members))
@@ -74,6 +74,13 @@ class Backend(_Base):  # type: ignore[misc]
 
     def perform_nocolor_split(self, _device: torch.device) -> None:
         """A new group needs nothing of the ranks outside it."""
+
+    def shrink(self, excluded: list[int], flags: int, _options: object) -> object:
+        # That module builds on this one.
+        from . import _shrink
+
+        _shrink.serve_shrink_group()
+        return _shrink.Request(excluded, flags)
 
     def _get_sequence_number_for_group(self) -> int:
         return self._calls.sequence_number

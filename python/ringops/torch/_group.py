@@ -87,6 +87,8 @@ class Group(dist.ProcessGroup):
         self._has_hooks_of_c10d = _is_recorded()
         # Whether torch lists it among its groups, or is about to.
         self._is_torchs = False
+        # Whether it is what shrinks have left of the default group.
+        self._is_whole_job = False
         self._splits = 0
         if _dispatch.HAS_PYTHON_BACKENDS:
             for device in CPU, _CUDA:

@@ -56,6 +56,7 @@ class Job:
         self.rank = rank
         self.channels: list[Closable] = []
         self.gpus: set[int] = set()
+        self.shrinks = 0
         self._pid = os.getpid()
         self._keys: Counter[str] = Counter()
         self._earlier_exception = getattr(sys, "last_value", None)

@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use pyo3::prelude::*;
 use ring::{LazyRing, Mailbox};
-use ringops::internal::{self, Launched, LazyRingOptions};
+use ringops::internal::{self, Launched, LazyRingOptions, ShrinkOptions};
 use ringops::{Error, ErrorKind, Place, Result, Stream};
 
 use crate::error::Outcome;
@@ -138,6 +138,22 @@ impl Runtime {
             ["dist.send", "dist.recv"],
         )?);
         Ok(Mailbox { mailbox, shared: Arc::clone(&self.0) })
+    }
+
+    /// Returns the ranks that are left of a group. `closed` has what the keys of its rings begin with.
+    #[expect(clippy::too_many_arguments)]
+    fn agree_on_survivors(
+        &self,
+        py: Python<'_>,
+        name: String,
+        key: String,
+        members: Vec<usize>,
+        excluded: Vec<usize>,
+        timeout: Duration,
+        closed: Vec<String>,
+    ) -> Outcome<Vec<usize>> {
+        let options = ShrinkOptions { name, key, members, excluded, timeout };
+        self.0.detach(py, || self.0.runtime.get()?.agree_on_survivors(&options, &closed))
     }
 
     fn synchronize(&self, py: Python<'_>, stream: CudaStream) -> Outcome<()> {
