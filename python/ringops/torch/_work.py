@@ -322,6 +322,10 @@ class CpuWork(Work):
             self.retire()
             return super().get_future()
         future = CallFuture(self)
+        if self.ends_with_backward and torch._C._current_graph_task_id() >= 0:
+            # DDP would wait in C++, where neither Ctrl-C nor a cycle is seen, and a failed future's
+            # error is taken for its tensors.
+            torch.autograd.Variable._execution_engine.queue_callback(future.settle)
         if has_ended:
             # The finisher may have been closed.
             future.settle_quietly()
@@ -330,9 +334,6 @@ class CpuWork(Work):
         is_in_callback = isinstance(threading.current_thread(), _FinisherThread)
         finisher = Finisher(linger=0) if is_in_callback else self._finisher
         finisher.add(self.native, lambda _: future.settle_quietly())
-        if self.ends_with_backward and torch._C._current_graph_task_id() >= 0:
-            # DDP would wait in C++, where neither Ctrl-C nor a cycle is seen, and errors lose their type.
-            torch.autograd.Variable._execution_engine.queue_callback(future.settle)
         return future
 
 
