@@ -1,6 +1,6 @@
 """The time from a SIGKILL until the last survivor has finished its next all-reduce, under torch.
 
-    python benches/recovery.py [--ranks 5] [--jobs 40]
+    python benches/recovery.py [--ranks 5] [--jobs 40] [--stuck]
 
 Each job sums in a loop and loses one rank, a different one in turn, at a random moment.
 """
@@ -19,7 +19,7 @@ import torch.distributed as dist
 import ringops.torch
 
 
-def run(rank: int, size: int, port: int, pause: float, pipe: Any) -> None:
+def run(rank: int, size: int, port: int, is_stuck: bool, pipe: Any) -> None:
     torch.set_num_threads(1)
     dist.init_process_group("ringops", f"tcp://127.0.0.1:{port}", rank=rank, world_size=size)
     dist.barrier()
@@ -27,7 +27,7 @@ def run(rank: int, size: int, port: int, pause: float, pipe: Any) -> None:
     try:
         while True:
             dist.all_reduce(torch.ones(1024))
-            time.sleep(pause)
+            time.sleep(60 if is_stuck else 0.001)
     except ringops.PeerLostError:
         noticed = time.monotonic()
     group, count = ringops.torch.shrink(), torch.ones(1024)
@@ -46,7 +46,9 @@ def measure(options: argparse.Namespace, victim: int, delay: float) -> list[floa
     context: Any = multiprocessing.get_context(options.start_method)
     pipes = [context.Pipe() for _ in range(options.ranks)]
     ranks = [
-        context.Process(target=run, args=(rank, options.ranks, port, options.pause, far), daemon=True)
+        context.Process(
+            target=run, args=(rank, options.ranks, port, options.stuck and rank == victim, far), daemon=True
+        )
         for rank, (_, far) in enumerate(pipes)
     ]
     for process in ranks:
@@ -69,7 +71,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=5)
     parser.add_argument("--jobs", type=int, default=40)
-    parser.add_argument("--pause", type=float, default=0.001, help="seconds between two calls")
+    parser.add_argument(
+        "--stuck", action="store_true", help="the others already wait for the rank that is killed"
+    )
     parser.add_argument("--start-method", choices=["fork", "spawn"], default="fork")
     options, delays = parser.parse_args(), random.Random(0)
     jobs = [measure(options, job % options.ranks, delays.uniform(0.05, 0.15)) for job in range(options.jobs)]

@@ -21,8 +21,9 @@ use crate::shmem::{Arena, EventCount};
 const SPINS: u32 = 400;
 /// A sleep costs tens of microseconds, so it starts only when that no longer matters.
 const YIELD_FOR: Duration = Duration::from_millis(2);
-/// Naps double up to this, which bounds how late a death is noticed.
-const LONGEST_NAP: Duration = Duration::from_millis(25);
+/// Naps double up to a millisecond for each rank of the job, within these bounds. That bounds how late a
+/// death is noticed.
+const LONGEST_NAP: [usize; 2] = [10, 25];
 /// A device library that is this slow to launch a call is waiting for the peers to make theirs.
 const SLOW_LAUNCH: Duration = Duration::from_secs(1);
 
@@ -261,7 +262,8 @@ impl Monitor {
             if attempt(Duration::ZERO)? {
                 return Ok(());
             }
-            nap = LONGEST_NAP.min(nap * 2);
+            let longest = self.table.size.clamp(LONGEST_NAP[0], LONGEST_NAP[1]);
+            nap = Duration::from_millis(longest as u64).min(nap * 2);
         }
     }
 
