@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
 
 from .._errors import Error, InvalidError
 from ._group import Group
@@ -95,7 +96,7 @@ def _successor(old: Group, members: list[int]) -> Group:
     # A name of its own keeps what has stored the old one, such as a device mesh, from reaching it.
     name = f"{stem}:shrunk{max(int(count or 0) + 1, routes.job.shrinks)}"
     key = hashlib.sha256(routes.key.encode()).hexdigest()[:32]
-    new = Group(routes.job, members, name, dist.PrefixStore(name, old._store), routes.timeout, key=key)
+    new = Group(routes.job, members, name, PrefixStore(name, old._store), routes.timeout, key=key)
     ranks = old.options.global_ranks_in_group
     new.options.global_ranks_in_group = [ranks[routes.members.index(member)] for member in members]
     new._set_group_desc(old.group_desc)
