@@ -104,6 +104,12 @@ pub fn with_views_of(main: &Program, startup: &Program) -> Option<Program> {
     main.with_views_of(startup)
 }
 
+/// Equal for processes that can make a ring on the CPU: they have one build and, without Gloo, one host.
+pub fn cpu_domain() -> String {
+    let host = (!cfg!(feature = "gloo")).then(crate::bootstrap::own_host_id);
+    format!("{} {} {host:?}", env!("CARGO_PKG_VERSION"), crate::monitor::LAYOUT)
+}
+
 /// A job name that no other job has.
 pub fn new_job() -> Result<String> {
     RankConfig::new_job()

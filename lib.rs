@@ -39,6 +39,8 @@ mod debug;
 mod device;
 mod engine;
 mod error;
+#[cfg(feature = "cli")]
+mod exec;
 mod flags;
 mod graph;
 #[doc(hidden)]

@@ -29,6 +29,11 @@ pub(super) fn host_id(label: &str) -> HostId {
     std::array::from_fn(|index| digest[index])
 }
 
+/// [`host_id`] with the label that the environment gives.
+pub(crate) fn own_host_id() -> HostId {
+    host_id(&std::env::var(super::launchers::HOST_VARIABLE).unwrap_or_default())
+}
+
 /// One entry for each address at which another host might reach this one.
 fn interfaces() -> Vec<Interface> {
     let all = if_addrs::get_if_addrs().unwrap_or_default().into_iter();

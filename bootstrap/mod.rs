@@ -12,6 +12,7 @@ mod store;
 mod unix;
 
 pub(crate) use endpoint::Endpoint;
+pub(crate) use host::own_host_id;
 pub(crate) use id_checksum::IdChecksum;
 pub(crate) use join::join;
 pub(crate) use launchers::{COUNT_VARIABLES, JOB_VARIABLE};

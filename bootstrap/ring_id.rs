@@ -1,16 +1,15 @@
 //! An id from which processes that share no job make a ring.
 
 use std::collections::VecDeque;
+use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::sync::Mutex;
-use std::{env, fmt};
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::host::{HostId, default_address, host_id};
-use super::launchers::HOST_VARIABLE;
+use super::host::{HostId, default_address, own_host_id};
 use super::rendezvous::reserve_port;
 use crate::device::lock;
 use crate::error::{Error, Result, error};
@@ -56,8 +55,7 @@ impl RingId {
         let mut reserved = lock(&RESERVED);
         reserved.truncate(MAX_RESERVED - 1);
         reserved.push_front((secret, socket));
-        let host = host_id(&env::var(HOST_VARIABLE).unwrap_or_default());
-        Ok(Self(Contents { magic: MAGIC, secret, host, address }))
+        Ok(Self(Contents { magic: MAGIC, secret, host: own_host_id(), address }))
     }
 
     /// The id as bytes, for [`RingId::from_bytes`].

@@ -5,6 +5,7 @@
 mod bench;
 mod check;
 mod doctor;
+mod exec;
 mod inputs;
 mod job;
 mod launcher;
@@ -42,6 +43,8 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run an unchanged job, and check its collective calls
+    Exec(exec::Exec),
     /// Run a program
     Run(run::Run),
     /// Check all ranks' programs against each other, without running them
@@ -112,6 +115,7 @@ fn parse(arguments: &[OsString]) -> Result<Command, clap::Error> {
 
 fn dispatch(command: Command, arguments: &[OsString]) -> anyhow::Result<u8> {
     let text = match command {
+        Command::Exec(exec) => return exec.execute(),
         Command::Run(run) => return run.execute(arguments),
         Command::Bench(bench) => return bench.execute(arguments),
         Command::Status(status) => return status.execute(),

@@ -5,6 +5,7 @@
 
 mod cells;
 mod deadline;
+pub(crate) mod exec_marker;
 mod history;
 mod hold;
 mod hosts;

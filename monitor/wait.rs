@@ -123,6 +123,7 @@ impl Monitor {
     }
 
     pub(crate) fn watch(&self, ring: &Arc<RingControl>) {
+        super::exec_marker::set();
         self.crowded.store(self.table.is_crowded(), Relaxed);
         let mut rings = lock(&self.rings);
         rings.retain(|ring| ring.strong_count() > 0);

@@ -17,11 +17,16 @@ use crate::error::Result;
 /// How long to wait for another process's compilation, which may have been stopped.
 const LOCK_LIMIT: Duration = Duration::from_secs(20);
 
+/// This project's share of the user's cache.
+pub(crate) fn cache_folder() -> Option<PathBuf> {
+    let stated = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|folder| folder.is_absolute());
+    Some(stated.or_else(|| Some(env::home_dir()?.join(".cache")))?.join("ringops"))
+}
+
 /// Compiles for a compute capability such as 90, unless the user's cache has the result.
 pub(super) fn compile_cached(source: &Source, capability: u32) -> Result<Compiled> {
-    let stated = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|folder| folder.is_absolute());
-    match stated.or_else(|| Some(env::home_dir()?.join(".cache"))) {
-        Some(folder) => compile_through(&folder.join("ringops"), source, capability),
+    match cache_folder() {
+        Some(folder) => compile_through(&folder, source, capability),
         None => nvrtc::compile(source, capability),
     }
 }

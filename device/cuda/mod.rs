@@ -13,6 +13,7 @@ mod modules;
 pub(crate) mod nvrtc;
 mod stream;
 
+pub(crate) use cache::cache_folder;
 pub(crate) use driver::{ContextGuard, Pinned, RelaxedCapture, checked, gpu_count, gpu_name};
 pub(crate) use faults::{Describe, Fault};
 pub(crate) use gpu::CudaDevice;

@@ -16,6 +16,9 @@ def main() -> None:
     # Python's handler would only take note of Ctrl-C, until the command has ended.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # Python ignores this one, and so would a command under `ringops exec`.
+    if sys.argv[1:2] == ["exec"]:
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     home = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
     sys.exit(_native.run_command(["-I", "-S", "-c", _RANK, home], ["ringops", *sys.argv[1:]]))
 

@@ -10,3 +10,9 @@ use pyo3::prelude::*;
 pub fn run_command(py: Python<'_>, prelude: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
     py.detach(|| ringops::cli::main_in_interpreter(&prelude, arguments))
 }
+
+/// For `ringops exec`: processes can make a ring on the CPU if they agree on this.
+#[pyfunction]
+pub fn cpu_domain() -> String {
+    ringops::internal::cpu_domain()
+}

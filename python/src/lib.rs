@@ -30,6 +30,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     ringops::internal::find_callers_with(waiting::another_thread_may_call);
     ringops::internal::read_stacks_with(stacks::INTERPRETER);
     module.add_function(wrap_pyfunction!(command::run_command, module)?)?;
+    module.add_function(wrap_pyfunction!(command::cpu_domain, module)?)?;
     module.add_class::<sharded::Kernels>()?;
     module.add_function(wrap_pyfunction!(job::get_flag, module)?)?;
     module.add_function(wrap_pyfunction!(job::set_flag, module)?)?;

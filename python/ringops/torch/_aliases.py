@@ -58,20 +58,24 @@ def _intercept_new_groups() -> None:
     def make_served_group(*arguments: Any, **named: Any) -> Any:
         call = signature.bind(*arguments, **named)
         asked = call.arguments["backend"]
-        config = c10d.BackendConfig(asked)
-        names = set(config.get_device_backend_map().values())
+        names = set(c10d.BackendConfig(asked).get_device_backend_map().values())
         if not names & _served:
             return make_group(*arguments, **named)
         if others := names - _served - {NAME}:
             reason = f"ringops serves whole groups, and not under the name {' or '.join(sorted(others))}"
             warnings.warn(f"a group on {asked} keeps torch's backends: {reason}", stacklevel=2)
             return make_group(*arguments, **named)
-        call.arguments["backend"] = dist.Backend(NAME)
-        group, store = make_group(*call.args, **call.kwargs)
-        # Otherwise this rank is no member, or torch found an older group by its tag.
-        if c10d._world.pg_names.get(group) == call.arguments["group_name"]:
-            c10d._world.pg_map[group] = asked, store
-            c10d._world.pg_backend_config[group] = str(config)
-        return group, store
+        return make_on_ringops(make_group, call)
 
     c10d._new_process_group_helper = make_served_group
+
+
+def make_on_ringops(make_group: Callable[..., Any], call: inspect.BoundArguments) -> Any:
+    """Has torch's `make_group` build the group on ringops, under the name of the backend that `call` asks for."""
+    asked, call.arguments["backend"] = call.arguments["backend"], dist.Backend(NAME)
+    group, store = make_group(*call.args, **call.kwargs)
+    # Otherwise this rank is no member, or torch found an older group by its tag.
+    if c10d._world.pg_names.get(group) == call.arguments["group_name"]:
+        c10d._world.pg_map[group] = asked, store
+        c10d._world.pg_backend_config[group] = str(c10d.BackendConfig(asked))
+    return group, store

@@ -1,0 +1,59 @@
+//! Runs a command so that its caller can treat this process as the command itself.
+
+use std::ffi::c_int;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, ExitStatus};
+use std::{io, mem, ptr};
+
+use rustix::process::{
+    Resource, Rlimit, Signal, getpid, getppid, getrlimit, getsid, set_parent_process_death_signal, setrlimit,
+};
+
+/// A shell must see this process stop, and a fault of its own must end it.
+const NOT_PASSED_ON: [c_int; 7] =
+    [libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU, libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE];
+
+/// Passes signals on to the command until it has ended. If this process is killed, so is the command.
+///
+/// The process must have no other thread, since one would take the signals.
+pub(crate) fn run_to_end(mut command: Command) -> io::Result<ExitStatus> {
+    // SAFETY: zeros are a valid set, all pointers are to locals, and no handler is set.
+    let (passed_on, callers_mask, callers_action) = unsafe {
+        let (mut passed_on, mut callers_mask) = (mem::zeroed(), mem::zeroed());
+        libc::sigfillset(&raw mut passed_on);
+        NOT_PASSED_ON.into_iter().for_each(|signal| _ = libc::sigdelset(&raw mut passed_on, signal));
+        libc::pthread_sigmask(libc::SIG_BLOCK, &raw const passed_on, &raw mut callers_mask);
+        // If the caller ignores this signal, the kernel would discard the command's status.
+        (passed_on, callers_mask, libc::signal(libc::SIGCHLD, libc::SIG_DFL))
+    };
+    let own = getpid();
+    // SAFETY: between fork and exec it only makes system calls, which restore what the caller had set.
+    unsafe {
+        command.pre_exec(move || {
+            set_parent_process_death_signal(Some(Signal::KILL))?;
+            libc::signal(libc::SIGCHLD, callers_action);
+            libc::pthread_sigmask(libc::SIG_SETMASK, &raw const callers_mask, ptr::null_mut());
+            if getppid() == Some(own) { Ok(()) } else { Err(io::ErrorKind::Interrupted.into()) }
+        })
+    };
+    let mut child = command.spawn()?;
+    // To end by the command's signal must not replace the command's core file.
+    setrlimit(Resource::Core, Rlimit { current: Some(0), ..getrlimit(Resource::Core) })?;
+    let leads_session = getsid(None) == Ok(own);
+    loop {
+        if let Some(status) = child.try_wait()? {
+            return Ok(status);
+        }
+        // SAFETY: zeros are valid for `info`, which the call fills. The child's pid is not yet free.
+        unsafe {
+            let mut info: libc::siginfo_t = mem::zeroed();
+            let signal = libc::sigwaitinfo(&raw const passed_on, &raw mut info);
+            // A terminal signals its whole foreground group, but tells only the leader of a hang-up.
+            let has_reached_child =
+                info.si_code == libc::SI_KERNEL && !(signal == libc::SIGHUP && leads_session);
+            if signal > 0 && signal != libc::SIGCHLD && !has_reached_child {
+                libc::kill(child.id() as libc::pid_t, signal);
+            }
+        }
+    }
+}

@@ -1,0 +1,101 @@
+"""Runs at the start of every Python process under `ringops exec`, whether or not it has the package.
+
+It imports nothing of ringops until the program uses a framework, and runs on Python 3.7 too.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+
+def _import_or_warn(name: str, consequence: str) -> ModuleType | None:
+    """Imports a part of ringops. The job goes on without one that its environment lacks or cannot run."""
+    import importlib
+
+    try:
+        return importlib.import_module(name)
+    except Exception as error:  # noqa: BLE001
+        sys.stderr.write(f"ringops: {consequence}: {sys.executable} cannot import {name}: {error}\n")
+        return None
+
+
+def _switch_gloo(c10d: Any) -> None:
+    if os.environ.get("RINGOPS_EXEC_KEEP_GLOO"):
+        return
+    import functools
+    import inspect
+
+    make_group = c10d._new_process_group_helper
+
+    @functools.lru_cache(maxsize=None)  # noqa: UP033
+    def load_switch() -> Any:
+        return _import_or_warn("ringops.torch._exec", "groups stay on Gloo, unchecked")
+
+    @functools.wraps(make_group)
+    def make_switched_group(*arguments: Any, **named: Any) -> Any:
+        call = inspect.signature(make_group).bind(*arguments, **named)
+        asked = call.arguments["backend"]
+        uses_gloo = "gloo" in str(c10d.BackendConfig(asked) if asked == "undefined" else asked)
+        switch = uses_gloo and load_switch()
+        return switch.make_group(make_group, call) if switch else make_group(*arguments, **named)
+
+    c10d._new_process_group_helper = make_switched_group
+
+
+# What to do with a module once the program has imported it.
+_AFTER_IMPORT: dict[str, Callable[[ModuleType], object]] = {
+    "torch.distributed.distributed_c10d": _switch_gloo,
+}
+
+
+class _Loader:
+    """Stands in for a module's loader until that has run the module."""
+
+    def __init__(self, spec: ModuleSpec) -> None:
+        self._spec, self._loader = spec, spec.loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__dict__.get("_loader"), name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._spec.loader = module.__loader__ = self._loader
+        self.__getattr__("exec_module")(module)
+        _AFTER_IMPORT.pop(self._spec.name, lambda _: None)(module)
+
+
+class _Finder:
+    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
+        if name not in _AFTER_IMPORT:
+            return None
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+            if spec is not None:
+                # A namespace package has no loader, and is no framework.
+                spec.loader = spec.loader and _Loader(spec)  # type: ignore[assignment]
+                return spec
+        return None
+
+
+def _run_the_hidden_sitecustomize() -> None:
+    """This module has the name of one that the user or the system may have. That one takes its place."""
+    folder = os.path.dirname(os.path.abspath(__file__))
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != folder]
+    own = sys.modules.pop(__name__)
+    try:
+        __import__(__name__)
+    except ImportError as error:
+        if error.name != __name__:
+            raise
+        sys.modules[__name__] = own
+
+
+sys.meta_path.insert(0, _Finder())
+_run_the_hidden_sitecustomize()

@@ -1,0 +1,118 @@
+"""`ringops exec` with Python programs: the start-up hook, and the switch from Gloo."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+from conftest import PACKAGE_HOME, free_port
+
+EXEC = [sys.executable, "-m", "ringops", "exec"]
+SWITCHED = 'ringops: groups on "gloo" run on ringops'
+NOTHING = "ringops: no call was seen"
+
+SUMS = """
+import datetime, sys, torch, torch.distributed as dist
+
+dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=float(sys.argv[1])))
+rank = dist.get_rank()
+for group in dist.group.WORLD, dist.new_group([0, 1]):
+    values = torch.arange(3.0) + 10 * rank
+    dist.all_reduce(values, group=group)
+    assert values.tolist() == [10, 12, 14] and dist.get_backend(group) == "gloo"
+    sys.stdout.write(f"served by {type(group).__module__.split('.')[0]}\\n")
+dist.new_group([1])
+"""
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts a command, whose output is its stdout and its stderr."""
+    started = []
+
+    def start(*command, **variables):
+        shared = {"PYTHONPATH": PACKAGE_HOME, "XDG_CACHE_HOME": str(tmp_path / "cache")}
+        env = os.environ | shared | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"} | variables
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        started.append(subprocess.Popen(list(map(str, command)), env=env, cwd=tmp_path, **pipes))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.terminate()
+        process.wait()
+
+
+def finish(process, status=0):
+    output, _ = process.communicate(timeout=240)
+    assert process.returncode == status, output
+    return output
+
+
+def start_ranks(start, *commands):
+    job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(len(commands))}
+    return [start(*command, RANK=str(rank), **job) for rank, command in enumerate(commands)]
+
+
+def test_the_users_sitecustomize_still_runs_and_nothing_else_is_imported(start, tmp_path):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/sitecustomize.py").write_text("answer = 42\n")
+    probe = "import sys, sitecustomize; print(sitecustomize.answer, sys.path, sorted(sys.modules))"
+    path = f"{tmp_path / 'site'}:{PACKAGE_HOME}"
+    plain = finish(start(sys.executable, "-c", probe, PYTHONPATH=path))
+    assert plain.startswith("42 ")
+    for command in EXEC, EXEC + EXEC:
+        checked = finish(start(*command, sys.executable, "-c", probe, PYTHONPATH=path))
+        assert checked.replace("'__future__', ", "").splitlines() == [
+            plain.replace("'__future__', ", "").strip(),
+            f"{NOTHING}, so nothing was checked",
+        ]
+
+
+def test_around_torchrun_gloo_is_switched_and_a_mistake_is_named(start, tmp_path):
+    mistake = "dist.all_reduce(values, dist.ReduceOp.MAX if rank else dist.ReduceOp.SUM)\n"
+    (tmp_path / "job.py").write_text(SUMS + mistake)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    output = finish(start(*EXEC, *torchrun, "job.py", 200), status=1)
+    assert output.count(SWITCHED) == 1 and output.count("served by ringops") == 4
+    assert "ranks disagree on the reduction" in output and "job.py:12" in output
+    assert NOTHING not in output
+
+
+def test_ranks_that_are_not_all_switched_stay_on_gloo(start):
+    script = [sys.executable, "-c", SUMS, 20]
+    ranks = start_ranks(start, [*EXEC, "--keep-gloo", *script], [*EXEC, *script])
+    kept, willing = map(finish, ranks)
+    for output in kept, willing:
+        assert output.count("served by torch") == 2 and NOTHING in output and SWITCHED not in output
+    assert "stays on Gloo" not in kept
+    assert willing.count("stays on Gloo, unchecked: some of its ranks are late, or not under") == 1
+
+
+def test_a_group_that_cannot_be_served_stays_on_gloo(start):
+    script = """
+        import sys, torch.distributed as dist, torch.testing._internal.distributed.fake_pg
+
+        dist.init_process_group("cpu:gloo,cuda:fake", store=dist.HashStore(), rank=0, world_size=1)
+        print([type(group).__module__ for group in (dist.group.WORLD, dist.new_group(backend="gloo"))])
+    """
+    output = finish(start(*EXEC, sys.executable, "-c", textwrap.dedent(script)))
+    assert "stays on Gloo, unchecked: it has another backend too" in output
+    assert "['torch.distributed.distributed_c10d', 'ringops.torch._group']" in output
+
+
+@pytest.mark.slow
+def test_without_the_package_groups_stay_on_gloo(start):
+    script = [sys.executable, "-c", "import sys; sys.modules['ringops'] = None\n" + SUMS, 200]
+    for output in map(finish, start_ranks(start, [*EXEC, *script], [*EXEC, *script])):
+        assert output.count("groups stay on Gloo, unchecked") == 1 and output.count("served by torch") == 2
+
+
+@pytest.mark.without_gloo
+def test_a_build_without_gloo_leaves_several_hosts_on_gloo(start):
+    commands = [["env", f"RINGOPS_HOST={host}", *EXEC, sys.executable, "-c", SUMS, 200] for host in "ab"]
+    first, second = map(finish, start_ranks(start, *commands))
+    assert "are on several hosts and the build lacks Gloo" in first
+    assert (first + second).count("served by torch") == 4
