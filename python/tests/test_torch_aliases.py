@@ -2,6 +2,7 @@
 
 import importlib
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -26,6 +27,9 @@ def serve_by_the_variable_and_then_by_calls():
     assert names_of(dist.new_group()) == ("gloo", "ringops")
     assert names_of(dist.new_group(backend="ringops")) == ("ringops", "ringops")
     assert names_of(init_device_mesh("cpu", (1, 2)).get_group(1)) == ("gloo", "ringops")
+    # Older torch splits only in a job whose default group has a device.
+    with mock.patch.object(dist.group.WORLD._calls, "bound_device", torch.device("cpu", 0)):
+        assert names_of(dist.split_group(split_ranks=[[0, 1]])) == ("gloo", "ringops")
     for name in "nccl", "cpu:gloo,cuda:nccl", "cpu:gloo,cuda:ringops":
         assert names_of(dist.new_group(backend=name)) == (name, "ringops")
     assert dist.get_backend_config(dist.new_group(backend="nccl")) == "cuda:nccl"

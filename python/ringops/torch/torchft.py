@@ -2,7 +2,7 @@
 
 from typing import Any
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import ProcessGroup, Store
 from torchft.process_group import ProcessGroupWrapper
 
 from ._group import NAME, create_group
@@ -19,7 +19,7 @@ class ProcessGroupRingops(_Wrapper):  # type: ignore[misc]
     Each quorum gets a new group. Errors name its ranks, which are the replicas' positions in the quorum.
     """
 
-    def _create_pg(self, store: dist.Store, rank: int, world_size: int) -> dist.ProcessGroup:
+    def _create_pg(self, store: Store, rank: int, world_size: int) -> ProcessGroup:
         name = "torchft" if self._quorum_id is None else f"torchft quorum {self._quorum_id}"
         return create_group(store, rank, world_size, self._timeout, name=name)
 
