@@ -26,8 +26,8 @@ use crate::device::lock;
 use crate::error::{Error, Result, error};
 use crate::monitor::threads::register_rank;
 use crate::monitor::{
-    JobBarrier, LAYOUT, Monitor, ProcessId, RankSet, RankTable, Relay, RelaySockets, WaitKind, interrupt,
-    read_packet,
+    JobBarrier, LAYOUT, Monitor, ProcessId, RankSet, RankTable, Relay, RelaySockets, StartNotice, WaitKind,
+    interrupt, read_packet,
 };
 use crate::shmem::SharedFile;
 
@@ -175,11 +175,14 @@ fn join_leader(
         )
     };
     let (socket, address) = (socket()?, address(job)?);
+    let mut notice = StartNotice::new(rank);
     while let Err(cause) = net::connect(&socket, &address) {
         if !matches!(cause, Errno::CONNREFUSED | Errno::AGAIN | Errno::INTR) {
             return Err(Error::io(format_args!("reach rank {leader}"), cause));
         } else if start.elapsed() > timeout {
             return Err(late("has not started on this host, or has gone on without this rank"));
+        } else if rank == leader + 1 {
+            notice.check(|| format!("rank {leader} to start the job"));
         }
         interrupt::check(rank)?;
         std::thread::sleep((start.elapsed() / 8).clamp(RETRY, 25 * RETRY));

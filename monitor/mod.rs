@@ -43,6 +43,7 @@ pub(crate) use process::ProcessId;
 pub(crate) use rank_set::{MAX_HOST_RANKS, MAX_RANKS, RankSet};
 pub(crate) use rank_table::{LAYOUT, RankTable};
 pub(crate) use relay::{Relay, RelaySockets, Replica, StoreEntry};
+pub(crate) use report::StartNotice;
 pub use report::{Interpreter, Stack, read_stacks_with};
 #[cfg(feature = "cli")]
 pub(crate) use report::{JobStatus, signals::with_programs_handlers};

@@ -32,7 +32,7 @@ use torchrun_store::TorchrunStore;
 use super::RankConfig;
 use super::rank_config::RendezvousAddress;
 use crate::error::{Error, Result, ensure, error};
-use crate::monitor::{Hosts, MAX_HOST_RANKS, interrupt};
+use crate::monitor::{Hosts, MAX_HOST_RANKS, StartNotice, interrupt};
 
 /// How long the server waits for its port to be freed, or stays to tell latecomers why the job was
 /// refused, and how long past its deadline a client waits for the server's explanation.
@@ -135,7 +135,7 @@ impl Rendezvous<'_> {
 
     /// Tries to reach the server until the deadline, since it may be late, and then takes part.
     fn find_server(&self, mut attempt: impl FnMut() -> Result<Attempt>) -> Result<Topology> {
-        let rank = self.config.rank;
+        let (rank, mut notice) = (self.config.rank, StartNotice::new(self.config.rank));
         loop {
             interrupt::check(rank)?;
             match attempt()? {
@@ -144,7 +144,13 @@ impl Rendezvous<'_> {
                     return Err(error!(Mismatch, "rank {rank} cannot join {} {detail}", self.server_name()));
                 }
                 Attempt::Retry(detail) if self.deadline.has_passed() => return Err(self.timed_out(&detail)),
-                Attempt::Retry(_) => self.deadline.back_off(),
+                Attempt::Retry(detail) => {
+                    // All other ranks wait alike.
+                    if rank == 1 {
+                        notice.check(|| format!("{} {detail}", self.server_name()));
+                    }
+                    self.deadline.back_off();
+                }
             }
         }
     }

@@ -15,7 +15,7 @@ use crate::bootstrap::host::other_version;
 use crate::bootstrap::launchers::JOB_VARIABLE;
 use crate::bootstrap::rank_config::{TOKEN_VARIABLE, random_hex};
 use crate::error::{Error, ErrorKind, Result, ensure, error};
-use crate::monitor::{Hosts, MAX_HOST_RANKS, RankSet, interrupt};
+use crate::monitor::{Hosts, MAX_HOST_RANKS, RankSet, StartNotice, interrupt};
 
 /// Is called again and again while ranks are missing, and may open a port for them.
 pub(super) type WhileWaiting<'a> = &'a mut dyn FnMut(&mut Listener) -> Result<()>;
@@ -88,10 +88,13 @@ impl Server<'_> {
         while_waiting: WhileWaiting<'_>,
         refused: &mut Vec<(Hello, Connection)>,
     ) -> Result<()> {
+        let mut notice = StartNotice::new(self.config.rank);
         while self.info.len() < self.config.size {
             self.receive_replies(Duration::ZERO)?;
+            let missing =
+                || (0..self.config.size).filter(|rank| !self.info.contains_key(rank)).collect::<RankSet>();
+            notice.check(|| format!("{} to start the job", missing()));
             if self.deadline.has_passed() {
-                let missing = (0..self.config.size).filter(|rank| !self.info.contains_key(rank));
                 let hint = match listener.wrong_secrets {
                     0 => String::new(),
                     count => format!(
@@ -99,7 +102,7 @@ impl Server<'_> {
                          secret on every rank"
                     ),
                 };
-                return Err(self.timed_out(missing.collect(), &format!("start the job{hint}")));
+                return Err(self.timed_out(missing(), &format!("start the job{hint}")));
             }
             while_waiting(listener)?;
             let mut failure = None;

@@ -18,7 +18,7 @@ use crate::monitor::{Monitor, RankTable};
 const VARIABLE: &str = "RINGOPS_REPORT_AFTER";
 const ANNOUNCE_AFTER: Duration = Duration::from_secs(30);
 /// The same wait is announced again after this many times as long.
-const REPEAT_FACTOR: u32 = 20;
+pub(super) const REPEAT_FACTOR: u32 = 20;
 /// How often it looks at its rank's waits, and for a signal while it holds them.
 const TICK: Duration = Duration::from_millis(400);
 const SIGNAL_TICK: Duration = Duration::from_millis(20);
@@ -66,7 +66,7 @@ impl Drop for Reporter {
     }
 }
 
-fn announce_after() -> Result<Option<Duration>> {
+pub(super) fn announce_after() -> Result<Option<Duration>> {
     let Some(text) = std::env::var_os(VARIABLE) else { return Ok(Some(ANNOUNCE_AFTER)) };
     let seconds =
         text.to_str().and_then(|text| text.parse().ok()).filter(|seconds| (0.0..1e9).contains(seconds));
@@ -163,6 +163,6 @@ impl State {
     }
 }
 
-fn print(text: &str) {
+pub(super) fn print(text: &str) {
     let _ = std::io::stderr().write_all(text.as_bytes());
 }

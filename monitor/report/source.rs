@@ -11,7 +11,7 @@ use crate::monitor::{Frame, RankSet};
 /// With 0, messages quote no code.
 const VARIABLE: &str = "RINGOPS_SHOW_SOURCE";
 /// The lines above and below a marked one. The first that keeps the excerpt within its limit is taken.
-const CONTEXTS: [(usize, usize); 5] = [(8, 3), (5, 2), (3, 1), (1, 0), (0, 0)];
+const CONTEXTS: [(usize, usize); 6] = [(10, 8), (8, 3), (5, 2), (3, 1), (1, 0), (0, 0)];
 const MAX_LINES: usize = 32;
 const MAX_COLUMNS: usize = 110;
 const MAX_FILE_BYTES: u64 = 4 << 20;

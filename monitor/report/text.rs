@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::notes::{Mark, Notes, abridge};
 use super::status::{JobStatus, State};
+use super::stragglers::Straggler;
 use crate::monitor::site::quoted;
 use crate::monitor::{Frame, RankSet, SiteId};
 
@@ -27,7 +28,7 @@ struct Likeness<'a> {
     stacks: Vec<Vec<&'a Frame>>,
 }
 
-fn in_words(time: Duration) -> String {
+pub(super) fn in_words(time: Duration) -> String {
     match time.as_secs() {
         0 => format!("{} ms", time.as_millis()),
         1..10 => format!("{:.1} s", time.as_secs_f64()),
@@ -113,7 +114,9 @@ impl JobStatus<'_> {
             notes.line(format!("the host of {ranks} is stopped or cut off"));
         }
         self.partings().into_iter().take(2).for_each(|parting| notes.parting(parting));
-        for found in self.stragglers().into_iter().take(MAX_STRAGGLERS) {
+        // Beside a long wait, a small loss would only distract.
+        let matters = |found: &Straggler| self.waiters.is_empty() || found.cost >= self.longest_wait();
+        for found in self.stragglers().into_iter().filter(matters).take(MAX_STRAGGLERS) {
             notes.line(format!(
                 "straggler: rank {} arrived last in {} of the last {} calls on {}, which cost {}, or {} each time",
                 found.rank,

@@ -1,14 +1,16 @@
 //! The stacks of this process's Python threads, for reports.
 //!
-//! `faulthandler` writes them. It is asked under the GIL if that can be had. If not, its holder is stuck
-//! in native code and no frame changes, so a signal to the reporter's own thread asks it without the GIL.
+//! `faulthandler` writes them. It is asked under the GIL if that can be had. If not, its holder is most
+//! likely stuck in native code, and `faulthandler`'s signal handler reads the frames without the GIL. That
+//! can crash if they do change, so it runs in a child that shares this process's memory and ends alone.
 
+use std::ffi::{c_int, c_void};
 use std::fs::File;
 use std::io::{Read, Seek};
 use std::os::fd::AsRawFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Mutex, PoisonError, mpsc};
+use std::sync::{Mutex, MutexGuard, PoisonError, mpsc};
 use std::time::Duration;
 use std::{mem, ptr, thread};
 
@@ -24,16 +26,22 @@ pub const INTERPRETER: Interpreter = Interpreter { prepare, stacks };
 /// Python hands the GIL over within 5 ms, unless native code holds it.
 const GIL_PATIENCE: Duration = Duration::from_millis(120);
 
-/// Absent until the process has joined a job.
-static DUMPER: Mutex<Option<Unforked<Dumper>>> = Mutex::new(None);
+const CHILD_STACK_BYTES: usize = 128 << 10;
+
+/// Absent until the process has joined a job. The outer lock is held only briefly, since a fork copies it.
+static DUMPER: Mutex<Option<&'static Unforked<Mutex<Dumper>>>> = Mutex::new(None);
 /// Whether a thread of ours waits for the GIL.
 static IS_ASKING: AtomicBool = AtomicBool::new(false);
 
 struct Dumper {
     main_thread: u64,
     /// A real-time signal that the program did not use, with `faulthandler`'s handler and its output.
-    by_signal: Option<(i32, usize, File)>,
+    registered: Option<(Handler, File)>,
 }
+
+/// A signal, and the address of its handler.
+#[derive(Clone, Copy)]
+struct Handler(c_int, usize);
 
 fn handler_of(signal: i32) -> usize {
     // SAFETY: zeros are a valid action, and this only reads the signal's.
@@ -50,21 +58,26 @@ fn new_file() -> Option<File> {
 
 /// Empties the file.
 fn take_text(mut file: &File) -> Option<String> {
-    let mut text = String::new();
-    file.rewind().and_then(|()| file.read_to_string(&mut text)).ok()?;
-    file.set_len(0).and_then(|()| file.rewind()).ok().map(|()| text)
+    let mut bytes = Vec::new();
+    file.rewind().and_then(|()| file.read_to_end(&mut bytes)).ok()?;
+    file.set_len(0).and_then(|()| file.rewind()).ok()?;
+    Some(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn own_dumper() -> Option<&'static Mutex<Dumper>> {
+    (*lock(&DUMPER))?.get().ok()
 }
 
 fn prepare() {
-    let is_ready =
-        |dumper: &Option<Unforked<Dumper>>| dumper.as_ref().is_some_and(|dumper| dumper.get().is_ok());
-    let lock = || DUMPER.lock().unwrap_or_else(PoisonError::into_inner);
-    if !is_ready(&lock()) {
+    if own_dumper().is_none()
+        && let Some(Ok(dumper)) = Python::try_attach(Dumper::new)
+    {
         IS_ASKING.store(false, SeqCst);
-        let made = Python::try_attach(|py| Dumper::new(py).ok()).flatten();
-        let mut dumper = lock();
-        // Another thread may have been quicker. `faulthandler` keeps the descriptors of both.
-        if is_ready(&dumper) { mem::forget(made) } else { *dumper = made.map(Unforked::new) }
+        *lock(&DUMPER) = Some(Box::leak(Box::new(Unforked::new(Mutex::new(dumper)))));
     }
 }
 
@@ -74,25 +87,54 @@ impl Dumper {
         let (faulthandler, threading) = (py.import("faulthandler")?, py.import("threading")?);
         let free =
             (libc::SIGRTMIN()..libc::SIGRTMAX() - 2).rfind(|&signal| handler_of(signal) == libc::SIG_DFL);
-        let by_signal = free.zip(new_file()).and_then(|(signal, file)| {
-            // SAFETY: it sets no handler. `faulthandler` goes back to this at exit, when one may be on its way.
-            unsafe { libc::signal(signal, libc::SIG_IGN) };
+        let registered = free.zip(new_file()).and_then(|(signal, file)| {
             faulthandler.call_method1("register", (signal, file.as_raw_fd())).ok()?;
-            Some((signal, handler_of(signal), file))
+            Some((Handler(signal, handler_of(signal)), file))
         });
         Ok(Self {
             main_thread: threading.call_method0("main_thread")?.getattr("ident")?.extract()?,
-            by_signal,
+            registered,
         })
     }
 
     fn dump_without_gil(&self) -> Option<String> {
-        let (signal, _, file) =
-            self.by_signal.as_ref().filter(|(signal, handler, _)| handler_of(*signal) == *handler)?;
-        // SAFETY: it takes no pointer, and the handler returns.
-        unsafe { libc::raise(*signal) };
+        let (mut handler, file) = self.registered.as_ref().map(|(handler, file)| (*handler, file))?;
+        let mut stack = vec![0_u128; CHILD_STACK_BYTES / size_of::<u128>()];
+        let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::CLONE_FILES;
+        // SAFETY: this thread sleeps until the child has ended, so its stack and argument stay valid.
+        // With no exit signal, the program's own waits and handlers do not see the child.
+        unsafe {
+            let child = libc::clone(
+                run_handler,
+                stack.as_mut_ptr_range().end.cast(),
+                flags,
+                (&raw mut handler).cast(),
+            );
+            (child > 0).then(|| libc::waitpid(child, ptr::null_mut(), libc::__WCLONE))?;
+        }
         take_text(file)
     }
+}
+
+/// The child's whole life. It has its own table of signal handlers.
+extern "C" fn run_handler(handler: *mut c_void) -> c_int {
+    extern "C" fn give_up(_: c_int) {
+        // SAFETY: it ends only the child.
+        unsafe { libc::_exit(1) }
+    }
+    // SAFETY: the argument is a `Handler`, whose function takes a signal, is async-signal-safe, and only
+    // reads the interpreter's memory.
+    unsafe {
+        let (Handler(signal, function), mut blocked) = (*handler.cast::<Handler>(), mem::zeroed());
+        libc::sigfillset(&raw mut blocked);
+        for fault in [libc::SIGSEGV, libc::SIGBUS, libc::SIGABRT] {
+            libc::signal(fault, give_up as extern "C" fn(c_int) as usize);
+            libc::sigdelset(&raw mut blocked, fault);
+        }
+        libc::sigprocmask(libc::SIG_SETMASK, &raw const blocked, ptr::null_mut());
+        mem::transmute::<usize, extern "C" fn(c_int)>(function)(signal);
+    }
+    0
 }
 
 fn dump_under_gil() -> Option<String> {
@@ -109,7 +151,7 @@ fn dump_under_gil() -> Option<String> {
             take_text(&file)
         });
         IS_ASKING.store(false, SeqCst);
-        // Without an interpreter there is nothing to ask by signal either.
+        // Without an interpreter there is nothing to read without the GIL either.
         let _ = sender.send(text.unwrap_or_default());
     };
     if thread::Builder::new().name("ringops-stacks".into()).spawn(ask).is_err() {
@@ -120,8 +162,7 @@ fn dump_under_gil() -> Option<String> {
 }
 
 fn stacks() -> Vec<Stack> {
-    let dumper = DUMPER.lock().unwrap_or_else(PoisonError::into_inner);
-    let Some(Ok(dumper)) = dumper.as_ref().map(Unforked::get) else { return Vec::new() };
+    let Some(dumper) = own_dumper().map(lock) else { return Vec::new() };
     let text = dump_under_gil().or_else(|| dumper.dump_without_gil()).unwrap_or_default();
     let mut stacks = Vec::<Stack>::new();
     for line in text.lines() {

@@ -82,6 +82,15 @@ def test_a_long_wait_is_announced_once_with_the_late_ranks_stack(write):
         assert all(line_of(script, text) in report for text in ["stdin", "between", "all_reduce", "barrier"])
 
 
+@pytest.mark.parametrize("absent", [0, 2])
+@pytest.mark.parametrize("meeting", ["", "del os.environ['RINGOPS_JOB'], os.environ['LOCAL_WORLD_SIZE']"], ids=["local", "port"])
+def test_a_rank_that_does_not_start_is_announced(write, absent, meeting):
+    start = f"import os, sys\n{meeting}\nos.environ['RANK'] == '{absent}' and sys.stdin.read()\n"
+    with ScriptJob(write("", start + START), 3, RINGOPS_REPORT_AFTER="1") as job:
+        until(lambda: job.has_ended() or re.search(f"ringops: .* waited .* for rank {absent}", job.output()))
+        assert not job.has_ended() and job.finish() == [0, 0, 0]
+
+
 def test_a_timeout_has_the_late_ranks_stack(write):
     script = write(STUCK)
     with ScriptJob(script, 2, TIMEOUT="5") as job:
