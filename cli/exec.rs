@@ -16,7 +16,7 @@ const KEEP_GLOO_VARIABLE: &str = "RINGOPS_EXEC_KEEP_GLOO";
 
 #[derive(clap::Args)]
 pub(super) struct Exec {
-    /// Leave torch's groups on "gloo" with Gloo, unchecked
+    /// Leave torch's and Paddle's groups with Gloo, unchecked
     #[arg(long)]
     keep_gloo: bool,
     /// A launcher or one rank, with its arguments

@@ -50,9 +50,18 @@ def _switch_gloo(c10d: Any) -> None:
     c10d._new_process_group_helper = make_switched_group
 
 
+def _switch_paddle(paddle: Any) -> None:
+    # A build for an accelerator keeps its own backend. And a module of the user's may have this name.
+    if os.environ.get("RINGOPS_EXEC_KEEP_GLOO") or not hasattr(paddle, "is_compiled_with_cuda"):
+        return
+    if not (paddle.is_compiled_with_cuda() or paddle.is_compiled_with_xpu()):
+        _import_or_warn("ringops.paddle", "Paddle's groups stay on Gloo, unchecked")
+
+
 # What to do with a module once the program has imported it.
 _AFTER_IMPORT: dict[str, Callable[[ModuleType], object]] = {
     "torch.distributed.distributed_c10d": _switch_gloo,
+    "paddle": _switch_paddle,
 }
 
 

@@ -62,6 +62,8 @@ impl Runtime {
     /// Leaves the job now, though a garbage collector may keep the runtime for longer. Close its
     /// rings first.
     pub fn leave(&self) {
+        let rings = std::mem::take(&mut *lock(&self.rings));
+        drop(rings);
         self.membership.leave();
         self.engines.close();
         lock(&self.framework_streams).clear();

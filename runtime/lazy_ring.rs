@@ -131,6 +131,15 @@ impl LazyRing {
         Work::submit(self.clone(), &self.queue, self.prepare(label, gated)?)
     }
 
+    /// As [`ProcessGroup::register`](crate::ProcessGroup::register). It connects the ring, as a call
+    /// named `label` would.
+    pub fn register(&self, label: &str, ring_id: u32) -> Result<()> {
+        self.drain()?;
+        let handle = self.connect(label)?;
+        let _replaced = lock(&self.runtime.rings).groups.insert(ring_id, handle);
+        Ok(())
+    }
+
     /// Waits on the ring's thread. The earlier calls' deadlines start, since this ring depends on them.
     fn pass(&self, Gate { earlier, prepare }: Gate) -> Result<()> {
         let handle = self.handle().ok_or_else(|| self.destroyed())?;

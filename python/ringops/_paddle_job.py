@@ -13,6 +13,7 @@ from ._errors import InvalidError
 from ._paddle_programs import PirJob, ProgramDescJob
 
 PROCESS_GROUPS = "paddle.distributed.auto_parallel.static.process_group"
+BACKEND_JOB = "ringops.paddle._job"
 
 
 def save_paddle_job(
@@ -105,12 +106,16 @@ def _save_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
 
 
 def _rings(rank: int) -> str:
-    """The rings that were made outside the programs. Ring 0 is all ranks, and needs no entry."""
+    """The rings that were made outside the programs. Ring 0 needs no entry if it is all ranks."""
     import paddle
 
     groups = list(paddle.distributed.collective._get_group_map().values())
     if PROCESS_GROUPS in sys.modules:
         groups += sys.modules[PROCESS_GROUPS].get_all_process_groups()
     rings = {group.id: [int(member) for member in group.ranks] for group in groups}
-    lines = [f"{ring} = [{ranks}]\n" for ring, ranks in sorted(rings.items()) if ring != 0 and rank in ranks]
+    del rings[0]
+    # With our backend, Fleet's rings are not in the startup program either.
+    if BACKEND_JOB in sys.modules:
+        rings |= sys.modules[BACKEND_JOB].members_of
+    lines = [f"{ring} = [{ranks}]\n" for ring, ranks in sorted(rings.items()) if rank in ranks]
     return "version = 1\n[rings]\n" + "".join(lines)

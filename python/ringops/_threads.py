@@ -3,6 +3,14 @@
 import sys
 import threading
 from collections.abc import Collection
+from types import FrameType
+
+# Paddle's executor is entered from these, for a program, and for the two passes of a `to_static` layer.
+_PADDLE_FILES = (
+    "/paddle/base/executor.py",
+    "/paddle/jit/dy2static/pir_partial_program.py",
+    "/paddle/base/dygraph/tensor_patch_methods.py",
+)
 
 
 class ServiceThread(threading.Thread):
@@ -13,19 +21,29 @@ class ServiceThread(threading.Thread):
         raise NotImplementedError
 
 
+def _waits_for_workers(frame: FrameType) -> bool:
+    """Whether a thread with this innermost frame has handed its work to a framework's own threads."""
+    return frame.f_code.co_name == "_engine_run_backward" or frame.f_code.co_filename.endswith(_PADDLE_FILES)
+
+
+def served_frame() -> FrameType | None:
+    """For one of a framework's own threads: where the thread is that it works for."""
+    return next(filter(_waits_for_workers, sys._current_frames().values()), None)
+
+
 def another_may_call(stalled: Collection[int]) -> bool:
     """`stalled` has the native ids of the threads that wait for other ranks."""
     threads = {thread.ident: thread for thread in threading.enumerate()}
-    # Autograd's threads for devices are not Python's. One of them makes the calls of a thread that waits
-    # in a backward pass. Any other thread in a backward pass is computing, and may make a call.
+    # Autograd's threads for devices are not Python's, nor are those of Paddle's executor. One of them makes
+    # the calls of a thread that waits for them. Any other such thread is computing, and may make a call.
     own = threads.get(threading.get_ident())
-    may_serve_backward = own is None or isinstance(own, threading._DummyThread)
+    may_be_worker = own is None or isinstance(own, threading._DummyThread)
     for ident, frame in sys._current_frames().items():
         thread = threads.get(ident)
         if ident == threading.get_ident() or getattr(thread, "native_id", None) in stalled:
             continue
-        if may_serve_backward and frame.f_code.co_name == "_engine_run_backward":
-            may_serve_backward = False
+        if may_be_worker and _waits_for_workers(frame):
+            may_be_worker = False
         elif not (isinstance(thread, ServiceThread) and thread.is_idle()):
             return True
     return False

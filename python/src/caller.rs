@@ -9,7 +9,6 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
 use pyo3::{ffi, intern};
 use ringops::internal::{Frame, Site, SiteScope};
 
@@ -113,7 +112,7 @@ impl Cache {
         let innermost = unsafe { Bound::from_borrowed_ptr_or_opt(py, ffi::PyEval_GetFrame().cast()) };
         let mut inner = self.search(innermost, |owner| owner != Owner::Framework)?;
         if inner.is_none() {
-            inner = self.search(frame_in_backward_pass(py)?, |owner| owner != Owner::Framework)?;
+            inner = self.search(served_frame(py)?, |owner| owner != Owner::Framework)?;
         }
         let Some(inner) = inner else { return Ok(Site::Unknown) };
         let is_helper = inner.owner == Owner::User;
@@ -181,18 +180,10 @@ fn caller_of<'py>(frame: &Object<'py>) -> PyResult<Option<Object<'py>>> {
     Ok(Some(frame.getattr(intern!(frame.py(), "f_back"))?).filter(|caller| !caller.is_none()))
 }
 
-/// On a GPU, autograd's own threads make the calls of a thread that waits in a backward pass.
+/// A framework's own threads make the calls of a thread that waits for them: torch's in a backward pass
+/// on a GPU, and those of Paddle's executor.
 #[cold]
-fn frame_in_backward_pass(py: Python<'_>) -> PyResult<Option<Object<'_>>> {
-    let frames = py.import(intern!(py, "sys"))?.call_method0(intern!(py, "_current_frames"))?;
-    for frame in frames.cast::<PyDict>()?.values() {
-        if frame
-            .getattr(intern!(py, "f_code"))?
-            .getattr(intern!(py, "co_name"))?
-            .eq(intern!(py, "_engine_run_backward"))?
-        {
-            return Ok(Some(frame));
-        }
-    }
-    Ok(None)
+fn served_frame(py: Python<'_>) -> PyResult<Option<Object<'_>>> {
+    let frame = py.import(intern!(py, "ringops._threads"))?.call_method0(intern!(py, "served_frame"))?;
+    Ok(Some(frame).filter(|frame| !frame.is_none()))
 }

@@ -16,7 +16,7 @@ type Object<'py> = Bound<'py, PyAny>;
 
 /// A built operator. `ringops.Op` documents it.
 #[pyclass(frozen, module = "ringops._native")]
-pub struct Operator(ringops::Op);
+pub struct Operator(pub ringops::Op);
 
 fn scalar(name: &str, value: &Object<'_>) -> PyResult<Attr> {
     if value.is_instance_of::<PyBool>() {

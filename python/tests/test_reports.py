@@ -83,7 +83,9 @@ def test_a_long_wait_is_announced_once_with_the_late_ranks_stack(write):
 
 
 @pytest.mark.parametrize("absent", [0, 2])
-@pytest.mark.parametrize("meeting", ["", "del os.environ['RINGOPS_JOB'], os.environ['LOCAL_WORLD_SIZE']"], ids=["local", "port"])
+@pytest.mark.parametrize(
+    "meeting", ["", "del os.environ['RINGOPS_JOB'], os.environ['LOCAL_WORLD_SIZE']"], ids=["local", "port"]
+)
 def test_a_rank_that_does_not_start_is_announced(write, absent, meeting):
     start = f"import os, sys\n{meeting}\nos.environ['RANK'] == '{absent}' and sys.stdin.read()\n"
     with ScriptJob(write("", start + START), 3, RINGOPS_REPORT_AFTER="1") as job:

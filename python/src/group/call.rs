@@ -9,7 +9,7 @@ use ringops::{DType, InOut, Place, Reduction, Result, Ring, Shape, TensorSpec, T
 
 use crate::error::invalid;
 
-/// `Plan` numbers these in the same order.
+/// `Plan` and Paddle's shim number these in the same order.
 const DTYPES: [DType; 19] = [
     DType::Bool,
     DType::I8,
@@ -92,12 +92,12 @@ impl Span {
         [kept, &[merged.iter().product()]].concat().into()
     }
 
-    unsafe fn read<'a>(&self, place: Place) -> Result<TensorView<'a>> {
+    pub(super) unsafe fn read<'a>(&self, place: Place) -> Result<TensorView<'a>> {
         // SAFETY: as promised to `make_all`.
         unsafe { TensorView::from_raw(self.0 as *const u8, self.dtype(), &self.dims(), place) }
     }
 
-    unsafe fn write<'a>(&self, place: Place) -> Result<TensorViewMut<'a>> {
+    pub(super) unsafe fn write<'a>(&self, place: Place) -> Result<TensorViewMut<'a>> {
         // SAFETY: as promised to `make_all`.
         unsafe { TensorViewMut::from_raw(self.0 as *mut u8, self.dtype(), &self.dims(), place) }
     }

@@ -1,10 +1,11 @@
-//! The native half of the torch.distributed backend, which `ringops/torch` builds its groups on.
+//! The native half of the backends, which `ringops/torch` and `ringops/paddle` build their groups on.
 //!
 //! Tensors arrive as bare addresses, which spares a small call the cost of DLPack and lets any
-//! dtype travel. So these classes are unsafe to use, and only that package does.
+//! dtype travel. So these classes are unsafe to use, and only those packages do.
 
 mod call;
 mod exit;
+mod operator;
 mod ring;
 mod work;
 
@@ -12,14 +13,17 @@ use std::collections::HashSet;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
+use call::Span;
 use pyo3::prelude::*;
 use ring::{LazyRing, Mailbox};
 use ringops::internal::{self, Launched, LazyRingOptions, ShrinkOptions};
 use ringops::{Error, ErrorKind, Place, Result, Stream};
 
+use crate::caller;
 use crate::error::Outcome;
 use crate::fork::Unforked;
 use crate::job::flags;
+use crate::op::Operator;
 use crate::torch_store::TorchStore;
 use crate::waiting::detach;
 
@@ -91,6 +95,34 @@ impl Runtime {
         runtime.hold_failed_calls();
         let runtime = Unforked::new(Arc::new(runtime));
         Ok(Self(Arc::new(Shared { runtime, reported: Mutex::default() })))
+    }
+
+    /// Joins the job that these environment variables describe.
+    #[staticmethod]
+    fn launched(py: Python<'_>, variables: Vec<(String, String)>, timeout: Duration) -> Outcome<Self> {
+        let variables: Vec<_> = variables.iter().map(|(name, text)| (&**name, text.clone())).collect();
+        let options = Launched::new(&variables)?.options().flags(flags()?).timeout(timeout);
+        let runtime = Unforked::new(Arc::new(detach(py, || options.start())?));
+        Ok(Self(Arc::new(Shared { runtime, reported: Mutex::default() })))
+    }
+
+    /// Makes a ring for operators, on the path that the flag selects.
+    fn create_ring(&self, py: Python<'_>, ring_id: u32, members: Vec<usize>) -> Outcome<()> {
+        let _site = caller::enter(py);
+        self.0.detach(py, || self.0.runtime.get()?.create_ring(ring_id, &members))
+    }
+
+    /// Runs an operator on the CPU. Returns the dimensions and the bytes of each output that has no span.
+    fn run(
+        &self,
+        py: Python<'_>,
+        operator: &Operator,
+        inputs: Vec<(String, Span)>,
+        outputs: Vec<(String, Option<Span>)>,
+    ) -> Outcome<Vec<(Vec<usize>, Vec<u8>)>> {
+        let _site = caller::enter(py);
+        // SAFETY: the caller holds the tensors until this returns.
+        self.0.detach(py, || unsafe { operator::run(&operator.0, self.0.runtime.get()?, &inputs, &outputs) })
     }
 
     /// The variables with which NCCL accepts a rank that shares its GPU.

@@ -84,6 +84,12 @@ impl LazyRing {
         })
     }
 
+    /// Makes it the ring of operators with this id. `label` names the one that connects it, if one does.
+    fn register(&self, py: Python<'_>, label: &str, ring_id: u32) -> Outcome<()> {
+        let _site = caller::enter(py);
+        self.shared.detach(py, || self.ring.get()?.register(label, ring_id))
+    }
+
     fn mark(&self, stream: CudaStream) -> Outcome<Work> {
         Ok(Work::new(self.ring.get()?.mark(&self.shared.stream(stream)?)?, &self.shared))
     }
