@@ -75,7 +75,7 @@ def lose_the_store_and_then_more(hosts):
     assert dist.get_process_group_ranks(group) == [2, 3, 4]
     assert (dist.get_rank(), dist.get_rank(group), dist.get_world_size(group)) == (rank, rank - 2, 3)
     assert_sums(group, [2, 3, 4])
-    with pytest.raises(ringops.InvalidError, match="group 0 has been destroyed"):
+    with pytest.raises(ringops.InvalidError, match="group 0 has been destroyed by a shrink; pass the group"):
         dist.barrier()
     # Rank 4 has made one group more than the others.
     pair = dist.new_group([3, 4])

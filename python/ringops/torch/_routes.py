@@ -45,6 +45,7 @@ class Routes:
         self._loopback: Loopback | None = None
         self._opening = threading.Lock()
         self._is_closed = False
+        self.is_shrunk = False
 
     def describe(self, description: str) -> None:
         """Adds a `group_desc` to the name in messages, unless it is one that torch gives by default."""
@@ -53,7 +54,8 @@ class Routes:
 
     def _check_is_open(self) -> None:
         if self._is_closed:
-            raise InvalidError(f"{self.name} has been destroyed")
+            advice = " by a shrink; pass the group that it returned" if self.is_shrunk else ""
+            raise InvalidError(f"{self.name} has been destroyed{advice}")
 
     def collectives(self, device: torch.device) -> Channel:
         channel = self._collectives.get(device)

@@ -78,6 +78,7 @@ def _shrink(old: Group, excluded: Sequence[int], settle: bool, replaces_default:
         routes.name, routes.key, routes.members, excluded, routes.timeout, closed
     )
 
+    routes.is_shrunk = True
     job.shrinks += is_whole_job
     new = _successor(old, members)
     new._is_whole_job = is_whole_job
