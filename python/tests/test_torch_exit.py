@@ -1,8 +1,10 @@
 """The exit status of a rank whose calls failed, by whether its program saw that."""
 
+import atexit
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 import torch
@@ -11,6 +13,9 @@ from conftest import PACKAGE_HOME
 from torch_rig import TIMEOUT
 
 import ringops
+
+# Run by a handler that was registered before the first group was made.
+AT_EXIT = []
 
 
 def mismatch(rank, group=None):
@@ -40,6 +45,31 @@ def future_ignored(rank):
 def unawaited_after_a_handled_error(rank):
     handle(mismatch(rank, dist.new_group()).wait)
     mismatch(rank)
+
+
+def unawaited_and_destroyed_at_exit(rank):
+    atexit.register(dist.destroy_process_group)
+    mismatch(rank)
+
+
+def handled_from_the_result(rank):
+    handle(mismatch(rank).result)
+
+
+def called_by_an_earlier_exit_handler(rank):
+    AT_EXIT.extend([dist.barrier, dist.destroy_process_group])
+
+
+def receive_feeds_a_group_that_is_destroyed_later(rank):
+    group, data = dist.new_group(), torch.zeros(1)
+    if rank == 0:
+        dist.irecv(data, 1, group)
+    else:
+        time.sleep(0.3)
+        dist.send(torch.ones(1), 0, group)
+    dist.all_reduce(data, async_op=True)
+    dist.destroy_process_group()
+    assert data.item() == 1
 
 
 def handled(rank):
@@ -95,6 +125,10 @@ STATUSES = {
     unawaited_with_a_status_of_its_own: [3, 3],
     future_ignored: [1, 1],
     unawaited_after_a_handled_error: [1, 1],
+    unawaited_and_destroyed_at_exit: [1, 1],
+    handled_from_the_result: [0, 0],
+    called_by_an_earlier_exit_handler: [0, 0],
+    receive_feeds_a_group_that_is_destroyed_later: [0, 0],
     handled: [0, 0],
     handled_in_a_callback: [0, 0],
     handled_from_destroy: [0, 0],
@@ -109,10 +143,10 @@ STATUSES = {
 SCRIPT = """
 import atexit, gc, multiprocessing, os, sys
 import torch.distributed as dist
-from test_torch_exit import STATUSES, TIMEOUT, unawaited
+from test_torch_exit import AT_EXIT, STATUSES, TIMEOUT, unawaited
 
 def run(case, rank, name):
-    atexit.register(lambda: print("handler ", end=""))
+    atexit.register(lambda: ([step() for step in AT_EXIT], print("handler ", end="")))
     dist.init_process_group("ringops", f"file://{sys.argv[1]}/{name}", TIMEOUT, 2, rank)
     case(rank)
 

@@ -219,6 +219,13 @@ def check_a_group_made_from_a_store(rig):
         group.shutdown()
 
 
+def check_a_method_takes_its_arguments_by_name(rig):
+    options = dist.AllreduceOptions()
+    options.reduceOp = dist.ReduceOp.MAX
+    dist.group.WORLD.allreduce(tensors=[data := rig.tensor((4,))], opts=options).wait()
+    same(data, rig.of_all((4,)).amax(0))
+
+
 def check_the_nan_check_on_the_cpu(rig):
     for variable in "TORCH_NCCL_NAN_CHECK", "TORCH_DIST_NAN_CHECK":
         with mock.patch.dict(os.environ, {variable: "1"}):

@@ -2,11 +2,15 @@
 
 import random
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch_collectives import all_gather_single, reduce_scatter_single
+from torch_contract import own_group
 from torch_ordering import ahead
 from torch_rig import same
+
+import ringops
 
 VIEWS = [
     lambda data, at: data[at],
@@ -78,6 +82,30 @@ def check_a_chain_of_calls_is_issued_before_the_peers_come(rig):
         assert all(work.wait() for work in reversed(works))
         same(got if rig.rank == 1 else data, rig.of_all((4, 3)).sum(0) * rig.size**2)
     dist.destroy_process_group(other)
+
+
+def check_groups_of_different_jobs_keep_the_order_on_the_cpu(rig):
+    groups = [own_group(rig, name) for name in ("earlier", "later")]
+    for is_real in False, True:
+        data = rig.values((4, 3)).t()
+        with ahead(rig, is_real):
+            works = [dist.all_reduce(data, group=group, async_op=True) for group in groups]
+        assert all(work.wait() for work in reversed(works))
+        same(data.t(), rig.of_all((4, 3)).sum(0) * rig.size)
+    for group in groups:
+        group.shutdown()
+
+
+def check_no_call_overtakes_a_receive_from_oneself_on_the_cpu(rig):
+    data = torch.zeros(3)
+    received = dist.irecv(data, rig.rank)
+    for is_async in False, True:
+        with pytest.raises(ringops.InvalidError, match="issue that send before this call"):
+            dist.all_reduce(data[1:], async_op=is_async)
+    sent = dist.isend(rig.values((3,)), rig.rank)
+    dist.all_reduce(data)
+    assert sent.wait() and received.wait()
+    same(data, rig.of_all((3,)).sum(0))
 
 
 def check_columns_of_one_matrix_do_not_wait_for_each_other_on_the_cpu(rig):

@@ -69,7 +69,7 @@ class Channel:
 
     def run_plain(self, label: str, call: object) -> Work | None:
         """Makes a blocking call without the cost of a plan. It is None if the call needs one after all."""
-        if self._in_flight.calls or self._checks_nan:
+        if self._in_flight.calls or self._in_flight.unmet or self._checks_nan:
             return None
         if self._stream is None:
             self.ring.run(label, [call])

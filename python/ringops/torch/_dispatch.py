@@ -126,7 +126,7 @@ def _group_method(name: str, call: Callable[..., Any]) -> Callable[..., Any]:
     takes_options = "opts" in call.__code__.co_varnames[: arity + 1]
 
     def method(self: Any, *arguments: Any, **named: Any) -> Any:
-        if named and "opts" in named:
+        if len(named) == 1 and "opts" in named:
             arguments += (named.pop("opts"),)
         outer = _dispatched.works
         is_short = (

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from .._errors import DeadlockError, PeerLostError
 from ._channel import Channel
+from ._order import InFlight
+from ._regions import region_of
 from ._work import Work
 
 
@@ -47,8 +49,11 @@ class _EarlyReceive(Work):
 class Loopback:
     """`channel_on` gives a channel that has this rank alone."""
 
-    def __init__(self, name: str, rank: int, channel_on: Callable[[torch.device], Channel]) -> None:
+    def __init__(
+        self, name: str, rank: int, channel_on: Callable[[torch.device], Channel], in_flight: InFlight
+    ) -> None:
         self._name, self._rank, self._channel_on = name, rank, channel_on
+        self._unmet = in_flight.unmet
         self._lock = threading.RLock()
         self._messages: defaultdict[int, deque[Tensor]] = defaultdict(deque)
         self._receives: defaultdict[int, deque[_EarlyReceive]] = defaultdict(deque)
@@ -56,7 +61,12 @@ class Loopback:
     def send(self, tensor: Tensor, tag: int) -> Work:
         with self._lock:
             if receives := self._receives.get(tag):
-                work = self._copy("dist.send", tensor, receives[0].tensor)
+                region = self._unmet.pop(receives[0])
+                try:
+                    work = self._copy("dist.send", tensor, receives[0].tensor)
+                except BaseException:
+                    self._unmet[receives[0]] = region
+                    raise
                 receives.popleft().meet(work)
                 return work
             buffer = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
@@ -68,6 +78,7 @@ class Loopback:
         def withdraw(receive: _EarlyReceive) -> None:
             if receive in self._receives[tag]:
                 self._receives[tag].remove(receive)
+                del self._unmet[receive]
             raise DeadlockError(
                 f"rank {self._rank} waits for itself on {self._name}, but sent nothing with tag {tag}"
             )
@@ -77,7 +88,9 @@ class Loopback:
                 work = self._copy("dist.recv", messages[0], tensor)
                 messages.popleft()
                 return work
+            region = region_of(self._channel_on(tensor.device).plan().plain(tensor))
             self._receives[tag].append(receive := _EarlyReceive(tensor, withdraw))
+            self._unmet[receive] = region
             return receive
 
     def _copy(self, label: str, source: Tensor, target: Tensor) -> Work:
@@ -95,4 +108,7 @@ class Loopback:
 
     def close(self) -> None:
         self._messages.clear()
+        for receives in self._receives.values():
+            for receive in receives:
+                del self._unmet[receive]
         self._receives.clear()

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._errors import InvalidError
 from ._plan import Plan
-from ._regions import RegionIndex, region_of
+from ._regions import Region, RegionIndex, region_of
 from ._work import CpuWork, GpuWork
 
 # Up to this many calls in flight, each new one looks for those that are over.
@@ -48,6 +49,8 @@ class InFlight:
 
     def __init__(self) -> None:
         self.calls: dict[int, Call] = {}
+        # Receives from this rank itself that have no send yet. No ring has them, so no call can follow them.
+        self.unmet: dict[object, Region] = {}
         self._numbers = itertools.count()
         self._lock = threading.RLock()
         self._reads, self._writes = RegionIndex(), RegionIndex()
@@ -79,6 +82,10 @@ class InFlight:
 
     def _find(self, tensor: Tensor, *indices: RegionIndex) -> list[Call]:
         region = region_of(tensor)
+        if self.unmet and any(map(region.overlaps, self.unmet.copy().values())):
+            raise InvalidError(
+                "this rank receives into the tensor from itself; issue that send before this call"
+            )
         with self._lock:
             numbers = sorted({number for index in indices for number in index.overlapping(region)})
             return [call for call in map(self.calls.get, numbers) if call and not call.is_over()]
@@ -96,7 +103,7 @@ class InFlight:
             for number in unindexed:
                 if call := self.calls.get(number):
                     self._index(number, call.plan)
-            return self if self.calls else None
+            return self if self.calls or self.unmet else None
 
     def _size(self) -> int:
         return len(self.calls) + len(self._reads) + len(self._writes)
@@ -111,11 +118,20 @@ class InFlight:
             self._writes.add(region, number)
 
 
+@functools.cache
+def in_flight_of(_pid: int) -> InFlight:
+    """A process has one, since groups of different jobs can share a tensor too."""
+    return InFlight()
+
+
 def gate_of(plan: Plan) -> tuple[list[Any], Callable[[], None] | None] | None:
     """On the CPU: the native works that must succeed before a plan's calls, and what then prepares their inputs."""
     if not plan.awaited:
         return None
     calls, plan.awaited = plan.awaited, []
+    for call in calls:
+        # Peers may now depend on it, so destroying its group must wait for it, as for a send.
+        call.is_receive = False
     works = [call.work for call in calls if plan.preparations or not call.precedes(plan)]
 
     def prepare() -> None:

@@ -72,7 +72,7 @@ class Plan:
         checks_nan: bool,
     ) -> None:
         self.rank, self.size, self.device, self.checks_nan = rank, size, device, checks_nan
-        self.in_flight = in_flight.refreshed() if in_flight.calls else None
+        self.in_flight = in_flight.refreshed() if in_flight.calls or in_flight.unmet else None
         # Calls with the same lane, other than None, run one after another.
         self.lane = lane
         self.calls: list[Any] = []

@@ -131,7 +131,7 @@ class Routes:
 
         with self._opening:
             if self._loopback is None:
-                self._loopback = Loopback(self.name, self.job.rank, channel_on)
+                self._loopback = Loopback(self.name, self.job.rank, channel_on, self.job.in_flight)
                 self.job.channels.append(self._loopback)
         work = (self._loopback.send if sends else self._loopback.receive)(tensor, tag)
         work._source = self.rank

@@ -288,6 +288,11 @@ class CpuWork(Work):
                 self._plan.steps.clear()
             self._plan.overwritten = []
 
+    def result(self) -> list[Tensor]:
+        if not self.has_delivered():
+            self.wait()
+        return super().result()
+
     def has_delivered(self) -> bool:
         """Whether it has succeeded, and its outputs hold the results. It starts no deadline."""
         with self._finishing:
