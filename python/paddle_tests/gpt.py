@@ -41,7 +41,9 @@ class Model:
             if axis is not None:
                 size = shape[axis] // self.shards
                 places[kind][axis] = slice(self.shard * size, (self.shard + 1) * size)
-            whole = np.random.default_rng(zlib.crc32(f"{name}.{kind}".encode())).normal(0, 0.3, shape)
+            whole = np.random.default_rng(zlib.crc32(f"{name}.{kind}".encode())).normal(
+                0, 5 / self.width, shape
+            )
             attrs[kind] = whole[tuple(places[kind])].astype("float32")
         layer = make(paddle.ParamAttr(initializer=nn.initializer.Assign(attrs["weight"])))
         for kind, place in places.items():
@@ -111,7 +113,8 @@ class Block(nn.Layer):
         scores = q @ paddle.transpose(k, [0, 1, 3, 2]) * self.head_width**-0.5 + future
         mixed = paddle.transpose(nn.functional.softmax(scores) @ v, [0, 2, 1, 3])
         x = x + self.mix(paddle.reshape(mixed, [-1, self.length, self.heads * self.head_width]))
-        return x + self.down(nn.functional.relu(self.up(self.norms[1](x))))
+        # At the kink of a ReLU, rounding would decide a gradient.
+        return x + self.down(nn.functional.silu(self.up(self.norms[1](x))))
 
 
 class Head(nn.Layer):

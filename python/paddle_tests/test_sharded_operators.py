@@ -7,6 +7,7 @@ import paddle.nn.functional as F
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from paddle.distributed.utils import moe_utils
+from test_static import enable_static
 
 FEATURES, BATCH, STEPS = 6, 4, 4
 
@@ -156,3 +157,26 @@ def test_rows_go_to_their_experts_and_back(ranks):
         assert_array_equal(x.grad.numpy(), np.ones_like(rows) * factors)
 
     ranks(2, rank)
+
+
+@pytest.mark.parametrize("form", ["pir", "desc"])
+def test_the_sampler_and_the_margin_loss_in_a_static_graph(ranks, form):
+    labels, whole = np.array([1, 9, 4]), np.random.default_rng(0).uniform(-1, 1, (3, 12))
+
+    def rank():
+        enable_static(form)
+        own = np.split(whole, dist.get_world_size(), 1)[dist.get_rank()]
+        logits = paddle.create_parameter(
+            own.shape, "float32", default_initializer=paddle.nn.initializer.Assign(own)
+        )
+        remapped, sampled = F.class_center_sample(paddle.assign(labels), 6, 6)
+        loss = F.margin_cross_entropy(logits, paddle.assign(labels), 1.0, 0.0, 0.0, 4.0)
+        [gradient], executor = paddle.static.gradients(loss, [logits]), paddle.static.Executor()
+        executor.run(paddle.static.default_startup_program())
+        return executor.run(fetch_list=[remapped, sampled, loss, gradient])
+
+    remapped, sampled, losses, gradients = zip(*ranks(2, rank), strict=True)
+    assert_array_equal(np.concatenate([sampled[0], sampled[1] + 6])[np.array(remapped)], [labels] * 2)
+    softmax = np.exp(4 * whole) / np.exp(4 * whole).sum(1, keepdims=True)
+    assert_allclose(losses, -np.log(softmax[range(3), labels]).mean(), rtol=1e-5)
+    assert_allclose(np.hstack(gradients), 4 / 3 * (softmax - np.eye(12)[labels]), atol=1e-5)

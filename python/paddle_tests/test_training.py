@@ -67,7 +67,7 @@ def test_sharding(ranks, nproc, level, kind):
         )
         losses = train(model, network, optimizer, dist.get_rank(), nproc)
         if level == "p_g_os":
-            network.get_all_parameters()
+            network.get_all_parameters(convert2cpu=nproc == 4)
         return losses, model.weights()
 
     assert_same_training(ranks(nproc, rank), *ranks(1, unsharded, kind))

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import traceback
 from collections.abc import Collection
 from types import FrameType
 
@@ -22,8 +23,11 @@ class ServiceThread(threading.Thread):
 
 
 def _waits_for_workers(frame: FrameType) -> bool:
-    """Whether a thread with this innermost frame has handed its work to a framework's own threads."""
-    return frame.f_code.co_name == "_engine_run_backward" or frame.f_code.co_filename.endswith(_PADDLE_FILES)
+    """Whether a thread with this innermost frame may have handed its work to the current one."""
+    if frame.f_code.co_filename.endswith(_PADDLE_FILES):
+        own = traceback.walk_stack(sys._getframe())
+        return any(each.f_code.co_filename.endswith("/ringops/paddle/_kernels.py") for each, _ in own)
+    return frame.f_code.co_name == "_engine_run_backward"
 
 
 def served_frame() -> FrameType | None:

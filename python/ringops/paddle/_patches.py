@@ -69,16 +69,13 @@ def make_rings(edits: Edits) -> None:
     # The ring of the tensor-parallel layers has the id 0, even in a program that is never minimised.
     edits.replace(
         "distributed.fleet.fleet:Fleet.init",
-        {
-            "cg.set_comm_group(\n                    'model'": "_declare_ring(0, mp_group_ranks); cg.set_comm_group('model'"
-        },
+        {"mp_ring_id, mp_group_ranks\n": "mp_ring_id, mp_group_ranks); _declare_ring(0, mp_group_ranks"},
         _declare_ring=_job.declare_ring,
     )
+    declare = "_get_global_env().rank in self.ranks and _declare_ring(ring_id, self.ranks)"
     edits.replace(
         "distributed.auto_parallel.static.process_group:ProcessGroup.instantiate",
-        {
-            "genv = _get...self._is_instantiate = True": "self.is_member() and _declare_ring(ring_id, self.ranks)"
-        },
+        {"genv = _get...self._is_instantiate = True": f"{declare}; self._is_instantiate = True"},
         _declare_ring=_job.declare_ring,
     )
 
@@ -125,7 +122,8 @@ def allow_sharding(edits: Edits) -> None:
         f"{_SHARDING}_stage3:GroupShardedStage3.__init__": {
             'assert (\n            core.is_compiled...CustomDevice."': no_offload
         },
-        # On the CPU that is no copy, and the parameter's memory is released next.
+        # On the CPU these make no copy, and the parameter's memory is released next.
+        f"{_SHARDING}_stage3:_device2cpu": {"trans_param.cpu()": "trans_param.clone()"},
         f"{_SHARDING}_storage:ParamStorage._add_param_as_view": {"param.cpu()": "param.clone()"},
         f"{_SHARDING}_utils:cvt_to_device": {"supported_custom_devices = ": "return x; "},
         f"{_SHARDING}_utils:GroupShardedClipGrad._dygraph_clip": {
