@@ -19,8 +19,8 @@ use crate::engine::fallback::FallbackEngine;
 use crate::engine::{Backend, Call, Engine, Interrupter, Transfer};
 use crate::error::{Error, Result, ensure, error};
 use crate::monitor::{
-    Abortable, LANE_DEPTH, Label, Lane, Membership, Monitor, Peers, RankSet, RingControl, RingShape,
-    Signature, Site, SiteCache, SiteId, WaitKind,
+    Abortable, LANE_DEPTH, Label, Lane, Membership, Monitor, Peers, RingControl, RingShape, Signature, Site,
+    SiteCache, SiteId, WaitKind,
 };
 use crate::tensor::ShapeCode;
 
@@ -101,36 +101,17 @@ impl Communicator {
             .split_first_chunk::<24>()
             .ok_or_else(|| error!(Invalid, "{} bytes are no ring's id", id.len()))?;
         let [offset, made_for, in_rank_order]: [u64; 3] = bytemuck::cast(*header);
-        let control = if made_for == size as u64 {
-            let shape = RingShape { offset, size, queued: calc.device().is_some() };
-            RingControl::join(&monitor.table, shape, spec.name.clone(), position)
-        } else {
+        if made_for != size as u64 {
             let (name, rank) = (&spec.name, monitor.table.rank);
-            Err(error!(
+            let cause = error!(
                 Mismatch,
                 "ranks disagree on the size of {name}: its first member has {made_for}, but rank {rank} has {size}"
-            ))
-        };
-        // The other members are waiting for this one, and it has no ring to tell them through.
-        let control = Arc::new(control.inspect_err(|cause| monitor.abort(cause))?);
-        *lock(&control.timeout) = spec.timeout;
-        monitor.watch(&control);
-        let joined = || (0..size).filter_map(|position| control.rank_at(position));
-        let waiting_for = || {
-            let present: RankSet = joined().collect();
-            spec.candidates(monitor).iter().filter(|&rank| !present.contains(rank)).collect()
-        };
-        let what = || format!("to join {}", spec.name);
-        let is_over = || joined().count() == size || control.check().is_err();
-        let wait = spec.wait_for(monitor, &what, &waiting_for);
-        monitor
-            .wait_at(monitor.table.wakeup(), WaitKind::Members(&wait), is_over)
-            .map_err(|cause| control.fail(cause))?;
-        // A failure after all have joined is that of a quicker member's first call. It is left for our
-        // first call to return, unless the others had given up before we came.
-        if control.is_late || joined().count() < size {
-            control.check()?;
+            );
+            // The other members are waiting for this one, and it has no ring to tell them through.
+            monitor.abort(&cause);
+            return Err(cause);
         }
+        let control = spec.join(monitor, RingShape { offset, size, queued: calc.device().is_some() })?;
 
         let call = Call {
             stream: &calc,
@@ -151,7 +132,9 @@ impl Communicator {
         });
         let shared = Arc::new(Shared { state, interrupter });
         let _ = control.engine.set(Arc::downgrade(&shared) as Weak<dyn Abortable>);
-        let spans_hosts = joined().any(|rank| !monitor.table.is_local(rank));
+        let spans_hosts = (0..size)
+            .filter_map(|position| control.rank_at(position))
+            .any(|rank| !monitor.table.is_local(rank));
         Ok(Self {
             control,
             monitor: Arc::clone(monitor),

@@ -2,11 +2,16 @@
 
 #![forbid(unsafe_code)]
 
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use crate::bootstrap::Store;
+use crate::device::lock;
 use crate::error::{Error, Result, count_of_ranks, ensure, error};
-use crate::monitor::{MemberWait, Monitor, RankSet, WaitKind};
+use crate::monitor::{MemberWait, Monitor, RankSet, RingControl, RingShape, WaitKind};
+
+/// A member that has waited this long for the others to join asks [`RingSpec::check`], which reads the store.
+const CHECK_AFTER: Duration = Duration::from_millis(5);
 
 pub(crate) struct RingSpec<'a> {
     /// Such as "ring 0".
@@ -15,13 +20,15 @@ pub(crate) struct RingSpec<'a> {
     pub(crate) size: usize,
     /// Replaces the rank's timeout.
     pub(crate) timeout: Option<Duration>,
+    /// Fails if a member that has yet to join never will.
+    pub(crate) check: &'a dyn Fn() -> Result<()>,
     /// Their ranks in the job, where the caller knows them.
     members: Option<&'a [usize]>,
 }
 
 impl<'a> RingSpec<'a> {
     pub(crate) fn unlisted(name: String, position: usize, size: usize) -> Self {
-        Self { name, position, size, timeout: None, members: None }
+        Self { name, position, size, timeout: None, check: &|| Ok(()), members: None }
     }
 
     pub(crate) fn listed(monitor: &Monitor, name: String, members: &'a [usize]) -> Result<Self> {
@@ -52,6 +59,41 @@ impl<'a> RingSpec<'a> {
         let all_needed = self.members.is_some() || self.size == monitor.table.size;
         let (members, timeout) = (self.candidates(monitor), self.timeout.unwrap_or(monitor.timeout));
         MemberWait { what, waiting_for, members, all_needed, timeout }
+    }
+
+    /// Takes this member's position in the ring's shared memory, and returns once every member has.
+    pub(crate) fn join(&self, monitor: &Monitor, shape: RingShape) -> Result<Arc<RingControl>> {
+        let control = RingControl::join(&monitor.table, shape, self.name.clone(), self.position);
+        // The other members are waiting for this one, and it has no ring to tell them through.
+        let control = Arc::new(control.inspect_err(|cause| monitor.abort(cause))?);
+        *lock(&control.timeout) = self.timeout;
+        monitor.watch(&control);
+        let joined = || (0..self.size).filter_map(|position| control.rank_at(position));
+        let waiting_for = || {
+            let present: RankSet = joined().collect();
+            self.candidates(monitor).iter().filter(|&rank| !present.contains(rank)).collect()
+        };
+        let what = || format!("to join {}", self.name);
+        let start = Instant::now();
+        let is_over = || {
+            if start.elapsed() > CHECK_AFTER
+                && let Err(cause) = (self.check)()
+                && joined().count() < self.size
+            {
+                control.fail(cause);
+            }
+            joined().count() == self.size || control.check().is_err()
+        };
+        let wait = self.wait_for(monitor, &what, &waiting_for);
+        monitor
+            .wait_at(monitor.table.wakeup(), WaitKind::Members(&wait), is_over)
+            .map_err(|cause| control.fail(cause))?;
+        // A failure after all have joined is that of a quicker member's first call. It is left for our
+        // first call to return, unless the others had given up before we came.
+        if control.is_late || joined().count() < self.size {
+            control.check()?;
+        }
+        Ok(control)
     }
 
     /// The ring's id, which the first member makes and sets under `key`, and the others wait for.
@@ -89,14 +131,20 @@ impl<'a> RingSpec<'a> {
         key: &str,
         step: impl FnOnce(&dyn Fn() -> Result<()>) -> Result<T>,
     ) -> Result<T> {
-        let key = format!("{key}/failure");
-        let check = || {
-            let stored = store.get(&key, Duration::ZERO)?;
-            stored.and_then(|bytes| postcard::from_bytes::<Error>(&bytes).ok()).map_or(Ok(()), Err)
-        };
-        step(&check).inspect_err(|cause| {
-            let _ = check().and_then(|()| store.set(&key, &postcard::to_stdvec(cause).unwrap_or_default()));
-        })
+        step(&|| Self::check_for_failure(store, key))
+            .inspect_err(|cause| Self::share_failure(store, key, cause))
+    }
+
+    /// Tells the members that take such a step, unless another has failed before.
+    pub(crate) fn share_failure(store: &dyn Store, key: &str, cause: &Error) {
+        if Self::check_for_failure(store, key).is_ok() {
+            let _ = store.set(&format!("{key}/failure"), &postcard::to_stdvec(cause).unwrap_or_default());
+        }
+    }
+
+    pub(crate) fn check_for_failure(store: &dyn Store, key: &str) -> Result<()> {
+        let stored = store.get(&format!("{key}/failure"), Duration::ZERO)?;
+        stored.and_then(|bytes| postcard::from_bytes::<Error>(&bytes).ok()).map_or(Ok(()), Err)
     }
 }
 

@@ -2,6 +2,8 @@
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU32};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use crate::error::{Error, ErrorKind};
 
@@ -59,6 +61,15 @@ impl ErrorCell {
     #[inline]
     pub(super) fn is_set(&self) -> bool {
         self.kind.load(Acquire) != 0
+    }
+
+    /// As [`Self::get`], but gives a rank that is putting an error a moment to finish.
+    pub(super) fn get_soon(&self) -> Option<Error> {
+        let start = Instant::now();
+        while !self.is_set() && start.elapsed() < Duration::from_millis(100) {
+            thread::yield_now();
+        }
+        self.get()
     }
 
     pub(super) fn get(&self) -> Option<Error> {

@@ -192,23 +192,25 @@ impl LazyRing {
 
     /// Ends it. Calls that have not ended fail, so [`LazyRing::synchronize`] comes first if they matter.
     pub fn close(&self) {
-        let (monitor, name) = (self.monitor(), &self.options.name);
-        let stage = std::mem::replace(&mut *lock(&self.stage), Stage::Ended(self.destroyed()));
-        if let Stage::Connected(handle) = &stage
+        let (monitor, mut stage) = (self.monitor(), lock(&self.stage));
+        if let Stage::Announced(_) = &*stage {
+            // The others have seen this member come. Once the stage changes, its thread would tell them less.
+            RingSpec::share_failure(self.runtime.store(), &self.id_key(), &self.cut_short());
+        }
+        let last = std::mem::replace(&mut *stage, Stage::Ended(self.destroyed()));
+        drop(stage);
+        if let Stage::Connected(handle) = &last
             && let control = &handle.communicator().control
             && (!self.is_idle() || monitor.is_in_flight(control))
         {
             if self.options.place != Place::Cpu && control.only_receives() {
                 control.withdraw();
             }
-            let cause =
-                error!(PeerLost, "rank {} destroyed {name} before its calls had ended", monitor.table.rank);
-            monitor
-                .abort_in_flight(&control.fail(monitor.table.after_first_error(monitor.table.rank, cause)));
+            monitor.abort_in_flight(&control.fail(self.cut_short()));
             // The caller has asked for this abort, so no later call on a device should report it.
             let _ = monitor.take_unreported();
         }
-        if let Stage::Connected(handle) = &stage
+        if let Stage::Connected(handle) = &last
             && let Err(cause) = handle.communicator().check()
         {
             monitor.mark_reported(&cause);
@@ -240,6 +242,17 @@ impl LazyRing {
 
     fn destroyed(&self) -> Error {
         error!(Invalid, "{} has been destroyed", self.options.name)
+    }
+
+    /// What the other members hear if this one closes the ring in the middle of a call.
+    fn cut_short(&self) -> Error {
+        let (table, name) = (&self.monitor().table, &self.options.name);
+        let cause = error!(PeerLost, "rank {} destroyed {name} before its calls had ended", table.rank);
+        table.after_first_error(table.rank, cause)
+    }
+
+    fn id_key(&self) -> String {
+        format!("lazy/{}/id", self.options.key)
     }
 
     fn stage(&self) -> Stage {
@@ -307,8 +320,10 @@ impl LazyRing {
     fn make(&self, pending: &PendingWait) -> Result<CommHandle> {
         let (runtime, LazyRingOptions { name, key, members, place, engine, .. }) =
             (&self.runtime, &self.options);
-        let (monitor, store, id_key) = (self.monitor(), runtime.store(), format!("lazy/{key}/id"));
+        let (monitor, store, id_key) = (self.monitor(), runtime.store(), self.id_key());
+        let check = || RingSpec::check_for_failure(store, &id_key);
         let mut spec = RingSpec::listed(monitor, name.clone(), members)?;
+        spec.check = &check;
         spec.timeout = Some(*lock(&self.timeout));
         let (backend, calc) = RingSpec::sharing_failure(store, &id_key, |check_others| {
             let (what, mut locations) = (|| pending.what.clone(), Vec::new());

@@ -154,10 +154,10 @@ impl Runtime {
 
     /// The group's next one.
     fn agreement<'a>(&'a self, options: &'a ShrinkOptions) -> Agreement<'a> {
-        let key = format!("shrink/{}", options.key);
-        let key = format!("{key}/{}", self.next_generation(key.clone()));
+        let group_key = format!("shrink/{}", options.key);
+        let key = format!("{group_key}/{}", self.next_generation(group_key.clone()));
         let members = options.members.iter().copied().collect();
-        Agreement { runtime: self, name: &options.name, members, key, timeout: options.timeout }
+        Agreement { runtime: self, name: &options.name, members, group_key, key, timeout: options.timeout }
     }
 }
 

@@ -47,16 +47,12 @@ pub(super) struct RankReport {
     pub(super) last_call: Option<LastCall>,
     pub(super) stacks: Vec<Stack>,
     pub(super) recent_waits: Vec<RecentWaits>,
-    /// The [subject](super::JobStatus::subject) that it last announced, and how long ago.
-    pub(super) announced: Option<(u32, Duration)>,
+    /// The [subjects](super::JobStatus::subject) that it has last announced, and how long ago.
+    pub(super) announced: Vec<(u32, Duration)>,
 }
 
 impl RankReport {
-    pub(super) fn new(
-        monitor: &Monitor,
-        devices: &mut DeviceWaits,
-        announced: Option<(u32, Duration)>,
-    ) -> Self {
+    pub(super) fn new(monitor: &Monitor, devices: &mut DeviceWaits, announced: Vec<(u32, Duration)>) -> Self {
         let rings = monitor.rings();
         Self {
             pid: std::process::id(),

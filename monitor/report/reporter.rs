@@ -19,6 +19,7 @@ const VARIABLE: &str = "RINGOPS_REPORT_AFTER";
 const ANNOUNCE_AFTER: Duration = Duration::from_secs(30);
 /// The same wait is announced again after this many times as long.
 pub(super) const REPEAT_FACTOR: u32 = 20;
+const KEPT_SUBJECTS: usize = 16;
 /// How often it looks at its rank's waits, and for a signal while it holds them.
 const TICK: Duration = Duration::from_millis(400);
 const SIGNAL_TICK: Duration = Duration::from_millis(20);
@@ -43,7 +44,7 @@ impl Reporter {
             devices: DeviceWaits::default(),
             answered: 0,
             next_check: Instant::now(),
-            announced: None,
+            announced: Vec::new(),
         };
         let (own, (has_begun, begun)) = (Arc::clone(&table), mpsc::channel());
         let thread = thread::Builder::new().name("ringops-report".into()).spawn(move || {
@@ -83,7 +84,8 @@ struct State {
     answered: u64,
     /// When it may next ask whether its long wait needs announcing.
     next_check: Instant,
-    announced: Option<(u32, Instant)>,
+    /// The subjects that it has last announced, oldest first.
+    announced: Vec<(u32, Instant)>,
 }
 
 impl State {
@@ -100,6 +102,7 @@ impl State {
                 let is_live = |rank| table.is_present(rank) && !table.has_ended(rank);
                 let is_held_up = table.waiting_ranks().iter().any(is_live);
                 signals = is_held_up.then(|| signals.take().or_else(HeldSignals::new)).flatten();
+                signals.iter().for_each(HeldSignals::renew);
                 if waited >= after && Instant::now() >= self.next_check {
                     self.announce(table, after);
                 }
@@ -119,7 +122,7 @@ impl State {
         {
             // A request from outside the job cannot wake the relay itself.
             table.flush_relay();
-            let announced = self.announced.map(|(subject, at)| (subject, at.elapsed()));
+            let announced = self.announced.iter().map(|(subject, at)| (*subject, at.elapsed())).collect();
             let report = RankReport::new(&monitor, &mut self.devices, announced);
             table.write_report(table.rank, request, &report.into_bytes());
             table.flush_relay();
@@ -138,11 +141,12 @@ impl State {
         self.next_check = Instant::now() + after / 2;
         let is_due = |&rank: &usize| status.waits_of(rank)[0].waited + HEAD_START >= after;
         let (subject, mut announced) =
-            (status.subject(), status.reports.iter().flatten().filter_map(|report| report.announced));
+            (status.subject(), status.reports.iter().flatten().flat_map(|report| &report.announced));
         if status.waiters.iter().find(is_due) == Some(table.rank)
-            && announced.all(|(earlier, age)| earlier != subject || age >= after * REPEAT_FACTOR)
+            && announced.all(|&(earlier, age)| earlier != subject || age >= after * REPEAT_FACTOR)
         {
-            self.announced = Some((subject, Instant::now()));
+            self.announced.push((subject, Instant::now()));
+            self.announced.drain(..self.announced.len().saturating_sub(KEPT_SUBJECTS));
             print(&format!("ringops: {}\n", status.to_text()));
         }
     }

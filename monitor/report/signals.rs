@@ -17,9 +17,16 @@ const LONGEST_DELAY: libc::timespec = libc::timespec { tv_sec: 2, tv_nsec: 0 };
 
 type Handler = extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void);
 
-/// What the handler reads and writes for one signal.
+const SIGNALS: [c_int; 2] = [libc::SIGTERM, libc::SIGINT];
+/// A handler that the program sets over ours may call ours, which must then call the earlier one and not
+/// the new one. So each of the program's handlers gets an entry point of its own, for good.
+static ENTRY_POINTS: [Handler; 4] = [on_signal::<0>, on_signal::<1>, on_signal::<2>, on_signal::<3>];
+const UNUSED: usize = libc::SIG_ERR;
+
+/// What one entry point reads and writes for one signal.
 struct Slot {
     signal: c_int,
+    entry_point: usize,
     is_caught: AtomicBool,
     timer: AtomicPtr<c_void>,
     /// The program's handler and its flags.
@@ -27,20 +34,21 @@ struct Slot {
     flags: AtomicI32,
 }
 
-static SLOTS: [Slot; 2] = [Slot::new(libc::SIGTERM), Slot::new(libc::SIGINT)];
+static SLOTS: [[Slot; 2]; 4] = [Slot::pair(0), Slot::pair(1), Slot::pair(2), Slot::pair(3)];
 /// The pid of the process while it holds signals, and else 0. A forked child holds none.
 static HOLDER: AtomicU32 = AtomicU32::new(0);
-static STATE: Mutex<State> =
-    Mutex::new(State { process: 0, holders: 0, replaced: [None; 2], is_taken: [false; 2] });
+static STATE: Mutex<State> = Mutex::new(State { process: 0, holders: 0, replaced: [None; 2] });
 
 struct State {
     process: u32,
     /// Each rank of the process counts.
     holders: usize,
-    /// For each slot, the program's action while ours is in its place.
-    replaced: [Option<libc::sigaction>; 2],
-    /// The program has set a handler over ours. It may call ours, so ours must never call it.
-    is_taken: [bool; 2],
+    /// For each signal, the slot in use and the program's action that it has replaced.
+    replaced: [Option<(&'static Slot, libc::sigaction)>; 2],
+}
+
+fn slots() -> impl Iterator<Item = &'static Slot> + Clone {
+    SLOTS.iter().flatten()
 }
 
 /// Returns the signal's action, and replaces it if `new` is given.
@@ -53,22 +61,33 @@ fn exchange(signal: c_int, new: Option<&libc::sigaction>) -> libc::sigaction {
     }
 }
 
-fn ours() -> usize {
-    on_signal as Handler as usize
-}
-
 impl Slot {
-    const fn new(signal: c_int) -> Self {
+    const fn new(signal: c_int, entry_point: usize) -> Self {
         let (is_caught, timer) = (AtomicBool::new(false), AtomicPtr::new(ptr::null_mut()));
-        Self { signal, is_caught, timer, handler: AtomicUsize::new(libc::SIG_DFL), flags: AtomicI32::new(0) }
+        let (handler, flags) = (AtomicUsize::new(UNUSED), AtomicI32::new(0));
+        Self { signal, entry_point, is_caught, timer, handler, flags }
     }
 
-    /// Returns the action that it has replaced.
-    fn install(&self) -> Option<libc::sigaction> {
-        let mut theirs = exchange(self.signal, None);
-        if theirs.sa_sigaction == ours() {
-            theirs = self.saved_action();
+    const fn pair(entry_point: usize) -> [Self; 2] {
+        [Self::new(SIGNALS[0], entry_point), Self::new(SIGNALS[1], entry_point)]
+    }
+
+    fn ours(&self) -> usize {
+        ENTRY_POINTS[self.entry_point] as usize
+    }
+
+    /// The slot for the signal's present handler, with that handler's action.
+    fn find(signal: c_int) -> Option<(&'static Self, libc::sigaction)> {
+        let (found, mut slots) = (exchange(signal, None), slots().filter(|slot| slot.signal == signal));
+        if let Some(slot) = slots.clone().find(|slot| slot.ours() == found.sa_sigaction) {
+            return Some((slot, slot.saved_action()));
         }
+        let slot = slots.find(|slot| [found.sa_sigaction, UNUSED].contains(&slot.handler.load(SeqCst)));
+        slot.map(|slot| (slot, found))
+    }
+
+    /// Puts this slot's entry point in the place of `theirs`, and says whether it has.
+    fn install(&self, theirs: libc::sigaction) -> bool {
         let mut timer = ptr::null_mut();
         // SAFETY: zeros are a valid event, and both pointers are to locals.
         let has_timer = theirs.sa_sigaction != libc::SIG_IGN
@@ -78,34 +97,36 @@ impl Slot {
                 libc::timer_create(libc::CLOCK_MONOTONIC, &raw mut event, &raw mut timer) == 0
             };
         if !has_timer {
-            return None;
+            return false;
         }
         self.timer.store(timer, SeqCst);
         self.handler.store(theirs.sa_sigaction, SeqCst);
         self.flags.store(theirs.sa_flags, SeqCst);
         let mut action = theirs;
         (action.sa_sigaction, action.sa_flags) =
-            (ours(), libc::SA_SIGINFO | libc::SA_RESTART | libc::SA_ONSTACK);
+            (self.ours(), libc::SA_SIGINFO | libc::SA_RESTART | libc::SA_ONSTACK);
         let replaced = exchange(self.signal, Some(&action));
         // The program may have changed it meanwhile.
-        if ![theirs.sa_sigaction, ours()].contains(&replaced.sa_sigaction) {
+        if ![theirs.sa_sigaction, self.ours()].contains(&replaced.sa_sigaction) {
             exchange(self.signal, Some(&replaced));
         }
-        Some(theirs)
+        true
     }
 
-    /// Returns whether the program has set another handler since [`Self::install`].
-    fn remove(&self, theirs: &libc::sigaction) -> bool {
+    /// Leaves a handler that the program has set since [`Self::install`].
+    fn remove(&self, theirs: &libc::sigaction) {
         // SAFETY: `install` made the timer.
         unsafe { libc::timer_delete(self.timer.load(SeqCst)) };
-        let mut found = exchange(self.signal, None);
-        if found.sa_sigaction == ours() {
-            found = exchange(self.signal, Some(theirs));
-            if found.sa_sigaction != ours() {
+        if self.is_in_place() {
+            let found = exchange(self.signal, Some(theirs));
+            if found.sa_sigaction != self.ours() {
                 exchange(self.signal, Some(&found));
             }
         }
-        ![theirs.sa_sigaction, ours()].contains(&found.sa_sigaction)
+    }
+
+    fn is_in_place(&self) -> bool {
+        exchange(self.signal, None).sa_sigaction == self.ours()
     }
 
     fn saved_action(&self) -> libc::sigaction {
@@ -131,16 +152,28 @@ impl Slot {
     }
 }
 
-extern "C" fn on_signal(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
-    let Some(slot) = SLOTS.iter().find(|slot| slot.signal == signal) else { return };
+/// Whether the signal is the timer's, or one that this process has sent and expects to act at once.
+fn is_from_within(info: &libc::siginfo_t) -> bool {
+    // SAFETY: a signal with these codes has its sender's pid.
+    let is_own = || unsafe { info.si_pid() } as u32 == process::id();
+    info.si_code == libc::SI_TIMER || [libc::SI_USER, libc::SI_TKILL].contains(&info.si_code) && is_own()
+}
+
+extern "C" fn on_signal<const ENTRY_POINT: usize>(
+    signal: c_int,
+    info: *mut libc::siginfo_t,
+    context: *mut c_void,
+) {
+    let Some(slot) = SLOTS[ENTRY_POINT].iter().find(|slot| slot.signal == signal) else { return };
     let (current, theirs) = (exchange(signal, None).sa_sigaction, slot.saved_action());
-    if current == ours() {
+    if current == slot.ours() {
         // SAFETY: the kernel passes it, as `SA_SIGINFO` asks.
-        let is_overdue = unsafe { info.as_ref() }.is_some_and(|info| info.si_code == libc::SI_TIMER);
-        if is_overdue || HOLDER.load(SeqCst) != process::id() || !slot.put_off() {
+        let is_due = unsafe { info.as_ref() }.is_some_and(is_from_within);
+        if is_due || HOLDER.load(SeqCst) != process::id() || !slot.put_off() {
             slot.is_caught.store(false, SeqCst);
             exchange(signal, Some(&theirs));
-            slot.send_again();
+            // SAFETY: it takes no pointer. This thread gets the signal as soon as it returns from here.
+            unsafe { libc::raise(signal) };
         }
     } else if theirs.sa_sigaction == libc::SIG_DFL {
         // Either ours has just been removed, or a later handler has dealt with the signal and calls ours.
@@ -157,24 +190,27 @@ extern "C" fn on_signal(signal: c_int, info: *mut libc::siginfo_t, context: *mut
 }
 
 impl State {
+    /// Also goes in front of a handler that the program has set since the last call.
     fn hold(&mut self) {
         HOLDER.store(self.process, SeqCst);
-        for (index, slot) in SLOTS.iter().enumerate().filter(|&(index, _)| !self.is_taken[index]) {
-            self.replaced[index] = slot.install();
+        for (signal, replaced) in SIGNALS.into_iter().zip(&mut self.replaced) {
+            if let Some((slot, theirs)) = replaced.take_if(|(slot, _)| !slot.is_in_place()) {
+                slot.remove(&theirs);
+            }
+            *replaced =
+                replaced.or_else(|| Slot::find(signal).filter(|(slot, theirs)| slot.install(*theirs)));
         }
     }
 
     fn release(&mut self) {
-        for (index, slot) in SLOTS.iter().enumerate() {
-            self.is_taken[index] |= self.replaced[index].take().is_some_and(|theirs| slot.remove(&theirs));
-        }
+        self.replaced.iter_mut().filter_map(Option::take).for_each(|(slot, theirs)| slot.remove(&theirs));
         HOLDER.store(0, SeqCst);
-        SLOTS.iter().filter(|slot| slot.is_caught.swap(false, SeqCst)).for_each(Slot::send_again);
+        slots().filter(|slot| slot.is_caught.swap(false, SeqCst)).for_each(Slot::send_again);
     }
 }
 
 fn is_any_caught() -> bool {
-    SLOTS.iter().any(|slot| slot.is_caught.load(SeqCst)) && HOLDER.load(SeqCst) == process::id()
+    slots().any(|slot| slot.is_caught.load(SeqCst)) && HOLDER.load(SeqCst) == process::id()
 }
 
 /// While any lives, SIGTERM and SIGINT are only noted. Dropping the last one delivers them.
@@ -186,7 +222,7 @@ impl HeldSignals {
         let mut state = lock(&STATE);
         if mem::replace(&mut state.process, process::id()) != state.process {
             (state.holders, state.replaced) = (0, [None; 2]);
-            SLOTS.iter().for_each(|slot| slot.is_caught.store(false, SeqCst));
+            slots().for_each(|slot| slot.is_caught.store(false, SeqCst));
         }
         if is_any_caught() {
             return None;
@@ -195,6 +231,11 @@ impl HeldSignals {
         }
         state.holders += 1;
         Some(Self(()))
+    }
+
+    /// Holds them also if the program has set a handler meanwhile.
+    pub(super) fn renew(&self) {
+        lock(&STATE).hold();
     }
 
     pub(super) fn has_caught(&self) -> bool {

@@ -19,6 +19,10 @@ const TOGETHER: Duration = Duration::from_millis(2);
 /// A straggler has come last this often, and has caused this share of the ring's lost time.
 const FEWEST_CALLS: u64 = 3;
 const LEAST_SHARE: f64 = 0.3;
+/// In a small ring every rank has that share by chance, so it also needs this many times an even share.
+const OVER_EVEN_SHARE: f64 = 1.5;
+/// One that comes last in less than a tenth of the calls counts only from this cost.
+const LEAST_RARE_COST: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(in crate::monitor) struct WaitLog {
@@ -140,5 +144,35 @@ fn find_in_ring(logs: &[(usize, &RecentWaits)]) -> Vec<Straggler> {
         calls,
         cost,
     });
-    all.filter(|found| found.times >= FEWEST_CALLS && found.cost >= total.mul_f64(LEAST_SHARE)).collect()
+    let least_cost = total.mul_f64(LEAST_SHARE.max(OVER_EVEN_SHARE / members.len() as f64));
+    all.filter(|found| found.times >= FEWEST_CALLS && found.cost >= least_cost)
+        .filter(|found| 10 * found.times >= calls || found.cost >= LEAST_RARE_COST)
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The stragglers of 100 calls, in each of which `late` may name a rank and its delay in milliseconds.
+    fn stragglers(size: usize, late: impl Fn(usize) -> Option<(usize, u64)>) -> Vec<usize> {
+        let members = RankSet::from_iter(0..size);
+        let log_of = |rank| {
+            let wait = |call| late(call).filter(|&(last, _)| last != rank).map(|(_, delay)| (call, delay));
+            let waits = (0..100).filter_map(wait).map(|(call, ms)| (call as u64, Duration::from_millis(ms)));
+            RecentWaits { ring: 0, name: String::new(), members, calls: 0..100, waits: waits.collect() }
+        };
+        let logs = Vec::from_iter((0..size).map(log_of));
+        find(logs.iter().enumerate(), members).iter().map(|found| found.rank).collect()
+    }
+
+    #[test]
+    fn a_straggler_is_later_than_chance_makes_it() {
+        for size in [2, 3, 8] {
+            assert_eq!(stragglers(size, |call| Some((call % 7 % size, 5))), [0; 0]);
+            assert_eq!(stragglers(size, |call| Some((usize::from(call % 7 > 0), 5))), [1]);
+            assert_eq!(stragglers(size, |call| (call % 25 == 0).then_some((1, 5))), [0; 0]);
+            assert_eq!(stragglers(size, |call| (call % 25 == 0).then_some((1, 500))), [1]);
+        }
+    }
 }

@@ -20,7 +20,7 @@ use super::report::WaitLog;
 use super::ring_memory::RingMemory;
 use super::{Label, Lane, RankTable, RingShape, Signature, SiteId, quoted};
 use crate::device::Stream;
-use crate::error::{Error, Result, error};
+use crate::error::{Error, ErrorKind, Result, error};
 
 /// What the monitor needs of a ring's engine.
 pub(crate) trait Abortable: Send + Sync {
@@ -261,7 +261,7 @@ impl RingControl {
     /// Fails the ring, for all members unless this one has abandoned it, and returns its first error.
     #[cold]
     pub(crate) fn fail(&self, cause: Error) -> Error {
-        let first = self.check().err().unwrap_or(cause);
+        let first = self.check().err().unwrap_or_else(|| self.in_common_words(cause));
         let first = self.failure.get_or_init(|| first);
         if !self.is_abandoned() {
             self.memory.failure().put(self.table.rank, first);
@@ -269,6 +269,16 @@ impl RingControl {
         self.post_first_error(first);
         self.table.flush_relay();
         first.clone()
+    }
+
+    /// Members that find a mismatch at the same moment each describe it from their own side. They all take
+    /// the first description, so that it is known as one error when it comes back through another ring.
+    fn in_common_words(&self, cause: Error) -> Error {
+        if cause.kind() != ErrorKind::Mismatch || self.is_abandoned() {
+            return cause;
+        }
+        self.memory.failure().put(self.table.rank, &cause);
+        self.memory.failure().get_soon().filter(|first| first.kind() == cause.kind()).unwrap_or(cause)
     }
 
     fn post_first_error(&self, cause: &Error) {

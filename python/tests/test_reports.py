@@ -121,6 +121,46 @@ def test_a_signal_has_its_effect_after_one_report(write, number, handler, ending
         assert f"{line_of(script, 'stdin')} in load" in job.output()
 
 
+def test_handlers_that_are_set_or_signalled_during_a_wait_work_as_ever(write):
+    script = write("""
+        def load():
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            for _ in range(6):
+                time.sleep(0.3)
+                signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
+                try:
+                    signal.raise_signal(signal.SIGINT)
+                    os._exit(3)
+                except KeyboardInterrupt:
+                    pass
+            sys.stdin.read()
+
+        ring.barrier()
+        if rank == 1:
+            load()
+        ring.all_reduce(x)
+    """)
+    with ScriptJob(script, 2) as job:
+        job.status_once(lambda status: f"{line_of(script, 'stdin')} in load" in status["verdict"])
+        time.sleep(0.5)
+        job.ranks[1].terminate()
+        assert job.ranks[1].wait() == 7
+        assert re.search(f"a signal came while .* {line_of(script, 'stdin')} in load", job.output())
+
+
+def test_waits_that_take_turns_are_each_announced_once(write):
+    script = write("""
+        for _ in range(2):
+            time.sleep(2.5 * rank)
+            ring.all_reduce(x)
+            time.sleep(2.5 * rank)
+            ring.barrier()
+    """)
+    with ScriptJob(script, 2, RINGOPS_REPORT_AFTER="1") as job:
+        assert job.finish() == [0, 0]
+        assert 1 <= len(re.findall("ringops: rank 0 has waited .* which is busy", job.output())) <= 2
+
+
 def test_a_signal_ends_a_rank_whose_report_cannot_be_written(write):
     script = write("unread, full = os.pipe()\nos.write(full, bytes(65536))\nos.dup2(full, 2)" + STUCK)
     with ScriptJob(script, 2) as job:

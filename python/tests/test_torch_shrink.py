@@ -206,3 +206,26 @@ def lose_two_ranks_on(device):
 def test_a_job_goes_on_after_a_call_and_a_backward_pass_have_failed(launch, device, env):
     outcomes = launch(lose_two_ranks_on, 4, device, env=env, statuses=[KILLED, 0, KILLED, 0])
     assert outcomes == [None, False, None, False]
+
+
+def meet_first_calls_after_their_rank_began_to_shrink():
+    dist.init_process_group("ringops", timeout=TIMEOUT)
+    rank, pair, data = dist.get_rank(), dist.new_group([1, 2]), torch.ones(3)
+    dist.barrier()
+    if rank == 0:
+        die()
+    elif rank == 2:
+        dist.irecv(data[:1], 1)
+        time.sleep(0.1)  # That ring's thread has started, and the next one's has not.
+        dist.all_reduce(data[1:], group=pair, async_op=True)
+    else:
+        time.sleep(1)
+        for call in lambda: dist.send(data[:1], 2), lambda: dist.all_reduce(data[1:], group=pair):
+            with pytest.raises(ringops.PeerLostError):
+                call()
+                dist.barrier()
+    assert_sums(shrink(), [1, 2])
+
+
+def test_a_shrink_ends_the_rings_that_were_being_made(launch):
+    launch(meet_first_calls_after_their_rank_began_to_shrink, 3, statuses=[KILLED, 0, 0])

@@ -22,6 +22,8 @@ pub(super) struct Agreement<'a> {
     pub(super) name: &'a str,
     /// The group's. One that is left out may still come, and must then find that out.
     pub(super) members: RankSet,
+    /// The same in all agreements of the group.
+    pub(super) group_key: String,
     /// The same on all members, and in no other agreement.
     pub(super) key: String,
     pub(super) timeout: Duration,
@@ -48,7 +50,7 @@ impl Agreement<'_> {
             // A rank that has been aborted is lost to the others, who go on without its error.
             if self.runtime.monitor.check_is_not_aborted().is_ok() { outcome.map(Ok) } else { Ok(outcome) }
         })??;
-        if !view.survivors.contains(rank) {
+        if !view.survivors.contains(rank) || self.have_others_gone_on(view.survivors)? {
             return Err(error!(PeerLost, "the other members have left rank {rank} out of {name}"));
         } else if !view.outnumbers_cut_off() {
             return Err(error!(
@@ -57,6 +59,11 @@ impl Agreement<'_> {
                 view.survivors,
                 view.cut_off
             ));
+        }
+        let may_come = |&rank: &usize| !self.runtime.monitor.table.is_known_to_be_gone(rank);
+        for rank in self.members.iter().filter(|&rank| !view.survivors.contains(rank)).filter(may_come) {
+            let survivors = postcard::to_stdvec(&view.survivors).unwrap_or_default();
+            self.runtime.store.set(&self.left_out_key(rank), &survivors)?;
         }
         // Whoever has posted in this agreement has finished the earlier ones.
         let is_unread = |(_, readers): &mut (String, RankSet)| {
@@ -68,6 +75,17 @@ impl Agreement<'_> {
             let _kept_on_failure = self.runtime.store.remove(&key);
         }
         Ok(view)
+    }
+
+    fn left_out_key(&self, rank: usize) -> String {
+        format!("{}/left out/{rank}", self.group_key)
+    }
+
+    /// Whether ranks outside `survivors` have left this one out. Once they have ended, they count as lost.
+    fn have_others_gone_on(&self, survivors: RankSet) -> Result<bool> {
+        let stored = self.runtime.store.get(&self.left_out_key(self.runtime.rank()), Duration::ZERO)?;
+        let others = stored.and_then(|bytes| postcard::from_bytes::<RankSet>(&bytes).ok());
+        Ok(others.is_some_and(|others| !others.iter().any(|rank| survivors.contains(rank))))
     }
 
     /// Also ends when this rank finds itself left out.

@@ -123,3 +123,17 @@ fn the_strict_check_refuses_only_collectives_from_different_lines() {
     assert_fails(outcomes[0].0.clone(), ErrorKind::Mismatch, &["ranks disagree on the line on ring 0"]);
     assert_all_have_all_lines(outcomes, ErrorKind::Mismatch);
 }
+
+#[test]
+fn all_members_word_a_mismatch_alike() {
+    let messages = under_both_flags(3, |options| {
+        let runtime = options.start().unwrap();
+        let fail = |_| {
+            let group = runtime.new_group(&[0, 1, 2]).unwrap();
+            let mut data = vec![1_i32; 4 + runtime.rank()];
+            group.ring().all_reduce(&mut data, Reduction::Sum).unwrap_err().to_string()
+        };
+        Vec::from_iter((0..20).map(fail))
+    });
+    assert!(messages.chunks(3).all(|job| job[0] == job[1] && job[0] == job[2]), "{messages:#?}");
+}

@@ -101,3 +101,21 @@ fn a_stuck_rank_is_named_and_can_be_left_out() {
         step.wait();
     });
 }
+
+#[test]
+fn a_rank_that_was_left_out_does_not_go_on_once_the_others_have_ended() {
+    let step = Barrier::new(3);
+    under_both_flags(3, |options| {
+        let runtime = options.start().unwrap();
+        let world = runtime.world().unwrap();
+        step.wait();
+        if runtime.rank() == 2 {
+            step.wait();
+            return assert_fails(runtime.shrink(&world), ErrorKind::PeerLost, &["have left rank 2 out"]);
+        }
+        assert_sums(&runtime, &runtime.shrink_excluding(&world, &[2]).unwrap().ring(), &[0, 1]);
+        runtime.finish().unwrap();
+        drop((world, runtime));
+        step.wait();
+    });
+}

@@ -184,6 +184,7 @@ impl Runtime {
         timeout: Duration,
         closed: Vec<String>,
     ) -> Outcome<Vec<usize>> {
+        let _site = caller::enter(py);
         let options = ShrinkOptions { name, key, members, excluded, timeout };
         self.0.detach(py, || self.0.runtime.get()?.agree_on_survivors(&options, &closed))
     }
