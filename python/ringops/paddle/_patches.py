@@ -1,5 +1,6 @@
 """Changes to Paddle's Python: where it makes groups and rings, and where it insists on an accelerator."""
 
+import time
 from datetime import timedelta
 from typing import Any
 
@@ -23,6 +24,12 @@ def _new_group(*_: Any, pg_options: Any, group_id: int = 0, **_nccl: Any) -> Any
     return _job.new_process_group(group_id, members, timeout)
 
 
+def _join_before_the_store() -> None:
+    """Rank 0 gets a head start, since a client of Paddle's store that finds no server sleeps for 3 s."""
+    _job.joined()
+    time.sleep(0.05 if paddle.distributed.get_rank() else 0)
+
+
 def _declare_fleet_ring(ring_id: int, role_maker: Any, endpoints: list[str]) -> None:
     _job.declare_ring(ring_id, list(map(role_maker._get_trainer_endpoints().index, endpoints)))
 
@@ -41,11 +48,11 @@ def make_groups(edits: Edits) -> None:
             # It is the only name with which Paddle goes on to make a group on the CPU.
             "os.environ.get('PADDLE_DISTRI_BACKEND', 'auto')": "'gloo'",
             # Paddle's store would wait for a missing rank without naming it.
-            "default_store = core": "_joined(); default_store = core",
+            "default_store = core": "_join(); default_store = core",
             # In a static graph, the rest would connect Gloo.
             "node_num = {": "return None; {",
         },
-        _joined=_job.joined,
+        _join=_join_before_the_store,
     )
     edits.replace("distributed.collective:new_group", {"pg_options=None": "pg_options=(ranks, timeout)"})
 
