@@ -1,10 +1,11 @@
 //! Embeds the CUDA sources with their digests, for NVRTC to compile at run time, digests the code
-//! that ranks must agree on, and builds the bridge to Gloo if that is asked for.
+//! that ranks must agree on, builds the libraries of `ringops exec`, and the bridge to Gloo if that is asked for.
 
 use std::error::Error;
 use std::fmt::Write;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::{env, fs};
 
 const FOLDER: &str = "kernels/cuda";
@@ -50,9 +51,37 @@ fn build_gloo_bridge() -> Result<(), String> {
     built.map_err(|cause| format!("the feature `gloo` needs a C++ compiler and libgloo-dev: {cause}"))
 }
 
+/// Compiles the auditor for the command to carry, and has nccl/library.rs linked as a shared library.
+/// Only glibc takes an auditor, so elsewhere its file is empty.
+fn build_for_exec(out: &Path) -> Result<(), Box<dyn Error>> {
+    let (auditor, exports) = (out.join("auditor.so"), out.join("exports.map"));
+    if env::var("CARGO_CFG_TARGET_ENV")? != "gnu"
+        || env::var("CARGO_CFG_TARGET_FEATURE")?.contains("crt-static")
+    {
+        return Ok(fs::write(auditor, [])?);
+    }
+    println!("cargo::rerun-if-changed=nccl/auditor\ncargo::rerun-if-changed=nccl/functions.rs");
+    let mut rustc = Command::new(env::var("RUSTC")?);
+    rustc.args(["--edition=2024", "--crate-type=cdylib", "--crate-name=auditor", "--cap-lints=allow"]);
+    rustc.args(["-Copt-level=2", "-Clto", "-Cpanic=abort", "-Cstrip=symbols", "nccl/auditor/main.rs"]);
+    rustc.args(env::var("RUSTC_LINKER").map(|linker| format!("-Clinker={linker}")));
+    if !rustc.arg("--target").arg(env::var("TARGET")?).arg("-o").arg(auditor).status()?.success() {
+        return Err("cannot compile nccl/auditor".into());
+    }
+    fs::write(&exports, "{ global: ringops_check_nccl; local: *; };")?;
+    let exports = format!("-Wl,--version-script={}", exports.display());
+    for argument in ["-shared", "-Wl,--defsym=ringops_check_nccl=main", &exports] {
+        println!("cargo::rustc-link-arg-bin=libringops-nccl={argument}");
+    }
+    Ok(())
+}
+
 fn main() -> Result<(), Box<dyn Error>> {
     #[cfg(feature = "gloo")]
     build_gloo_bridge()?;
+    if cfg!(feature = "cli") {
+        build_for_exec(env::var("OUT_DIR")?.as_ref())?;
+    }
     let mut layout = 0xcbf2_9ce4_8422_2325;
     for folder in SHARED_LAYOUT {
         println!("cargo::rerun-if-changed={folder}");

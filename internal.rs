@@ -13,6 +13,8 @@ use crate::monitor::Monitor;
 pub use crate::monitor::interrupt::interrupt_waits_when;
 pub use crate::monitor::threads::find_callers_with;
 pub use crate::monitor::{Frame, Interpreter, Site, SiteScope, Stack, read_stacks_with};
+#[cfg(feature = "cli")]
+pub use crate::nccl::{Functions as NcclFunctions, check_nccl};
 pub use crate::runtime::{Gate, LazyRing, LazyRingOptions, Mailbox, Payload, ShrinkOptions};
 use crate::{Error, Op, Program, Result, Runtime, RuntimeOptions, Stream};
 

@@ -47,6 +47,8 @@ mod graph;
 pub mod internal;
 mod kernels;
 mod monitor;
+#[cfg(feature = "cli")]
+mod nccl;
 mod ops;
 mod runtime;
 mod shmem;

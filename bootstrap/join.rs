@@ -66,7 +66,8 @@ pub(crate) fn join(
         ("the rank count".to_owned(), config.size.to_string()),
     ];
     all.extend(settings);
-    let Topology { job, hosts, links } = rendezvous(config, &all, timeout)?;
+    let Topology { job, hosts, links } =
+        rendezvous(config, &all, config.rendezvous_timeout.unwrap_or(timeout))?;
     let hello = Hello { rank: config.rank, size: config.size, settings: all, identity: ProcessId::own() };
     let (leader, spans_hosts) = (hosts.leader_of(config.rank), hosts.count() > 1);
     // The leader's ends of the ranks' connections.

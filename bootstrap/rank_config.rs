@@ -51,6 +51,8 @@ pub(crate) struct RankConfig {
     /// Under `ringops --nproc`, that process.
     pub(super) launcher_pid: Option<u32>,
     pub(super) rendezvous: RendezvousAddress,
+    /// Replaces the rank's timeout until all ranks have met.
+    pub(crate) rendezvous_timeout: Option<std::time::Duration>,
     /// Empty if it is not set.
     pub(super) token: String,
     /// The folder with the user's token file, if not the process's home.
@@ -76,6 +78,7 @@ impl RankConfig {
             launcher: "this program",
             launcher_pid: None,
             rendezvous: RendezvousAddress::ThisHost,
+            rendezvous_timeout: None,
             token: String::new(),
             home: None,
             host_label: String::new(),

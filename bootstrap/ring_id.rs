@@ -74,6 +74,16 @@ impl RingId {
             .ok_or_else(|| error!(Invalid, "these bytes are no ring's id, or a damaged one"))
     }
 
+    /// The bytes that hold its fields, without the checksum.
+    pub(crate) fn to_short_bytes(&self) -> [u8; 64] {
+        let bytes = self.to_bytes();
+        std::array::from_fn(|index| bytes[index])
+    }
+
+    pub(crate) fn from_short_bytes(bytes: &[u8]) -> Option<Self> {
+        postcard::from_bytes(bytes).ok().map(Self).filter(|id| id.0.magic == MAGIC)
+    }
+
     pub(super) fn release_port(&self) {
         lock(&RESERVED).retain(|(secret, _)| *secret != self.0.secret);
     }

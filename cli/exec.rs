@@ -4,15 +4,21 @@ use std::env;
 use std::ffi::{OsStr, OsString};
 use std::io::{self, Write};
 use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
 use std::process::Command;
 
-use super::report::complain;
+use super::report::{complain, warn};
 use super::signals::die_of;
 use crate::exec::{Files, run_to_end};
 use crate::monitor::exec_marker;
 
 /// Tells the start-up hook of Python processes to leave Gloo alone.
 const KEEP_GLOO_VARIABLE: &str = "RINGOPS_EXEC_KEEP_GLOO";
+const LIBRARY_VARIABLE: &str = "RINGOPS_EXEC_LIBRARY";
+const PYTHON_LIBRARY_VARIABLE: &str = "RINGOPS_EXEC_PYTHON_LIBRARY";
+/// With an auditor, glibc fixes the room for thread-local data before it has seen the program's libraries.
+/// Its spare 512 bytes are too few for jemalloc, for example.
+const STATIC_TLS: &str = "glibc.rtld.optional_static_tls=16384";
 
 #[derive(clap::Args)]
 pub(super) struct Exec {
@@ -25,11 +31,13 @@ pub(super) struct Exec {
 }
 
 impl Exec {
-    pub(super) fn execute(&self) -> anyhow::Result<u8> {
+    /// `extension` is the Python package's library, if that runs the command.
+    pub(super) fn execute(&self, extension: Option<&Path>) -> anyhow::Result<u8> {
         let files = Files::install()?;
         let mut command = Command::new(&self.command[0]);
         command.args(&self.command[1..]).envs(self.keep_gloo.then_some((KEEP_GLOO_VARIABLE, "1")));
         prepend(&mut command, "PYTHONPATH", files.python_folder().as_os_str());
+        check_nccl(&mut command, &files, extension)?;
         // Under another `ringops exec`, that one reports for the whole job.
         let marker = (!exec_marker::is_present()).then(|| files.new_marker()).transpose()?;
         command.envs(marker.as_ref().map(|marker| (exec_marker::VARIABLE, marker.path())));
@@ -48,6 +56,32 @@ impl Exec {
         status.signal().inspect(|&signal| die_of(signal));
         Ok(status.code().unwrap_or(1) as u8)
     }
+}
+
+/// Has the loader of every process send NCCL's calls to the checks. The auditor reads these variables.
+fn check_nccl(command: &mut Command, files: &Files, extension: Option<&Path>) -> anyhow::Result<()> {
+    let Some(auditor) = files.auditor() else {
+        warn("NCCL runs unchecked, since this build is not for glibc");
+        return Ok(());
+    };
+    // Under another `ringops exec`, a second auditor would redirect the same functions again.
+    let present = env::var_os("LD_AUDIT").unwrap_or_default();
+    if env::split_paths(&present).any(|other| other.file_name() == auditor.file_name()) {
+        return Ok(());
+    }
+    let library = match extension {
+        Some(extension) => files
+            .copy_without_python(extension)
+            .inspect_err(|cause| warn(format_args!("only Python programs are checked: {cause}")))
+            .ok(),
+        // Only a job that uses NCCL misses it, so the auditor says if it is absent.
+        None => Some(env::current_exe()?.with_file_name("libringops-nccl")).filter(|file| file.exists()),
+    };
+    command.envs(library.map(|file| (LIBRARY_VARIABLE, file)));
+    command.envs(extension.map(|file| (PYTHON_LIBRARY_VARIABLE, file)));
+    prepend(command, "LD_AUDIT", auditor.as_os_str());
+    prepend(command, "GLIBC_TUNABLES", STATIC_TLS.as_ref());
+    Ok(())
 }
 
 /// Puts `first` at the start of a variable that holds a list with colons, unless it is in that list.

@@ -20,7 +20,7 @@ mod status;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
@@ -74,11 +74,16 @@ struct Usage(String);
 
 /// Runs a command line, and returns the exit status: 0 done, 1 failed, 2 bad usage.
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
-    main_in_interpreter(&[], arguments)
+    main_in_interpreter(&[], None, arguments)
 }
 
 /// As [`main`], in a process whose executable runs this command only if `prelude` comes first.
-pub fn main_in_interpreter(prelude: &[OsString], arguments: impl IntoIterator<Item = OsString>) -> u8 {
+/// `extension` is the library through which it does.
+pub fn main_in_interpreter(
+    prelude: &[OsString],
+    extension: Option<&Path>,
+    arguments: impl IntoIterator<Item = OsString>,
+) -> u8 {
     let arguments: Vec<_> = arguments.into_iter().collect();
     let command = match parse(&arguments) {
         Ok(command) => command,
@@ -87,7 +92,7 @@ pub fn main_in_interpreter(prelude: &[OsString], arguments: impl IntoIterator<It
             return refusal.exit_code() as u8;
         }
     };
-    match start_log().and_then(|()| dispatch(command, &[prelude, &arguments[1..]].concat())) {
+    match start_log().and_then(|()| dispatch(command, extension, &[prelude, &arguments[1..]].concat())) {
         Ok(status) => status,
         // A reader such as `head` has seen enough.
         Err(cause)
@@ -113,9 +118,9 @@ fn parse(arguments: &[OsString]) -> Result<Command, clap::Error> {
     Ok(command)
 }
 
-fn dispatch(command: Command, arguments: &[OsString]) -> anyhow::Result<u8> {
+fn dispatch(command: Command, extension: Option<&Path>, arguments: &[OsString]) -> anyhow::Result<u8> {
     let text = match command {
-        Command::Exec(exec) => return exec.execute(),
+        Command::Exec(exec) => return exec.execute(extension),
         Command::Run(run) => return run.execute(arguments),
         Command::Bench(bench) => return bench.execute(arguments),
         Command::Status(status) => return status.execute(),

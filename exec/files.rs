@@ -16,12 +16,16 @@ use atomic_write_file::AtomicWriteFile;
 use rustix::fs::{StatVfsMountFlags, statvfs};
 use sha2::{Digest, Sha256};
 
+use super::weaken::weaken_python_symbols;
 use crate::bootstrap::RankConfig;
 use crate::device::cuda::cache_folder;
 use crate::error::{Error, Result};
 
 const PYTHON_FOLDER: &str = "python";
-const CONTENTS: [(&str, &[u8]); 1] = [("python/sitecustomize.py", include_bytes!("sitecustomize.py"))];
+const AUDITOR: (&str, &[u8]) =
+    ("ringops-auditor.so", include_bytes!(concat!(env!("OUT_DIR"), "/auditor.so")));
+const CONTENTS: [(&str, &[u8]); 2] =
+    [AUDITOR, ("python/sitecustomize.py", include_bytes!("sitecustomize.py"))];
 
 pub(crate) struct Files {
     folder: PathBuf,
@@ -34,8 +38,7 @@ pub(crate) struct Marker(PathBuf);
 
 impl Files {
     pub(crate) fn install() -> Result<Self> {
-        let digest = CONTENTS.iter().fold(Sha256::new(), |digest, (_, bytes)| digest.chain_update(bytes));
-        let name: String = digest.finalize()[..8].iter().map(|byte| format!("{byte:02x}")).collect();
+        let name = short_digest(CONTENTS.map(|(_, bytes)| bytes));
         let cached = cache_folder().map(|cache| Self::write(&cache.join(format!("exec-{name}")), false));
         if let Some(Ok(files)) = cached {
             return Ok(files);
@@ -68,12 +71,41 @@ impl Files {
         self.folder.join(PYTHON_FOLDER)
     }
 
+    /// The library for `LD_AUDIT`, if this platform takes one.
+    pub(crate) fn auditor(&self) -> Option<PathBuf> {
+        (!AUDITOR.1.is_empty()).then(|| self.folder.join(AUDITOR.0))
+    }
+
+    /// A copy of the Python package's extension that loads in a process without Python.
+    pub(crate) fn copy_without_python(&self, extension: &Path) -> Result<PathBuf> {
+        let copy =
+            self.folder.join(format!("checks-{}.so", short_digest([extension.as_os_str().as_bytes()])));
+        let refresh = || {
+            let stamp = |path| fs::metadata(path).and_then(|facts| Ok((facts.len(), facts.modified()?)));
+            let original = stamp(extension)?;
+            if stamp(&copy).is_ok_and(|present| present == original) {
+                return Ok(());
+            }
+            let (mut bytes, mut file) = (fs::read(extension)?, AtomicWriteFile::open(&copy)?);
+            weaken_python_symbols(&mut bytes).ok_or_else(|| io::Error::other("it is no 64-bit library"))?;
+            file.write_all(&bytes).and_then(|()| file.set_modified(original.1)).and_then(|()| file.commit())
+        };
+        refresh()
+            .map_err(|cause| Error::io(format_args!("copy {}", extension.display()), cause))
+            .map(|()| copy)
+    }
+
     pub(crate) fn new_marker(&self) -> Result<Marker> {
         let path = self.folder.join(format!("run-{}", RankConfig::new_job()?));
         File::create_new(&path)
             .map_err(|cause| Error::io(format_args!("create {}", path.display()), cause))?;
         Ok(Marker(path))
     }
+}
+
+fn short_digest<const N: usize>(parts: [&[u8]; N]) -> String {
+    let digest = parts.iter().fold(Sha256::new(), |digest, part| digest.chain_update(part)).finalize();
+    digest[..8].iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 /// Gives a file these contents. It appears whole, so ranks may race to write it.

@@ -2,6 +2,7 @@
 
 mod child;
 mod files;
+mod weaken;
 
 pub(crate) use child::run_to_end;
 pub(crate) use files::Files;

@@ -111,6 +111,10 @@ impl Site {
         }
     }
 
+    pub(crate) fn innermost(self) -> Option<Frame> {
+        self.frames().into_iter().next()
+    }
+
     pub(super) fn frames(self) -> Vec<Frame> {
         match self {
             Self::Unknown => Vec::new(),

@@ -178,8 +178,10 @@ impl<'a> CycleSearch<'a> {
         if is_certain {
             return Some(describe("deadlock: ranks wait for each other"));
         } else if is_first && suspected_for > WARN_AFTER && !self.has_warned {
-            let warning =
-                describe("ranks wait for each other, and will time out unless another thread makes a call");
+            let warning = describe(match self.monitor.is_observer.load(SeqCst) {
+                true => "ranks wait for each other, and will hang unless one starts another call",
+                false => "ranks wait for each other, and will time out unless another thread makes a call",
+            });
             let _ = std::io::stderr().write_all(format!("ringops: {warning}\n").as_bytes());
             self.has_warned = true;
         }

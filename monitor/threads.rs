@@ -53,7 +53,11 @@ pub(super) struct StalledThread(i32);
 
 impl StalledThread {
     pub(super) fn current() -> Self {
-        let id = gettid().as_raw_pid();
+        Self::with_id(gettid().as_raw_pid())
+    }
+
+    /// Marks the thread with this kernel id instead.
+    pub(super) fn with_id(id: i32) -> Self {
         lock(&STALLED).push(id);
         Self(id)
     }

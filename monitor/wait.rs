@@ -78,8 +78,10 @@ pub(crate) struct Monitor {
     pub(crate) relay: Mutex<Option<Relay>>,
     /// Set if the program has promised that one thread at a time makes this rank's calls.
     pub(crate) is_single_threaded: AtomicBool,
+    /// Set if another library runs this rank's calls, which then have no deadline.
+    pub(super) is_observer: AtomicBool,
     /// Held by the thread that posts the rank's stall.
-    stall_writer: Mutex<()>,
+    pub(super) stall_writer: Mutex<()>,
     /// Held by the thread that is in a job barrier.
     pub(super) in_job_barrier: Mutex<()>,
     /// Waits that queued calls depend on, such as for a ring that is not yet made.
@@ -105,6 +107,7 @@ impl Monitor {
             devices,
             relay,
             is_single_threaded,
+            is_observer: AtomicBool::new(false),
             stall_writer,
             in_job_barrier,
             pending,

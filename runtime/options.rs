@@ -157,6 +157,11 @@ impl RuntimeOptions {
         self
     }
 
+    pub(crate) fn rendezvous_timeout(mut self, timeout: Duration) -> Self {
+        self.config.rendezvous_timeout = Some(timeout);
+        self
+    }
+
     /// Promises that one thread at a time makes this rank's calls, so that a cycle of waits is a
     /// deadlock at once, whatever else the process runs.
     ///

@@ -42,7 +42,7 @@ impl CudaStream {
         Ok(Self::wrap(context, handle, true))
     }
 
-    fn wrap(context: &Arc<Context>, handle: CUstream, is_owned: bool) -> Self {
+    pub(super) fn wrap(context: &Arc<Context>, handle: CUstream, is_owned: bool) -> Self {
         Self { handle: Handle(handle), is_owned, launches: AtomicU64::new(0), context: Arc::clone(context) }
     }
 

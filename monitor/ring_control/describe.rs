@@ -121,7 +121,7 @@ impl RingControl {
     }
 
     /// On a device, notes whether the running collective waits for a peer to launch its own.
-    pub(super) fn sample_wait(&self) {
+    pub(in crate::monitor) fn sample_wait(&self) {
         let is_late = |position, number| self.log(position, Lane::Collective).posted.load(Acquire) <= number;
         let waits = |&number: &u64| (0..self.size).any(|position| is_late(position, number));
         self.running_collective().filter(waits).inspect(|&number| self.wait_log().sample(number));

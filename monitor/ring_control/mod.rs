@@ -2,6 +2,7 @@
 //! ring's first failure.
 
 mod describe;
+mod observed;
 mod partings;
 mod peers;
 
@@ -48,6 +49,8 @@ pub(crate) struct RingControl {
     /// Whether a CUDA graph holds one of its calls. A replay posts nothing.
     pub(super) is_in_graph: AtomicBool,
 
+    /// If another library runs its calls, the last one that has ended. Otherwise 0.
+    ended: AtomicU64,
     used: Box<[AtomicBool]>,
     /// The first error, as this rank met it.
     failure: OnceLock<Error>,
@@ -81,6 +84,7 @@ impl RingControl {
             is_late: memory.failure().is_set(),
             is_in_graph: AtomicBool::new(false),
 
+            ended: AtomicU64::new(0),
             used,
             failure,
             is_abandoned: AtomicBool::new(false),

@@ -158,6 +158,11 @@ impl RingControl {
         if self.engine.get().is_none() {
             return self.find_lost_member("waits to connect");
         }
+        self.find_lost_peer_if(|_, _, _| true)
+    }
+
+    /// `is_needed` gets a call of ours, and whether a peer that has gone has posted its side and closed the ring.
+    pub(super) fn find_lost_peer_if(&self, is_needed: impl Fn(u64, bool, bool) -> bool) -> Result<()> {
         let mut present = RankSet::default();
         for pairing in self.pairings(u64::MAX) {
             if present.contains(pairing.peer) {
@@ -174,7 +179,14 @@ impl RingControl {
             let closed = self.memory.member(pairing.peer).closed.load(Acquire) != 0;
             let gone = self.table.absence(rank, waiter);
             match gone.or_else(|| closed.then(|| self.table.departure(rank, "closed the ring", &waiter()))) {
-                Some(cause) if !pairing.theirs.has_finished(pairing.number) => {
+                Some(cause)
+                    if !pairing.theirs.has_finished(pairing.number)
+                        && is_needed(
+                            pairing.ours.call,
+                            pairing.theirs.posted.load(Acquire) > pairing.number,
+                            closed,
+                        ) =>
+                {
                     return Err(self.explain_loss(cause, pairing.ours.site, pairing.peer));
                 }
                 Some(_) => {}
@@ -198,6 +210,7 @@ impl RingControl {
             |pairing: &Pairing<'_>| self.has_started(self.log(self.position, pairing.lane), pairing.number);
         let (late, punctual): (Vec<_>, Vec<_>) = self
             .pairings(u64::MAX)
+            .filter(|pairing| pairing.ours.call > self.ended.load(Relaxed))
             .filter(running)
             .partition(|pairing| !self.has_started(pairing.theirs, pairing.number));
         let Pairing { lane, ours, .. } = late.first().or(punctual.first())?;

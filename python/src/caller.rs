@@ -83,9 +83,15 @@ impl Owner {
 /// that issues a call starts with this.
 #[inline]
 pub fn enter(py: Python<'_>) -> SiteScope {
+    site(py).enter()
+}
+
+/// The user's line that this thread is in.
+#[inline]
+pub fn site(py: Python<'_>) -> Site {
     // A finalizer that runs during the search may make a call of its own.
     let found = CACHE.try_with(|cache| cache.try_borrow_mut().ok()?.find(py).ok());
-    found.ok().flatten().unwrap_or_default().enter()
+    found.ok().flatten().unwrap_or_default()
 }
 
 #[derive(Default)]

@@ -11,6 +11,7 @@ mod fork;
 mod group;
 mod job;
 mod member;
+mod nccl;
 mod op;
 mod program;
 mod rank;

@@ -1,6 +1,7 @@
 //! `ringops exec`, on programs that know nothing of it.
 
 mod command;
+mod nccl;
 
 use std::path::Path;
 use std::process::{Command, Output};

@@ -1,0 +1,368 @@
+//! The program's communicators, from their making to their end.
+//!
+//! Each gets its ring on a thread of its own, once NCCL has made it. So one thread can make several
+//! ranks' communicators, and a non-blocking one stays so. Its first call waits for the ring.
+
+use std::collections::BTreeMap;
+use std::ffi::{c_int, c_void};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+use std::{ptr, slice, thread};
+
+use super::functions::{Comm, Opaque, Status, UniqueId};
+use super::rings::{self, Origin, PATIENCE, Ring};
+use super::{IN_PROGRESS, REMOTE_ERROR, SUCCESS, forward, group, intercept, is_accepted, site};
+use crate::bootstrap::RingId;
+use crate::device::lock;
+use crate::error::{Error, Result, error};
+use crate::monitor::{Site, StartNotice};
+
+const NO_COLOR: c_int = -1;
+const SHRINK_ABORTS_PARENT: c_int = 1;
+const POLL_INTERVAL: Duration = Duration::from_millis(2);
+
+/// By NCCL's handle.
+static KNOWN: Mutex<BTreeMap<usize, Arc<Communicator>>> = Mutex::new(BTreeMap::new());
+/// Those from a split or a shrink, until NCCL has given them a handle.
+static UNBORN: Mutex<Vec<Child>> = Mutex::new(Vec::new());
+
+intercept! {
+    ncclGetUniqueId(id: *mut UniqueId) |real| {
+        // Older releases leave the bytes that they do not use as they were.
+        id.as_mut().into_iter().for_each(|id| id.0.fill(0));
+        let status = real();
+        if let (SUCCESS, Some(id)) = (status, id.as_mut()) {
+            rings::add_ring_id(id);
+        }
+        status
+    };
+    ncclCommInitRank(new: *mut Comm, size: c_int, id: UniqueId, rank: c_int)
+        |real| init(new, size, rank, Some(&id), real);
+    ncclCommInitRankConfig(new: *mut Comm, size: c_int, id: UniqueId, rank: c_int, config: Opaque)
+        |real| init(new, size, rank, Some(&id), real);
+    ncclCommInitRankScalable(new: *mut Comm, size: c_int, rank: c_int, count: c_int, ids: *mut UniqueId, config: Opaque)
+        |real| init(new, size, rank, ids.as_ref().filter(|_| count > 0), real);
+    ncclCommInitAll(new: *mut Comm, size: c_int, gpus: *const c_int) |real| {
+        let status = real();
+        if status == SUCCESS && size > 1 {
+            init_all(slice::from_raw_parts(new, size as usize));
+        }
+        status
+    };
+    ncclCommSplit(comm: Comm, color: c_int, key: c_int, new: *mut Comm, config: Opaque) |real| {
+        let Some(parent) = find(comm).filter(|_| !new.is_null()) else { return real() };
+        let (number, choice) = (parent.splits.fetch_add(1, Relaxed), (color != NO_COLOR).then_some((color, key)));
+        // Before NCCL's call, after which a rank without a color may end at once.
+        let announced = parent.ring().map_or(Ok(()), |ring| ring.announce_split(number, choice));
+        if choice.is_none() {
+            return real();
+        }
+        let child = parent.start_child(move |parent, origin| announced.and_then(|()| parent.split(number, color, origin)));
+        let new = expect_handle(&child, parent, new);
+        group::note_creation(child, forward(|real| (real.ncclCommSplit)(comm, color, key, new, config)))
+    };
+    ncclCommShrink(comm: Comm, excluded: *mut c_int, count: c_int, new: *mut Comm, config: Opaque, flags: c_int) |real| {
+        let Some(parent) = find(comm).filter(|_| !new.is_null() && !excluded.is_null() && count > 0) else {
+            return real();
+        };
+        if flags & SHRINK_ABORTS_PARENT != 0 {
+            parent.close();
+        }
+        let mut positions = slice::from_raw_parts(excluded, count as usize).to_vec();
+        positions.sort_unstable();
+        let number = *lock(&parent.shrinks).entry(positions.clone()).and_modify(|count| *count += 1).or_default();
+        let child = parent.start_child(move |parent, origin| parent.shrink(number, &positions, origin));
+        let new = expect_handle(&child, parent, new);
+        group::note_creation(child, forward(|real| (real.ncclCommShrink)(comm, excluded, count, new, config, flags)))
+    };
+    ncclCommRevoke(comm: Comm, flags: c_int) |real| {
+        find(comm).inspect(|communicator| communicator.close());
+        real()
+    };
+    ncclCommAbort(comm: Comm) |real| {
+        remove(comm).inspect(|communicator| communicator.close());
+        real()
+    };
+    ncclCommDestroy(comm: Comm) |real| {
+        // NCCL waits here for the calls in flight, which are watched until then.
+        let (communicator, status) = (remove(comm), real());
+        communicator.inspect(|communicator| communicator.close());
+        status
+    };
+    ncclCommGetAsyncError(comm: Comm, state: *mut Status) |real| {
+        let status = real();
+        if let (SUCCESS, Some(state)) = (status, state.as_mut()) {
+            note_state(comm, state);
+        }
+        status
+    };
+}
+
+pub(super) struct Communicator {
+    /// Equal for the ranks of one communicator that are in this process.
+    id: Option<RingId>,
+    state: Mutex<State>,
+    changed: Condvar,
+    /// Set when nobody wants its ring any more.
+    is_cancelled: AtomicBool,
+    /// All members count the parent's splits alike, and its shrinks by whom they exclude.
+    splits: AtomicU64,
+    shrinks: Mutex<BTreeMap<Vec<c_int>, u64>>,
+}
+
+#[derive(Default)]
+struct State {
+    /// 0 before NCCL has made it, and once the program ends it.
+    handle: usize,
+    /// What NCCL's call to make it has returned.
+    outcome: Option<Status>,
+    /// Absent while it is being made, and empty if the communicator goes unchecked.
+    ring: Option<Option<Arc<Ring>>>,
+}
+
+/// NCCL may write a child's handle from a thread of its own, at any time. It writes to us, and we to
+/// the program, so that the program cannot use a handle that we do not know.
+struct Child {
+    communicator: Arc<Communicator>,
+    parent: Arc<Communicator>,
+    written: &'static AtomicPtr<c_void>,
+    /// The program keeps this until the handle has come, or it has ended the parent.
+    wanted: &'static AtomicPtr<c_void>,
+}
+
+fn find(comm: Comm) -> Option<Arc<Communicator>> {
+    lock(&KNOWN).get(&comm.addr()).cloned()
+}
+
+fn remove(comm: Comm) -> Option<Arc<Communicator>> {
+    group::forget(comm);
+    let communicator = lock(&KNOWN).remove(&comm.addr())?;
+    lock(&communicator.state).handle = 0;
+    lock(&UNBORN).retain(|child| !Arc::ptr_eq(&child.parent, &communicator));
+    Some(communicator)
+}
+
+/// The ring that a call on `comm` is checked on.
+pub(super) fn ring_of(comm: Comm) -> Option<Arc<Ring>> {
+    find(comm)?.ring()
+}
+
+/// # Safety
+/// `real` makes a communicator in `new`.
+unsafe fn init(
+    new: *mut Comm,
+    size: c_int,
+    rank: c_int,
+    id: Option<&UniqueId>,
+    real: impl FnOnce() -> Status,
+) -> Status {
+    let Some(id) = id.filter(|_| size > 1 && (0..size).contains(&rank) && !new.is_null()) else {
+        return real();
+    };
+    let communicator = Communicator::from_id(rings::ring_id_in(id), rank as usize, size as usize, site());
+    let status = real();
+    if is_accepted(status) {
+        // SAFETY: NCCL writes this handle at once, in a group too.
+        communicator.register(unsafe { *new });
+    }
+    group::note_creation(communicator, status)
+}
+
+fn init_all(comms: &[Comm]) {
+    let (id, site) = (RingId::at(std::net::Ipv4Addr::LOCALHOST.into()), site());
+    for (rank, &comm) in comms.iter().enumerate() {
+        let communicator = Communicator::from_id(id.clone(), rank, comms.len(), site);
+        communicator.register(comm);
+        group::note_creation(communicator, SUCCESS);
+    }
+}
+
+/// Returns the place where NCCL is to write a child's handle.
+///
+/// # Safety
+/// `new` is where the program wants that handle.
+unsafe fn expect_handle(child: &Arc<Communicator>, parent: Arc<Communicator>, new: *mut Comm) -> *mut Comm {
+    // Nothing tells when NCCL has finished with this word, if it fails.
+    let written: &AtomicPtr<c_void> = Box::leak(Box::default());
+    // SAFETY: the caller's; see `Child::wanted`.
+    let wanted = unsafe { AtomicPtr::from_ptr(new) };
+    wanted.store(ptr::null_mut(), Relaxed);
+    lock(&UNBORN).push(Child { communicator: Arc::clone(child), parent, written, wanted });
+    written.as_ptr()
+}
+
+/// Passes on the handles that NCCL has written.
+fn deliver_children() {
+    for child in lock(&UNBORN).extract_if(.., |child| !child.written.load(Acquire).is_null()) {
+        let handle = child.written.load(Acquire);
+        child.communicator.register(handle);
+        child.wanted.store(handle, Release);
+    }
+}
+
+/// Sees, and may change, what `ncclCommGetAsyncError` is about to tell the program.
+fn note_state(comm: Comm, state: &mut Status) {
+    deliver_children();
+    let Some(ring) = find(comm).and_then(|communicator| lock(&communicator.state).ring.clone()?) else {
+        return;
+    };
+    match *state {
+        SUCCESS if ring.observed.has_lost_a_peer() => *state = REMOTE_ERROR,
+        SUCCESS => group::note_completion(comm),
+        IN_PROGRESS => {}
+        _ => ring.observed.explain_error(),
+    }
+}
+
+/// NCCL has refused calls that were posted, so this member's lanes are out of step with its work.
+pub(super) fn note_failed_launch(ring: &Ring, status: Status) {
+    ring.observed.explain_error();
+    ring.observed.stop_checking(format_args!("NCCL has failed a call with status {status}"));
+}
+
+impl Communicator {
+    fn from_id(id: Result<RingId>, rank: usize, size: usize, site: Site) -> Arc<Self> {
+        let (own_id, mut earlier) =
+            (id.as_ref().ok().cloned(), Vec::from_iter(lock(&KNOWN).values().cloned()));
+        earlier.retain(|other| {
+            let state = lock(&other.state);
+            state.outcome.is_some() && state.ring.is_none() && other.id != own_id
+        });
+        Self::start(own_id, site, move |communicator, origin| {
+            let Some(gpu) = communicator.wait_for_nccl(rank, size, site) else { return Ok(None) };
+            // They may be making the job that this ring should be in.
+            let deadline = Instant::now() + PATIENCE / 4;
+            for other in earlier {
+                other.wait_for_ring(deadline.saturating_duration_since(Instant::now()));
+            }
+            Ring::from_id(&id?, rank, size, gpu, origin).map(Some)
+        })
+    }
+
+    fn start_child(
+        self: &Arc<Self>,
+        make: impl FnOnce(&Ring, &Origin<'_>) -> Result<Option<Ring>> + Send + 'static,
+    ) -> Arc<Self> {
+        let parent = Arc::clone(self);
+        Self::start(None, site(), move |_, origin| {
+            parent.ring().map_or(Ok(None), |parent| make(&parent, origin))
+        })
+    }
+
+    /// Starts the thread that runs `make`.
+    fn start(
+        id: Option<RingId>,
+        site: Site,
+        make: impl FnOnce(&Self, &Origin<'_>) -> Result<Option<Ring>> + Send + 'static,
+    ) -> Arc<Self> {
+        static COUNT: AtomicU64 = AtomicU64::new(0);
+        let number = COUNT.fetch_add(1, Relaxed);
+        let (state, changed, is_cancelled, splits, shrinks) = Default::default();
+        let communicator = Arc::new(Self { id, state, changed, is_cancelled, splits, shrinks });
+        let own = Arc::clone(&communicator);
+        let run = move || {
+            let _site = site.enter();
+            own.set_ring(make(&own, &Origin { number, is_cancelled: &own.is_cancelled }));
+            // A program may poll the place of a child's handle, and make no call meanwhile.
+            let is_unborn = || lock(&UNBORN).iter().any(|child| Arc::ptr_eq(&child.communicator, &own));
+            let has_outcome = || lock(&own.state).outcome.is_some();
+            while !has_outcome() || is_unborn() {
+                thread::sleep(POLL_INTERVAL);
+                deliver_children();
+            }
+        };
+        if let Err(cause) = thread::Builder::new().name("ringops-connect".into()).spawn(run) {
+            communicator.set_ring(Err(Error::io("start a thread", cause)));
+        }
+        communicator
+    }
+
+    fn register(self: &Arc<Self>, comm: Comm) {
+        lock(&self.state).handle = comm.addr();
+        lock(&KNOWN).insert(comm.addr(), Arc::clone(self));
+    }
+
+    /// Takes the status of NCCL's call to make it, or of the group that held that call.
+    pub(super) fn note_outcome(self: &Arc<Self>, status: Status) {
+        deliver_children();
+        if status != IN_PROGRESS {
+            lock(&UNBORN).retain(|child| !Arc::ptr_eq(&child.communicator, self));
+        }
+        if !is_accepted(status) {
+            self.is_cancelled.store(true, Relaxed);
+            lock(&KNOWN).retain(|_, known| !Arc::ptr_eq(known, self));
+        }
+        lock(&self.state).outcome = Some(status);
+        self.changed.notify_all();
+    }
+
+    /// Returns its GPU once NCCL has made it, which shows that all members have come.
+    fn wait_for_nccl(&self, rank: usize, size: usize, site: Site) -> Option<u32> {
+        let mut notice = StartNotice::new(rank);
+        let mut state = lock(&self.state);
+        while !self.is_cancelled.load(Relaxed) {
+            if let Some(mut status) = state.outcome {
+                let (comm, mut gpu) = (Some(state.handle).filter(|&handle| handle != 0)? as Comm, 0);
+                // SAFETY: the communicator lives while its handle is in the locked state.
+                unsafe {
+                    if status == IN_PROGRESS {
+                        forward(|real| (real.ncclCommGetAsyncError)(comm, &mut status));
+                    }
+                    if status == SUCCESS {
+                        status = forward(|real| (real.ncclCommCuDevice)(comm, &mut gpu));
+                    }
+                }
+                if status != IN_PROGRESS {
+                    return (status == SUCCESS).then_some(gpu as u32);
+                }
+            }
+            notice.check(|| {
+                let at = site.innermost().map(|frame| format!(" at {frame}")).unwrap_or_default();
+                format!("the others to make a communicator of {size} ranks{at}")
+            });
+            state = self.changed.wait_timeout(state, POLL_INTERVAL).unwrap_or_else(PoisonError::into_inner).0;
+        }
+        None
+    }
+
+    /// The first result counts.
+    fn set_ring(&self, made: Result<Option<Ring>>) {
+        if let Err(cause) = &made
+            && !self.is_cancelled.load(Relaxed)
+        {
+            rings::note_unchecked(cause);
+        }
+        let (ring, mut state) = (made.ok().flatten().map(Arc::new), lock(&self.state));
+        match (&state.ring, &ring) {
+            (None, _) => state.ring = Some(ring.clone()),
+            (Some(_), Some(late)) => late.observed.stop_checking(format_args!("its ring was made too late")),
+            (Some(_), None) => {}
+        }
+        drop(state);
+        self.changed.notify_all();
+        ring.filter(|_| self.is_cancelled.load(Relaxed)).inspect(|ring| ring.observed.close());
+    }
+
+    /// Returns [`State::ring`].
+    fn wait_for_ring(&self, limit: Duration) -> Option<Option<Arc<Ring>>> {
+        let waited = self.changed.wait_timeout_while(lock(&self.state), limit, |state| state.ring.is_none());
+        waited.unwrap_or_else(PoisonError::into_inner).0.ring.clone()
+    }
+
+    fn ring(&self) -> Option<Arc<Ring>> {
+        self.wait_for_ring(2 * PATIENCE).unwrap_or_else(|| {
+            self.set_ring(Err(error!(Timeout, "its ranks did not meet within {:?}", 2 * PATIENCE)));
+            self.is_cancelled.store(true, Relaxed);
+            lock(&self.state).ring.clone()?
+        })
+    }
+
+    /// No more calls will be made on it.
+    fn close(&self) {
+        self.is_cancelled.store(true, Relaxed);
+        let ring = lock(&self.state).ring.clone().flatten();
+        ring.inspect(|ring| ring.observed.close());
+    }
+}
