@@ -2,6 +2,8 @@
 //!
 //! Each gets its ring on a thread of its own, once NCCL has made it. So one thread can make several
 //! ranks' communicators, and a non-blocking one stays so. Its first call waits for the ring.
+//!
+//! That thread never calls NCCL, where even a question about a non-blocking communicator changes it.
 
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
@@ -22,6 +24,7 @@ use crate::monitor::{Site, StartNotice};
 const NO_COLOR: c_int = -1;
 const SHRINK_ABORTS_PARENT: c_int = 1;
 const POLL_INTERVAL: Duration = Duration::from_millis(2);
+const NOTICE_INTERVAL: Duration = Duration::from_millis(100);
 
 /// By NCCL's handle.
 static KNOWN: Mutex<BTreeMap<usize, Arc<Communicator>>> = Mutex::new(BTreeMap::new());
@@ -55,7 +58,7 @@ intercept! {
         let Some(parent) = find(comm).filter(|_| !new.is_null()) else { return real() };
         let (number, choice) = (parent.splits.fetch_add(1, Relaxed), (color != NO_COLOR).then_some((color, key)));
         // Before NCCL's call, after which a rank without a color may end at once.
-        let announced = parent.ring().map_or(Ok(()), |ring| ring.announce_split(number, choice));
+        let announced = ring_of(comm).map_or(Ok(()), |ring| ring.announce_split(number, choice));
         if choice.is_none() {
             return real();
         }
@@ -67,6 +70,7 @@ intercept! {
         let Some(parent) = find(comm).filter(|_| !new.is_null() && !excluded.is_null() && count > 0) else {
             return real();
         };
+        parent.ask_if_made();
         if flags & SHRINK_ABORTS_PARENT != 0 {
             parent.close();
         }
@@ -101,8 +105,8 @@ intercept! {
 }
 
 pub(super) struct Communicator {
-    /// Equal for the ranks of one communicator that are in this process.
-    id: Option<RingId>,
+    /// Otherwise it is a child of another.
+    is_from_id: bool,
     state: Mutex<State>,
     changed: Condvar,
     /// Set when nobody wants its ring any more.
@@ -114,10 +118,17 @@ pub(super) struct Communicator {
 
 #[derive(Default)]
 struct State {
-    /// 0 before NCCL has made it, and once the program ends it.
+    /// 0 before NCCL has given it one.
     handle: usize,
-    /// What NCCL's call to make it has returned.
-    outcome: Option<Status>,
+    /// Whether NCCL's call to make it has returned.
+    has_returned: bool,
+    /// Whether the program has been told since then that NCCL is still making it.
+    is_awaited: bool,
+    /// For one from an id, known once NCCL has made it.
+    gpu: Option<u32>,
+    /// Communicators of that GPU whose rings were being made by then, perhaps with the job that this one
+    /// should be in.
+    earlier: Vec<Arc<Communicator>>,
     /// Absent while it is being made, and empty if the communicator goes unchecked.
     ring: Option<Option<Arc<Ring>>>,
 }
@@ -139,14 +150,15 @@ fn find(comm: Comm) -> Option<Arc<Communicator>> {
 fn remove(comm: Comm) -> Option<Arc<Communicator>> {
     group::forget(comm);
     let communicator = lock(&KNOWN).remove(&comm.addr())?;
-    lock(&communicator.state).handle = 0;
     lock(&UNBORN).retain(|child| !Arc::ptr_eq(&child.parent, &communicator));
     Some(communicator)
 }
 
 /// The ring that a call on `comm` is checked on.
 pub(super) fn ring_of(comm: Comm) -> Option<Arc<Ring>> {
-    find(comm)?.ring()
+    let communicator = find(comm)?;
+    communicator.ask_if_made();
+    communicator.ring()
 }
 
 /// # Safety
@@ -205,9 +217,13 @@ fn deliver_children() {
 /// Sees, and may change, what `ncclCommGetAsyncError` is about to tell the program.
 fn note_state(comm: Comm, state: &mut Status) {
     deliver_children();
-    let Some(ring) = find(comm).and_then(|communicator| lock(&communicator.state).ring.clone()?) else {
-        return;
-    };
+    let Some(communicator) = find(comm) else { return };
+    match *state {
+        SUCCESS => communicator.ask_if_made(),
+        IN_PROGRESS => lock(&communicator.state).is_awaited = true,
+        _ => {}
+    }
+    let Some(ring) = lock(&communicator.state).ring.clone().flatten() else { return };
     match *state {
         SUCCESS if ring.observed.has_lost_a_peer() => *state = REMOTE_ERROR,
         SUCCESS => group::note_completion(comm),
@@ -224,15 +240,9 @@ pub(super) fn note_failed_launch(ring: &Ring, status: Status) {
 
 impl Communicator {
     fn from_id(id: Result<RingId>, rank: usize, size: usize, site: Site) -> Arc<Self> {
-        let (own_id, mut earlier) =
-            (id.as_ref().ok().cloned(), Vec::from_iter(lock(&KNOWN).values().cloned()));
-        earlier.retain(|other| {
-            let state = lock(&other.state);
-            state.outcome.is_some() && state.ring.is_none() && other.id != own_id
-        });
-        Self::start(own_id, site, move |communicator, origin| {
+        Self::start(true, site, move |communicator, origin| {
             let Some(gpu) = communicator.wait_for_nccl(rank, size, site) else { return Ok(None) };
-            // They may be making the job that this ring should be in.
+            let earlier = std::mem::take(&mut lock(&communicator.state).earlier);
             let deadline = Instant::now() + PATIENCE / 4;
             for other in earlier {
                 other.wait_for_ring(deadline.saturating_duration_since(Instant::now()));
@@ -246,29 +256,29 @@ impl Communicator {
         make: impl FnOnce(&Ring, &Origin<'_>) -> Result<Option<Ring>> + Send + 'static,
     ) -> Arc<Self> {
         let parent = Arc::clone(self);
-        Self::start(None, site(), move |_, origin| {
+        Self::start(false, site(), move |_, origin| {
             parent.ring().map_or(Ok(None), |parent| make(&parent, origin))
         })
     }
 
     /// Starts the thread that runs `make`.
     fn start(
-        id: Option<RingId>,
+        is_from_id: bool,
         site: Site,
         make: impl FnOnce(&Self, &Origin<'_>) -> Result<Option<Ring>> + Send + 'static,
     ) -> Arc<Self> {
         static COUNT: AtomicU64 = AtomicU64::new(0);
         let number = COUNT.fetch_add(1, Relaxed);
         let (state, changed, is_cancelled, splits, shrinks) = Default::default();
-        let communicator = Arc::new(Self { id, state, changed, is_cancelled, splits, shrinks });
+        let communicator = Arc::new(Self { is_from_id, state, changed, is_cancelled, splits, shrinks });
         let own = Arc::clone(&communicator);
         let run = move || {
             let _site = site.enter();
             own.set_ring(make(&own, &Origin { number, is_cancelled: &own.is_cancelled }));
             // A program may poll the place of a child's handle, and make no call meanwhile.
             let is_unborn = || lock(&UNBORN).iter().any(|child| Arc::ptr_eq(&child.communicator, &own));
-            let has_outcome = || lock(&own.state).outcome.is_some();
-            while !has_outcome() || is_unborn() {
+            let has_returned = || lock(&own.state).has_returned;
+            while !has_returned() || is_unborn() {
                 thread::sleep(POLL_INTERVAL);
                 deliver_children();
             }
@@ -286,45 +296,59 @@ impl Communicator {
 
     /// Takes the status of NCCL's call to make it, or of the group that held that call.
     pub(super) fn note_outcome(self: &Arc<Self>, status: Status) {
+        // A non-blocking split returns success, too, before it has written the child's handle.
         deliver_children();
-        if status != IN_PROGRESS {
-            lock(&UNBORN).retain(|child| !Arc::ptr_eq(&child.communicator, self));
-        }
-        if !is_accepted(status) {
+        if is_accepted(status) {
+            self.ask_if_made();
+        } else {
             self.is_cancelled.store(true, Relaxed);
+            lock(&UNBORN).retain(|child| !Arc::ptr_eq(&child.communicator, self));
             lock(&KNOWN).retain(|_, known| !Arc::ptr_eq(known, self));
         }
-        lock(&self.state).outcome = Some(status);
-        self.changed.notify_all();
+        lock(&self.state).has_returned = true;
+    }
+
+    /// Lets the making of its ring begin, if NCCL has made it. Only within a call of the program's on it.
+    fn ask_if_made(&self) {
+        let own = lock(&self.state);
+        let (comm, is_open) =
+            (own.handle as Comm, self.is_from_id && own.gpu.is_none() && own.ring.is_none());
+        drop(own);
+        let (mut state, mut gpu) = (IN_PROGRESS, 0);
+        // SAFETY: the communicator lives while the program is in a call on it.
+        let is_made = is_open
+            && unsafe {
+                forward(|real| (real.ncclCommGetAsyncError)(comm, &mut state));
+                state == SUCCESS && forward(|real| (real.ncclCommCuDevice)(comm, &mut gpu)) == SUCCESS
+            };
+        if is_made {
+            let (gpu, mut earlier) = (Some(gpu as u32), Vec::from_iter(lock(&KNOWN).values().cloned()));
+            earlier.retain(|other| {
+                let other = lock(&other.state);
+                other.gpu == gpu && other.ring.is_none()
+            });
+            let mut own = lock(&self.state);
+            if own.gpu.is_none() {
+                (own.gpu, own.earlier) = (gpu, earlier);
+            }
+            self.changed.notify_all();
+        }
     }
 
     /// Returns its GPU once NCCL has made it, which shows that all members have come.
     fn wait_for_nccl(&self, rank: usize, size: usize, site: Site) -> Option<u32> {
-        let mut notice = StartNotice::new(rank);
-        let mut state = lock(&self.state);
-        while !self.is_cancelled.load(Relaxed) {
-            if let Some(mut status) = state.outcome {
-                let (comm, mut gpu) = (Some(state.handle).filter(|&handle| handle != 0)? as Comm, 0);
-                // SAFETY: the communicator lives while its handle is in the locked state.
-                unsafe {
-                    if status == IN_PROGRESS {
-                        forward(|real| (real.ncclCommGetAsyncError)(comm, &mut status));
-                    }
-                    if status == SUCCESS {
-                        status = forward(|real| (real.ncclCommCuDevice)(comm, &mut gpu));
-                    }
-                }
-                if status != IN_PROGRESS {
-                    return (status == SUCCESS).then_some(gpu as u32);
-                }
+        let (mut notice, mut state) = (StartNotice::new(rank), lock(&self.state));
+        while state.gpu.is_none() && !self.is_cancelled.load(Relaxed) {
+            if !state.has_returned || state.is_awaited {
+                notice.check(|| {
+                    let at = site.innermost().map(|frame| format!(" at {frame}")).unwrap_or_default();
+                    format!("the others to make a communicator of {size} ranks{at}")
+                });
             }
-            notice.check(|| {
-                let at = site.innermost().map(|frame| format!(" at {frame}")).unwrap_or_default();
-                format!("the others to make a communicator of {size} ranks{at}")
-            });
-            state = self.changed.wait_timeout(state, POLL_INTERVAL).unwrap_or_else(PoisonError::into_inner).0;
+            state =
+                self.changed.wait_timeout(state, NOTICE_INTERVAL).unwrap_or_else(PoisonError::into_inner).0;
         }
-        None
+        state.gpu
     }
 
     /// The first result counts.

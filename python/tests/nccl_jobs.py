@@ -117,9 +117,9 @@ def follow(stream, other):
 
 def split(parent, color, key):
     child = c_void_p()
-    status = nccl.ncclCommSplit(parent, color, key, byref(child), None)
+    assert nccl.ncclCommSplit(parent, color, key, byref(child), None) == 0
     until(lambda: child or color < 0)
-    complete(parent, status)
+    complete(parent, IN_PROGRESS)
     return child
 
 

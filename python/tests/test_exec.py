@@ -81,6 +81,7 @@ def test_around_torchrun_gloo_is_switched_and_a_mistake_is_named(start, tmp_path
     assert NOTHING not in output
 
 
+@pytest.mark.slow
 def test_ranks_that_are_not_all_switched_stay_on_gloo(start):
     script = [sys.executable, "-c", SUMS, 20]
     ranks = start_ranks(start, [*EXEC, "--keep-gloo", *script], [*EXEC, *script])

@@ -72,7 +72,7 @@ def start(fakes, tmp_path):
             rank.wait()
 
 
-@pytest.fixture(params=[1, 2], ids=["one host", "two hosts"])
+@pytest.fixture(params=[1, pytest.param(2, marks=pytest.mark.slow)], ids=["one host", "two hosts"])
 def hosts(request):
     return request.param
 

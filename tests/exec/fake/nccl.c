@@ -11,6 +11,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 enum { RANKS = 4, SLOTS = 1024, BUFFERED = 16, INVALID_ARGUMENT = 4, IN_PROGRESS = 7 };
@@ -243,6 +244,7 @@ static void *finish_split(void *argument) {
         size++;
         rank += all->key[other] < split->key || (all->key[other] == split->key && other < parent->rank);
     }
+    if (!parent->is_blocking) usleep(20000);
     unsigned long key = parent->key * 31 + split->number * 8 + split->color + 1;
     if (split->color >= 0) *split->child = join(key, size, rank, parent->is_blocking);
     parent->is_busy = 0;
@@ -254,7 +256,8 @@ int ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t *child, void
     *split = (struct split){parent, child, parent->splits++, color, key};
     *child = NULL, parent->is_busy = 1;
     if (parent->is_blocking) return finish_split(split), 0;
-    return pthread_create(&(pthread_t){0}, NULL, finish_split, split), IN_PROGRESS;
+    // The real one says "success" here, though the child's handle is yet to be written.
+    return pthread_create(&(pthread_t){0}, NULL, finish_split, split), 0;
 }
 
 int ncclCommShrink(ncclComm_t parent, int *excluded, int count, ncclComm_t *child, void *config, int flags) {
@@ -265,6 +268,8 @@ int ncclCommShrink(ncclComm_t parent, int *excluded, int count, ncclComm_t *chil
 }
 
 int ncclCommGetAsyncError(ncclComm_t comm, int *state) {
+    // The real one is not safe beside the program's own calls.
+    if (syscall(SYS_gettid) != getpid()) abort();
     return *state = comm->is_busy || comm->shared->members < comm->size ? IN_PROGRESS : 0, 0;
 }
 
