@@ -6,7 +6,10 @@ use std::sync::Arc;
 pub use crate::device::Stream;
 use crate::device::cuda::CudaDevice;
 pub use crate::kernels::centres::{Descent, RowGradient, descend, normalise, normalise_grad};
-pub use crate::kernels::loss::{Keep, Kept, Loss, Margin, Shard as LossShard, Summary, scratch_bytes};
+pub use crate::kernels::loss::{
+    ExtendedSummary, Extras, Keep, Kept, Loss, Margin, Shard as LossShard, Summary, Upstream, rescale,
+    scratch_bytes,
+};
 pub use crate::kernels::sample::{Header, Sampler, Shard as SampleShard, describe};
 use crate::{Place, Result};
 
@@ -33,6 +36,11 @@ impl Kernels {
     /// What the functions of this module take.
     pub fn stream(&self) -> &Stream {
         &self.0
+    }
+
+    /// Whether [`Self::take_fault`] would fail. It does not wait for the GPU.
+    pub fn has_fault(&self) -> bool {
+        self.0.device().and_then(CudaDevice::of).is_some_and(|gpu| gpu.status.is_reported())
     }
 
     /// Fails, once, with the first fault that a kernel on the GPU has found in its data.

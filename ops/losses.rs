@@ -174,7 +174,7 @@ impl Operator for CrossEntropy {
         let write_count = |own: TensorViewMut<'_>| fill(stream, classes as u64, own);
         let class_counts = peers.map(|_| gather(peers, args, 1, write_count)).transpose()?;
         let rank = peers.map_or(0, Ring::rank);
-        let shard = Shard { loss: self.loss, dtype, classes, labels, rank, class_counts };
+        let shard = Shard { loss: self.loss, extras: None, dtype, classes, labels, rank, class_counts };
         let mut scratch =
             args.scratch(DType::U8, scratch_bytes(cx.place(), dtype, labels.numel(), classes))?;
 

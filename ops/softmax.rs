@@ -66,7 +66,15 @@ fn per_row(matrix: &TensorSpec) -> Result<Shape> {
 
 fn shard<'a>(matrix: &TensorView<'_>, labels: TensorView<'a>, ignore_index: i64) -> Shard<'a> {
     let (dtype, classes) = (matrix.dtype(), matrix.dims().last().copied().unwrap_or(1));
-    Shard { loss: Loss::Softmax { ignore_index }, dtype, classes, labels, rank: 0, class_counts: None }
+    Shard {
+        loss: Loss::Softmax { ignore_index },
+        extras: None,
+        dtype,
+        classes,
+        labels,
+        rank: 0,
+        class_counts: None,
+    }
 }
 
 /// The rows' summaries, which give the softmax and the losses. It takes two temporaries.

@@ -1,131 +1,159 @@
 #!/usr/bin/env python3
-"""Times the class sampler and the fused losses beside PyTorch on one GPU, and prints a Markdown table.
+"""Times the sampler and the losses from Python, beside PyTorch's fastest forms, and prints a Markdown table.
 
-Both sides are timed by the wall clock around calls that wait for the GPU, on random data.
+A loss's step is its forward and backward pass. Steps are queued back to back on one GPU, and contestants
+take turns. Memory is the peak beyond the inputs and their gradients.
 """
 
 import argparse
-import json
-import subprocess
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
-from statistics import geometric_mean, median
+from statistics import median
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+
+from ringops.torch import (
+    class_center_sample,
+    linear_cross_entropy,
+    margin_cross_entropy,
+    vocab_parallel_cross_entropy,
+)
 
 # Classes, samples and labels.
 SAMPLER_SIZES = [(10**5, 10**4, 512), (10**6, 10**5, 4096), (10**7, 10**6, 8192), (10**8, 10**7, 32768)]
-# Rows, classes and dtype.
-LOSS_SHAPES = [(4096, 131_072, "bfloat16"), (512, 1_000_003, "float16"), (8192, 32_000, "float32")]
-WARM_UP_CALLS = 5
-TIMED_CALLS = 31
+# Rows and classes.
+LOGIT_SHAPES = [(4096, 131_072), (512, 32_000)]
+# Tokens, width and classes.
+LAYER_SHAPES = [(8192, 4096, 128_256), (16_384, 1024, 151_936)]
+TURNS = 9
 # The defaults of `margin_cross_entropy`.
-ANGLE_MARGIN = 0.5
-SCALE = 64.0
+ANGLE_MARGIN, SCALE = 0.5, 64.0
+
+Step = Callable[[], object]
 
 
-@dataclass(frozen=True)
-class Comparison:
+class Contest(NamedTuple):
     work: str
-    torch_us: float
-    # A line of `ringops bench --json`.
-    ours: dict[str, float]
+    ours: Step
+    peers: dict[str, Step]
+    steps_in_turn: int = 20
+    gradient_bytes: int = 0
 
-    @property
-    def speedup(self) -> float:
-        return self.torch_us / self.ours["time_us"]
-
-    def __str__(self) -> str:
-        share = f"{self.ours['share_of_copy']:.0%}" if "share_of_copy" in self.ours else ""
-        times = f"{self.torch_us:,.0f} | {self.ours['time_us']:,.1f}"
-        return f"| {self.work} | {times} | {self.speedup:.2f}x | {share} |"
-
-
-def time_torch(work: Callable[[], object]) -> float:
-    def once() -> int:
-        start = time.perf_counter_ns()
-        work()
+    def seconds(self, step: Step) -> float:
         torch.cuda.synchronize()
-        return time.perf_counter_ns() - start
+        start = time.perf_counter()
+        for _ in range(self.steps_in_turn):
+            step()
+        torch.cuda.synchronize()
+        return (time.perf_counter() - start) / self.steps_in_turn
 
-    return median([once() for _ in range(WARM_UP_CALLS + TIMED_CALLS)][WARM_UP_CALLS:]) / 1e3
+    def mebibytes(self, step: Step) -> int:
+        self.seconds(step)
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        step()
+        return max(torch.cuda.max_memory_allocated() - before - self.gradient_bytes, 0) // 2**20
+
+    def row(self) -> str:
+        steps = self.peers | {"ringops": self.ours}
+        memory = {name: self.mebibytes(step) for name, step in steps.items()}
+        turns = [{name: self.seconds(step) for name, step in steps.items()} for _ in range(TURNS)]
+        ms = {name: 1e3 * median(turn[name] for turn in turns) for name in steps}
+        peer = min(self.peers, key=ms.__getitem__)
+        times = f"{ms[peer]:.3f} | {ms['ringops']:.3f} | {ms[peer] / ms['ringops']:.2f}x"
+        return f"| {self.work} | {peer} | {times} | {memory[peer]:,} | {memory['ringops']:,} |"
 
 
-def time_ringops(binary: str, subject: str, **options: object) -> dict[str, float]:
-    arguments = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
-    output = subprocess.check_output([binary, "bench", subject, "--device=cuda", "--json", *arguments])
-    row: dict[str, float] = json.loads(output)
-    return row
-
-
-def partial_fc(labels: Tensor, classes: int, samples: int) -> tuple[Tensor, Tensor]:
-    """Every class draws a score, the batch's own classes outscore all, and the best are kept."""
+def sample_by_scores(labels: Tensor, classes: int, samples: int) -> tuple[Tensor, Tensor]:
+    """Every class draws a score, the batch's own classes outscore all, and the best are kept. Nothing waits."""
     scores = torch.rand(classes, device=labels.device)
-    scores[torch.unique(labels)] = torch.inf
-    kept, _ = torch.sort(torch.topk(scores, samples).indices)
-    return kept, torch.searchsorted(kept, labels)
+    scores.index_fill_(0, labels, torch.inf)
+    kept, _ = torch.sort(torch.topk(scores, samples, sorted=False).indices)
+    return torch.searchsorted(kept, labels), kept
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    return torch.nn.functional.cross_entropy(logits.float(), labels)
+    return functional.cross_entropy(logits.float(), labels)
 
 
 def arcface(cosines: Tensor, labels: Tensor) -> Tensor:
-    columns = labels.unsqueeze(1)
-    angles = torch.gather(cosines, 1, columns).float().acos() + ANGLE_MARGIN
-    bent = torch.scatter(cosines, 1, columns, angles.cos().to(cosines.dtype))
-    return cross_entropy(SCALE * bent.float(), labels)
+    """The label's column becomes the margin's tangent, with no gather or scatter that the compiler cannot fuse."""
+    columns, cosines = labels.unsqueeze(1), cosines.float()
+    with torch.no_grad():
+        own = cosines.gather(1, columns)
+        bent = own.acos() + ANGLE_MARGIN
+        slope = bent.sin() * (1 - own.square()).rsqrt()
+        intercept = bent.cos() - slope * own
+    is_other = torch.arange(cosines.size(1), device=cosines.device) != columns
+    return cross_entropy(SCALE * cosines.where(is_other, slope * cosines + intercept), labels)
 
 
-def gradient(loss: Callable[[Tensor, Tensor], Tensor], logits: Tensor, labels: Tensor) -> Tensor:
-    return torch.autograd.grad(loss(logits, labels), logits)[0]
+def output_layer(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+    return cross_entropy(functional.linear(hidden, weight), labels)
 
 
-def compare_samplers(binary: str) -> Iterator[Comparison]:
+def loss_contest(
+    work: str, ours: Callable[..., Tensor], theirs: Callable[..., Tensor], leaves: list[Tensor], classes: int
+) -> Contest:
+    labels = torch.randint(classes, [len(leaves[0])], device="cuda")
+    leaves = [leaf.bfloat16().requires_grad_() for leaf in leaves]
+
+    def step(loss: Callable[..., Tensor]) -> object:
+        return torch.autograd.grad(loss(*leaves, labels), leaves)
+
+    peers = {"torch": theirs, "torch.compile": torch.compile(theirs, dynamic=False)}
+    steps: dict[str, Step] = {name: partial(step, loss) for name, loss in peers.items()}
+    return Contest(work, partial(step, ours), steps, gradient_bytes=sum(leaf.nbytes for leaf in leaves))
+
+
+def samplers() -> Iterator[Contest]:
     for classes, samples, batch in SAMPLER_SIZES:
-        labels = torch.randint(classes, [batch], device="cuda")
-        yield Comparison(
-            f"`class_center_sample`, {samples:,} of {classes:,} classes, {batch:,} labels",
-            time_torch(partial(partial_fc, labels, classes, samples)),
-            time_ringops(
-                binary, "class_center_sample", num_classes=classes, num_samples=samples, batch=batch
-            ),
+        arguments = torch.randint(classes, [batch], device="cuda"), classes, samples
+        work = f"`class_center_sample`, {samples:,} of {classes:,} classes, {batch:,} labels"
+        yield Contest(
+            work, partial(class_center_sample, *arguments), {"torch": partial(sample_by_scores, *arguments)}
         )
 
 
-def compare_losses(binary: str) -> Iterator[Comparison]:
-    for name, loss in {
-        "margin_cross_entropy": arcface,
-        "c_softmax_with_cross_entropy": cross_entropy,
-    }.items():
-        compiled = torch.compile(loss, dynamic=False)
-        for rows, classes, dtype in LOSS_SHAPES:
-            logits = torch.empty(rows, classes, dtype=getattr(torch, dtype), device="cuda").uniform_(
-                -0.9, 0.9
-            )
-            labels = torch.randint(classes, [rows], device="cuda")
-            yield Comparison(
-                f"`{name}`, {rows:,} x {classes:,} {dtype}",
-                time_torch(partial(gradient, compiled, logits.requires_grad_(), labels)),
-                time_ringops(binary, name, rows=rows, num_classes=classes, dtype=dtype),
-            )
+def losses(ours: Callable[..., Tensor], theirs: Callable[..., Tensor]) -> Iterator[Contest]:
+    for rows, classes in LOGIT_SHAPES:
+        logits = torch.empty(rows, classes, device="cuda").uniform_(-0.9, 0.9)
+        yield loss_contest(f"`{ours.__name__}`, {rows:,} x {classes:,}", ours, theirs, [logits], classes)
+
+
+def layers() -> Iterator[Contest]:
+    for tokens, width, classes in LAYER_SHAPES:
+        leaves = [torch.randn(tokens, width, device="cuda"), torch.randn(classes, width, device="cuda")]
+        leaves[1] *= 3 / width**0.5
+        work = f"`linear_cross_entropy`, {tokens:,} x {width:,} x {classes:,}"
+        yield loss_contest(work, linear_cross_entropy, output_layer, leaves, classes)._replace(
+            steps_in_turn=2
+        )
+
+
+CONTESTS: dict[str, Callable[[], Iterator[Contest]]] = {
+    "sampler": samplers,
+    "softmax": partial(losses, vocab_parallel_cross_entropy, cross_entropy),
+    "margin": partial(losses, margin_cross_entropy, arcface),
+    "layer": layers,
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ringops", default="target/release/ringops", help="a release build of the command")
-    binary = parser.parse_args().ringops
-
+    parser.add_argument("--only", choices=CONTESTS, action="append", help="run these contests, not all")
+    chosen = parser.parse_args().only or CONTESTS
+    torch.manual_seed(0)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n")
-    print("| Work | torch, µs | ringops, µs | Speed-up | Of a copy's bandwidth |\n|---|--:|--:|--:|--:|")
-    samplers = list(compare_samplers(binary))
-    print(*samplers, sep="\n", flush=True)
-    for comparison in compare_losses(binary):
-        print(comparison, flush=True)
-    print(f"\nThe sampler's geometric mean: {geometric_mean(each.speedup for each in samplers):.1f}x")
+    print("| Work | Fastest peer | Peer, ms | ringops, ms | Speed-up | Peer, MiB | ringops, MiB |")
+    print("|---|---|--:|--:|--:|--:|--:|")
+    for name in chosen:
+        for contest in CONTESTS[name]():
+            print(contest.row(), flush=True)
 
 
 if __name__ == "__main__":

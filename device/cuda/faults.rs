@@ -49,9 +49,17 @@ impl KernelFaults {
         Fault { record: self.record.start() as u64, code: index as u64 + 1 }
     }
 
-    pub(super) fn take(&self) -> Result<()> {
+    fn record(&self) -> &Record {
         // SAFETY: the pinned memory is one aligned `Record`, and all its fields are atomic.
-        let record = unsafe { &*self.record.start().cast::<Record>() };
+        unsafe { &*self.record.start().cast::<Record>() }
+    }
+
+    pub(crate) fn is_reported(&self) -> bool {
+        self.record().code.load(Ordering::Acquire) != 0
+    }
+
+    pub(super) fn take(&self) -> Result<()> {
+        let record = self.record();
         let code = record.code.load(Ordering::Acquire);
         if code == 0 {
             return Ok(());

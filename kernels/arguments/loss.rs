@@ -83,6 +83,18 @@ impl Loss {
     }
 }
 
+/// What a language model adds to [`Loss::Softmax`]. With them, each row's entropy is kept too.
+#[derive(Clone, Copy, Debug, Default, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub struct Extras {
+    /// The share of the target distribution that is spread over all classes.
+    pub smoothing: f64,
+    /// The weight of the squared log-sum in the loss.
+    pub z_loss: f64,
+    /// Unless it is 0, a logit `x` becomes `softcap * tanh(x / softcap)`.
+    pub softcap: f64,
+}
+
 /// The number next below 1 in a float dtype. An angular margin's slope is infinite at cosines of
 /// 1 and -1, so there and beyond it is taken at this distance from 0.
 pub(in crate::kernels) fn largest_cosine(dtype: DType) -> f64 {
@@ -95,7 +107,7 @@ pub(in crate::kernels) fn largest_cosine(dtype: DType) -> f64 {
     1.0 - 1.0 / (1u64 << digits) as f64
 }
 
-/// What a rank tells the others about a row; `Summary` in `cuda/loss.cu`.
+/// What a rank tells the others about a row; `Summary` in `cuda/loss.cuh`.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 pub struct Summary {
@@ -113,9 +125,50 @@ impl Summary {
     pub const WORDS: usize = size_of::<Self>() / size_of::<i64>();
 }
 
+/// What a rank tells the others about a row of a loss with [`Extras`].
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub struct ExtendedSummary {
+    pub(in crate::kernels) plain: Summary,
+    /// The sum of `exp(z - max) * (z - max)`.
+    pub(in crate::kernels) tilt: f64,
+    /// The sum of `z`.
+    pub(in crate::kernels) total: f64,
+}
+
+impl ExtendedSummary {
+    /// Its `int64` elements.
+    pub const WORDS: usize = size_of::<Self>() / size_of::<i64>();
+}
+
+/// The gradients of the forward pass's results.
+#[derive(Clone, Copy)]
+pub struct Upstream<'a> {
+    /// A float for each row, or one for all.
+    pub losses: TensorView<'a>,
+    /// One `float64` that `losses` are divided by.
+    pub divisor: Option<TensorView<'a>>,
+    /// With [`Extras`], one for each row, of the dtype of `losses`.
+    pub entropies: Option<TensorView<'a>>,
+}
+
+impl<'a> From<TensorView<'a>> for Upstream<'a> {
+    fn from(losses: TensorView<'a>) -> Self {
+        Self { losses, divisor: None, entropies: None }
+    }
+}
+
+impl Upstream<'_> {
+    /// From one row's element of `losses` to the next.
+    pub(in crate::kernels) fn stride(&self) -> usize {
+        (self.losses.numel() > 1).into()
+    }
+}
+
 /// What the forward pass keeps for the backward pass.
 pub enum Keep<'a> {
     /// One `float64` for each row: the logarithm of the sum of `exp(z)` over all ranks' columns.
+    /// With [`Extras`], the row's entropy follows it.
     LogSums(TensorViewMut<'a>),
     /// From the logits, this rank's columns of the softmax.
     Softmax(InOut<'a>),
@@ -138,6 +191,8 @@ pub enum Kept<'a> {
 pub struct Shard<'a> {
     /// The same on all ranks.
     pub loss: Loss,
+    /// The same on all ranks.
+    pub extras: Option<Extras>,
     /// Of the logits, the softmax and the logits' gradient.
     pub dtype: DType,
     /// The number of this rank's columns.
@@ -151,6 +206,16 @@ pub struct Shard<'a> {
 }
 
 impl Shard<'_> {
+    /// The `int64` elements of all rows' summaries on one rank.
+    pub fn summary_words(&self) -> usize {
+        self.rows() * self.extras.map_or(Summary::WORDS, |_| ExtendedSummary::WORDS)
+    }
+
+    /// The elements of [`Keep::LogSums`].
+    pub fn kept_words(&self) -> usize {
+        self.rows() * self.extras.map_or(1, |_| 2)
+    }
+
     pub(in crate::kernels) fn rows(&self) -> usize {
         self.labels.numel()
     }

@@ -28,7 +28,8 @@ struct Faults {
     Fault samples_differ, batches_differ, labels_differ, bad_header, label_out_of_range;
 };
 
-// What `tally` finds. After a fault there are no positives and no distinct labels.
+// What `tally` finds. After a fault there are no positives and no distinct labels, and every label is
+// remapped to -1, which no loss accepts.
 struct Totals {
     int64 positives, distinct;
 };
@@ -276,7 +277,7 @@ __device__ void finish(Job job, Key key, const Totals *totals, const Span *spans
     Permutation permutation(key, free);
     GRID_LOOP(item, job.batch + min(positives, length)) {
         if (item < job.batch) {
-            remapped[item] = T(count > 0 ? remap(labels[item], spans, job.nranks, distinct, count) : 0);
+            remapped[item] = T(count > 0 ? remap(labels[item], spans, job.nranks, distinct, count) : -1);
             continue;
         }
         int64 index = item - job.batch, start = spans[job.rank].start;

@@ -46,7 +46,7 @@ impl Batch<'_> {
     fn run(&self, offset: usize) -> Result<[Vec<f64>; 2]> {
         let Self { stream, loss, classes, labels, loss_grad, logits, .. } = *self;
         let (dtype, rows) = (logits.dtype(), labels.numel());
-        let shard = Shard { loss, dtype, classes, labels, rank: 0, class_counts: None };
+        let shard = Shard { loss, extras: None, dtype, classes, labels, rank: 0, class_counts: None };
         let mut scratch = allocate(stream, DType::U8, scratch_bytes(stream.place(), dtype, rows, classes))?;
         let mut summaries = allocate(stream, DType::I64, rows * Summary::WORDS)?;
         let (mut losses, mut log_sums) =

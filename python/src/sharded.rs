@@ -3,7 +3,8 @@
 
 use pyo3::prelude::*;
 use ringops::internal::kernels::{
-    self, Descent, Header, Keep, Kept, Loss, LossShard, Margin, RowGradient, SampleShard, Sampler, Summary,
+    self, Descent, ExtendedSummary, Extras, Header, Keep, Kept, Loss, LossShard, Margin, RowGradient,
+    SampleShard, Sampler, Summary, Upstream,
 };
 use ringops::{DType, TensorView};
 
@@ -23,9 +24,9 @@ macro_rules! borrow {
     };
 }
 
-/// `_kernels.LossShard`.
+/// `_kernels.LossShard`, with its tensors lent.
 #[derive(FromPyObject)]
-struct LossArguments<'py>(LossChoice, Object<'py>, usize, Option<Object<'py>>);
+struct LossArguments<'py>(LossChoice, Option<[f64; 3]>, Object<'py>, usize, Option<Object<'py>>);
 
 #[derive(Clone, Copy, FromPyObject)]
 enum LossChoice {
@@ -36,26 +37,29 @@ enum LossChoice {
 /// [`LossArguments`] with its tensors borrowed.
 struct BorrowedLoss {
     loss: Loss,
+    extras: Option<Extras>,
     labels: Array,
     rank: usize,
     class_counts: Option<Array>,
 }
 
 impl BorrowedLoss {
-    fn new(LossArguments(loss, labels, rank, class_counts): LossArguments<'_>) -> Outcome<Self> {
+    fn new(LossArguments(loss, extras, labels, rank, class_counts): LossArguments<'_>) -> Outcome<Self> {
         let loss = match loss {
             LossChoice::IgnoreIndex(ignore_index) => Loss::Softmax { ignore_index },
             LossChoice::Margin([angle_factor, angle_offset, cosine_offset, scale]) => {
                 Loss::Margin(Margin { angle_factor, angle_offset, cosine_offset, scale })
             }
         };
+        let extras = extras.map(|[smoothing, z_loss, softcap]| Extras { smoothing, z_loss, softcap });
         let class_counts = class_counts.map(|counts| Array::borrow(&counts, "class_counts")).transpose()?;
-        Ok(Self { loss, labels: Array::borrow(&labels, "labels")?, rank, class_counts })
+        Ok(Self { loss, extras, labels: Array::borrow(&labels, "labels")?, rank, class_counts })
     }
 
     fn of(&self, logits: TensorView<'_>) -> LossShard<'_> {
         LossShard {
             loss: self.loss,
+            extras: self.extras,
             dtype: logits.dtype(),
             classes: logits.dims().last().copied().unwrap_or(1),
             labels: self.labels.view(),
@@ -86,6 +90,8 @@ impl Kernels {
     const HEADER_WORDS: usize = Header::WORDS;
     #[classattr]
     const SUMMARY_WORDS: usize = Summary::WORDS;
+    #[classattr]
+    const EXTENDED_SUMMARY_WORDS: usize = ExtendedSummary::WORDS;
 
     #[new]
     fn new(py: Python<'_>, gpu: Option<u32>) -> Outcome<Self> {
@@ -95,6 +101,10 @@ impl Kernels {
     fn on(&self, stream: usize) -> Outcome<Self> {
         // SAFETY: it is torch's current stream on this GPU, and torch never destroys one.
         Ok(Self(unsafe { self.0.on(stream) }?))
+    }
+
+    fn has_fault(&self) -> bool {
+        self.0.has_fault()
     }
 
     fn take_fault(&self) -> Outcome<()> {
@@ -138,8 +148,10 @@ impl Kernels {
         })
     }
 
-    fn loss_scratch_bytes(&self, dtype: &str, rows: usize, classes: usize) -> Outcome<usize> {
-        Ok(kernels::scratch_bytes(self.0.stream().place(), dtype.parse::<DType>()?, rows, classes))
+    /// For any step of a loss. It has room for this rank's summaries too.
+    fn loss_scratch_words(&self, dtype: &str, rows: usize, classes: usize) -> Outcome<usize> {
+        let bytes = kernels::scratch_bytes(self.0.stream().place(), dtype.parse::<DType>()?, rows, classes);
+        Ok(bytes / size_of::<i64>() + rows * ExtendedSummary::WORDS)
     }
 
     fn summarise(
@@ -157,38 +169,80 @@ impl Kernels {
         })
     }
 
+    /// A lone rank passes no `summaries`. Unless `mean` is `None`, `result` is the losses' sum or mean,
+    /// and `kept` has room after the log-sums for the divisor and the losses.
     fn finish(
         &self,
         py: Python<'_>,
         shard: LossArguments<'_>,
+        mean: Option<bool>,
         logits: Object<'_>,
         scratch: Object<'_>,
-        summaries: Object<'_>,
-        losses: Object<'_>,
-        log_sums: Object<'_>,
+        summaries: Option<Object<'_>>,
+        result: Object<'_>,
+        kept: Object<'_>,
     ) -> Outcome<()> {
-        borrow!(logits, summaries; ; mut scratch, mut losses, mut log_sums);
-        let (shard, keep) = (BorrowedLoss::new(shard)?, Keep::LogSums(log_sums.view_mut()));
-        let shard = shard.of(logits.view());
+        borrow!(logits; ?summaries; mut scratch, mut result, mut kept);
+        let (shard, stream) = (BorrowedLoss::new(shard)?, self.0.stream());
+        let (shard, mut scratch, mut kept) = (shard.of(logits.view()), scratch.view_mut(), kept.view_mut());
         detach(py, || {
-            shard.finish(self.0.stream(), summaries.view(), losses.view_mut(), keep, scratch.view_mut())
+            let mut own = scratch.take_front(shard.summary_words())?;
+            if summaries.is_none() {
+                shard.summarise(stream, logits.view(), own.reborrow(), scratch.reborrow())?;
+            }
+            let summaries = summaries.unwrap_or(own.into_view());
+            let keep = Keep::LogSums(kept.take_front(shard.kept_words())?);
+            let Some(mean) = mean else {
+                return shard.finish(stream, summaries, result.view_mut(), keep, scratch);
+            };
+            let (divisor, mut losses) = (kept.take_front(1)?, kept);
+            shard.finish(stream, summaries, losses.reborrow(), keep, scratch)?;
+            shard.reduce(stream, losses.into_view(), mean, result.view_mut(), divisor)
         })
     }
 
+    /// `kept` is as `finish` wrote it.
     fn loss_gradient(
         &self,
         py: Python<'_>,
         shard: LossArguments<'_>,
         logits: Object<'_>,
         scratch: Object<'_>,
-        log_sums: Object<'_>,
-        losses_grad: Object<'_>,
+        kept: Object<'_>,
+        result_grad: Object<'_>,
+        entropies_grad: Option<Object<'_>>,
         logits_grad: Object<'_>,
     ) -> Outcome<()> {
-        borrow!(logits, log_sums, losses_grad; ; mut scratch, mut logits_grad);
-        let (shard, kept) = (BorrowedLoss::new(shard)?, Kept::LogSums(log_sums.view()));
+        borrow!(logits, kept, result_grad; ?entropies_grad; mut scratch, mut logits_grad);
+        let (shard, kept) = (BorrowedLoss::new(shard)?, kept.view());
         let (shard, data) = (shard.of(logits.view()), logits_grad.output_for(&logits)?);
-        detach(py, || shard.gradient(self.0.stream(), kept, losses_grad.view(), data, scratch.view_mut()))
+        let words = shard.kept_words();
+        let divisor = (kept.numel() > words).then(|| kept.partial(words, 1)).transpose()?;
+        let upstream = Upstream { losses: result_grad.view(), divisor, entropies: entropies_grad };
+        let kept = Kept::LogSums(kept.partial(0, words)?);
+        detach(py, || shard.gradient(self.0.stream(), kept, upstream, data, scratch.view_mut()))
+    }
+
+    fn train(
+        &self,
+        py: Python<'_>,
+        shard: LossArguments<'_>,
+        logits: Object<'_>,
+        losses_grad: Object<'_>,
+        losses: Object<'_>,
+        kept: Object<'_>,
+    ) -> Outcome<()> {
+        borrow!(losses_grad; ; mut logits, mut losses, mut kept);
+        let shard = BorrowedLoss::new(shard)?;
+        let (shard, upstream) = (shard.of(logits.view()), losses_grad.view().into());
+        detach(py, || {
+            shard.train(self.0.stream(), upstream, logits.view_mut(), losses.view_mut(), kept.view_mut())
+        })
+    }
+
+    fn rescale(&self, py: Python<'_>, factor: Object<'_>, values: Object<'_>) -> Outcome<()> {
+        borrow!(factor; ; mut values);
+        detach(py, || kernels::rescale(self.0.stream(), factor.view(), values.view_mut()))
     }
 
     fn normalise(

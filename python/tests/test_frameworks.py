@@ -304,3 +304,22 @@ def test_torchft_goes_on_without_a_killed_replica(launch):
     for errors, parameters in survivors:
         assert "rank 2 died" in errors[0]
         assert parameters == survivors[0][1] != [parameter.tolist() for parameter in network().parameters()]
+
+
+def head_in_deepspeed(stage):
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.init_distributed("ringops")
+    head = ringops.torch.PartialFC(4, 10)
+    config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": stage}}
+    engine, *_ = deepspeed.initialize(
+        model=head, optimizer=torch.optim.AdamW(head.parameters()), config=config
+    )
+    with pytest.raises(ringops.InvalidError, match="give it only the backbone"):
+        engine(torch.ones(1, 4), torch.tensor([1]))
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+def test_a_head_refuses_deepspeed(launch, stage):
+    launch(head_in_deepspeed, 2, stage, env=ENVIRONMENT)

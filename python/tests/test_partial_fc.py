@@ -1,11 +1,16 @@
 """What one process shows of PartialFC: refusals, stored checkpoints, and the kernels on a GPU."""
 
 import copy
+import errno
+import fcntl
 import json
+import os
 import shutil
 import struct
-from itertools import product
+from contextlib import nullcontext, suppress
+from itertools import count, product
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -156,10 +161,87 @@ def test_an_optimizer_whose_state_cannot_be_sharded_is_refused(tmp_path):
     head = PartialFC(4, 5, sample_rate=0.5)
     with pytest.raises(InvalidError, match="does not train"):
         head.save_checkpoint(tmp_path, SparseSGD([nn.Parameter(FEATURES)], 1.0))
-    optimizer = torch.optim.SGD(head.parameters(), 0.1, momentum=0.9)
+    head.sample_rate, optimizer = 1, torch.optim.Adafactor(head.parameters())
     optimizer.step(lambda: head(FEATURES, LABELS).backward())
-    with pytest.raises(InvalidError, match="momentum_buffer is neither"):
+    with pytest.raises(InvalidError, match="row_var is neither"):
         head.save_checkpoint(tmp_path, optimizer)
+    assert not list(tmp_path.iterdir())
+
+
+def test_sparse_momentum_of_version_1_loads():
+    head = PartialFC(4, 5, sample_rate=0.5)
+    optimizer, velocity = torch.optim.SGD(head.parameters(), 0.5, momentum=0.5), torch.eye(5, 4)
+    optimizer.load_state_dict(
+        optimizer.state_dict() | {"state": {0: {"momentum_buffer": velocity.to_sparse(1)}}}
+    )
+    before, head.weight.grad = head.weight.detach().clone(), torch.zeros(5, 4).to_sparse(1)
+    optimizer.step()
+    assert torch.equal(head.weight, before - velocity / 4)
+
+
+def test_no_flipped_bit_in_the_index_changes_what_is_loaded(tmp_path):
+    head, index = PartialFC(2, 5), tmp_path / "partial_fc.json"
+    optimizer = SparseSGD(head.parameters(), 0.1, momentum=0.5)
+    head.save_checkpoint(tmp_path, optimizer)
+    text, settings = index.read_bytes(), optimizer.state_dict()["param_groups"]
+    for place in range(len(text)):
+        index.write_bytes(text[:place] + bytes([text[place] ^ 1 << place % 4]) + text[place + 1 :])
+        with suppress(InvalidError, IoError):
+            head.load_checkpoint(tmp_path, optimizer)
+        assert optimizer.state_dict()["param_groups"] == settings
+    index.write_bytes(text.replace(b"0.1", b"0.9"))
+    with pytest.raises(InvalidError, match="its checksum is wrong"):
+        head.load_checkpoint(tmp_path, optimizer)
+
+
+def test_a_save_keeps_the_modes_of_the_files_that_it_replaces(tmp_path):
+    head, modes = PartialFC(2, 5), {".json": 0o640, ".pt": 0o600}
+    head.save_checkpoint(tmp_path)
+    for path in tmp_path.iterdir():
+        path.chmod(modes[path.suffix])
+    head.save_checkpoint(tmp_path)
+    assert {path.suffix: path.stat().st_mode & 0o777 for path in tmp_path.iterdir()} == modes
+
+
+@pytest.mark.parametrize("failure", [OSError(errno.ENOSPC, "No space"), KeyboardInterrupt()])
+@pytest.mark.parametrize("syncs", [0, 1])
+def test_a_failed_save_leaves_the_folder_as_it_was(failure, syncs, tmp_path):
+    PartialFC(2, 5).save_checkpoint(tmp_path)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with mock.patch("os.fsync", side_effect=[*[None] * syncs, failure]), pytest.raises(type(failure)):
+        PartialFC(2, 5).save_checkpoint(tmp_path)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_save_first_removes_the_files_of_one_that_was_killed(tmp_path):
+    head = PartialFC(2, 5)
+    head.save_checkpoint(tmp_path)
+    before = set(tmp_path.iterdir())
+    if (child := os.fork()) == 0:
+        os.fsync = os._exit
+        head.save_checkpoint(tmp_path)
+    os.waitpid(child, 0)
+    assert len(set(tmp_path.iterdir()) - before) == 2
+    with mock.patch("torch.save", side_effect=OSError), pytest.raises(IoError):
+        head.save_checkpoint(tmp_path)
+    assert set(tmp_path.iterdir()) == before
+
+
+@pytest.mark.parametrize("has_locks", [True, False])
+@pytest.mark.parametrize("moment", range(3))
+def test_a_save_in_the_middle_of_another_leaves_one_that_loads(moment, has_locks, tmp_path, monkeypatch):
+    """The second runs while the first syncs its shard, its index or the folder."""
+    first, second, loaded = (PartialFC(2, 5) for _ in range(3))
+    syncs = count()
+    monkeypatch.setattr(os, "fsync", lambda _: next(syncs) == moment and second.save_checkpoint(tmp_path))
+    if not has_locks:
+        monkeypatch.setattr(fcntl, "flock", mock.Mock(side_effect=OSError(errno.ENOLCK, "No locks")))
+    is_displaced = not has_locks and moment < 2
+    with pytest.raises(IoError, match="another save") if is_displaced else nullcontext():
+        first.save_checkpoint(tmp_path)
+    loaded.load_checkpoint(tmp_path)
+    assert torch.equal(loaded.weight, (second if is_displaced or moment == 2 else first).weight)
+    assert len(list(tmp_path.iterdir())) == 2
 
 
 @pytest.mark.gpu

@@ -15,7 +15,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from conftest import let_nccl_share_the_gpu
-from sharded import checkpoints, functions, head
+from sharded import checkpoints, functions, head, language, tools
 from sharded.rig import Rig
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "partial_fc_digits.py"
@@ -23,7 +23,7 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
 def named(prefix):
-    modules = (functions, head, checkpoints)
+    modules = (functions, language, head, tools, checkpoints)
     return {
         name: check for module in modules for name, check in vars(module).items() if name.startswith(prefix)
     }
@@ -52,7 +52,11 @@ def failures(backend, device, folder):
     checks = named("check_") | (named("across_ranks_") if len(members) > 1 else {})
     calls = {name: partial(check, rig) for name, check in checks.items() if rig}
     found = []
-    for name, call in {"a checkpoint moves": partial(checkpoints.move, world, rig), **calls}.items():
+    on_all = {
+        "a checkpoint moves": partial(checkpoints.move, world, rig),
+        "rank 0 broadcasts": partial(tools.broadcast, world),
+    }
+    for name, call in (on_all | calls).items():
         torch.manual_seed(0)
         try:
             call()

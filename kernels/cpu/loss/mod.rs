@@ -4,6 +4,7 @@
 //! Each function needs the checks of its namesake in `kernels::loss`, and a level that this
 //! processor runs.
 
+mod extended;
 mod passes;
 mod short_rows;
 
@@ -12,7 +13,7 @@ use super::Level;
 use super::number::with_float;
 use super::simd::Float;
 use crate::error::Result;
-use crate::kernels::arguments::loss::{Keep, Kept, Loss, Margin, Shard, Summary, largest_cosine};
+use crate::kernels::arguments::loss::{Keep, Kept, Loss, Margin, Shard, Summary, Upstream, largest_cosine};
 use crate::tensor::{Convert, DType, InOut, TensorView, TensorViewMut};
 
 /// Where a row's label lies.
@@ -95,6 +96,25 @@ impl Margin {
     }
 }
 
+fn read(floats: &TensorView<'_>, index: usize) -> Result<f64> {
+    with_float!(floats.dtype(), L => Ok(floats.as_slice::<L>()?[index].to_f64()))
+}
+
+#[inline(always)]
+fn store(floats: &mut TensorViewMut<'_>, index: usize, value: f64) -> Result<()> {
+    with_float!(floats.view().dtype(), L => floats.reborrow().into_slice()?[index] = <L as Convert>::from_f64(value));
+    Ok(())
+}
+
+impl Upstream<'_> {
+    /// The gradient of a row's loss.
+    #[inline(always)]
+    fn weight(&self, row: usize) -> Result<f64> {
+        let weight = read(&self.losses, row * self.stride())?;
+        self.divisor.map_or(Ok(weight), |divisor| Ok(weight / read(&divisor, 0)?))
+    }
+}
+
 /// The input, unless it is the output, and the output, as rows of `width` elements.
 struct Matrices<'a, T> {
     input: Option<&'a [T]>,
@@ -138,6 +158,9 @@ pub(in crate::kernels) fn summarise(
     logits: TensorView<'_>,
     summaries: TensorViewMut<'_>,
 ) -> Result<()> {
+    if let Some(extras) = shard.extras {
+        return with_float!(shard.dtype, T => extended::summarise::<T>(shard, extras, logits, summaries));
+    }
     let (locator, margin) = (Locator::new(shard)?, shard.loss.margin());
     let summaries: &mut [Summary] = bytemuck::cast_slice_mut(summaries.into_slice::<i64>()?);
     if (1..SHORT_ROW).contains(&shard.classes) {
@@ -170,8 +193,15 @@ pub(in crate::kernels) fn finish(
     losses: TensorViewMut<'_>,
     keep: Keep<'_>,
 ) -> Result<()> {
-    let summaries = bytemuck::cast_slice(summaries.as_slice::<i64>()?);
-    with_float!(shard.dtype, T => finish_as::<T>(level, shard, summaries, losses, keep))
+    let summaries = summaries.as_slice::<i64>()?;
+    match (shard.extras, keep) {
+        (Some(extras), Keep::LogSums(kept)) => {
+            extended::finish(shard, extras, bytemuck::cast_slice(summaries), losses, kept)
+        }
+        (_, keep) => {
+            with_float!(shard.dtype, T => finish_as::<T>(level, shard, bytemuck::cast_slice(summaries), losses, keep))
+        }
+    }
 }
 
 /// The mass and the target of a row over all ranks.
@@ -209,7 +239,7 @@ fn finish_as<T: Float>(
         let (Mass { max, sum }, target) = combine(shard, summaries, row)?;
         let column = locator.column(row)?;
         let loss = if column == Column::Ignored { 0.0 } else { sum.ln() - (target - max) };
-        with_float!(losses.view().dtype(), L => losses.reborrow().into_slice()?[row] = <L as Convert>::from_f64(loss));
+        store(&mut losses, row, loss)?;
         if let Some(log_sums) = &mut log_sums {
             log_sums[row] = max + sum.ln();
         }
@@ -230,15 +260,55 @@ fn finish_as<T: Float>(
     Ok(())
 }
 
+pub(in crate::kernels) fn reduce(
+    shard: &Shard<'_>,
+    losses: TensorView<'_>,
+    mean: bool,
+    mut total: TensorViewMut<'_>,
+    mut divisor: TensorViewMut<'_>,
+) -> Result<()> {
+    let locator = Locator::new(shard)?;
+    let counts = |&row: &usize| Some(locator.label(row)) != shard.loss.ignored_label();
+    let count = if mean { (0..shard.rows()).filter(counts).count() as f64 } else { 1.0 };
+    store(&mut divisor, 0, count)?;
+    store(&mut total, 0, losses.as_slice::<f64>()?.iter().fold(0.0, |sum, loss| sum + loss) / count)
+}
+
+pub(in crate::kernels) fn train(
+    shard: &Shard<'_>,
+    upstream: Upstream<'_>,
+    logits: TensorViewMut<'_>,
+    losses: TensorViewMut<'_>,
+    mut log_sums: TensorViewMut<'_>,
+) -> Result<()> {
+    let (level, mut summaries) = (Level::detect(), vec![0i64; shard.summary_words()]);
+    summarise(level, shard, *logits.view(), summaries.as_mut_slice().into())?;
+    finish(level, shard, summaries.as_slice().into(), losses, Keep::LogSums(log_sums.reborrow()))?;
+    gradient(level, shard, Kept::LogSums(*log_sums.view()), upstream, logits.into())
+}
+
+pub(in crate::kernels) fn rescale(factor: TensorView<'_>, values: TensorViewMut<'_>) -> Result<()> {
+    let factor = read(&factor, 0)?;
+    if factor != 1.0 {
+        let map = Map::Multiply { factor };
+        with_float!(values.view().dtype(), T => write::<T>(Level::detect(), map, None, values.into_slice()?));
+    }
+    Ok(())
+}
+
 pub(in crate::kernels) fn gradient(
     level: Level,
     shard: &Shard<'_>,
     kept: Kept<'_>,
-    loss_grad: TensorView<'_>,
+    upstream: Upstream<'_>,
     data: InOut<'_>,
 ) -> Result<()> {
     with_float!(shard.dtype, T => {
-        gradient_as::<T>(level, shard, kept, loss_grad, Matrices::new(data, shard.classes)?)
+        let data = Matrices::<T>::new(data, shard.classes)?;
+        match (shard.extras, kept) {
+            (Some(extras), Kept::LogSums(kept)) => extended::gradient(shard, extras, kept, upstream, data),
+            _ => gradient_as(level, shard, kept, upstream, data),
+        }
     })
 }
 
@@ -246,7 +316,7 @@ fn gradient_as<T: Float>(
     level: Level,
     shard: &Shard<'_>,
     kept: Kept<'_>,
-    loss_grad: TensorView<'_>,
+    upstream: Upstream<'_>,
     mut data: Matrices<'_, T>,
 ) -> Result<()> {
     let (locator, margin) = (Locator::new(shard)?, shard.loss.margin());
@@ -255,8 +325,7 @@ fn gradient_as<T: Float>(
         Kept::Softmax { logits } => (None, logits.map(|logits| logits.as_slice::<T>()).transpose()?),
     };
     for row in 0..shard.rows() {
-        let weight =
-            with_float!(loss_grad.dtype(), L => loss_grad.as_slice::<L>()?[row].to_f64()) * margin.scale;
+        let weight = upstream.weight(row)? * margin.scale;
         let log_sum = log_sums.map(|log_sums| log_sums[row]);
         let label = match locator.column(row)? {
             Column::Ignored => {

@@ -1,14 +1,22 @@
 """Checkpoints of a sharded weight and its optimiser state, in the format that docs/partial-fc.md describes.
 
 Every later release must read what this one writes.
+
+A save has a name of its own. It first makes an empty draft of its index and locks it, then writes its
+shards, and last renames the draft. So a save whose draft is gone is either in the index or never will be,
+and whoever removes a draft may then remove the shards. No save waits for another.
 """
 
+import fcntl
+import hashlib
 import json
 import os
+import re
+import stat
 import uuid
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -23,8 +31,10 @@ from ._peers import Peers
 FORMAT = "ringops.PartialFC"
 VERSION = 1
 INDEX = "partial_fc.json"
-# Takes the name of one save, and the first class.
+# Both take the name of one save, and the second also the first class.
+DRAFT = "partial_fc-{}.json.new"
 SHARD_FILE = "partial_fc-{}-{}.pt"
+_NAME_IN_FILE = re.compile(r"partial_fc-([0-9a-f]{32})(?:-\d+\.pt|\.json\.new)")
 
 
 class Shard(NamedTuple):
@@ -48,12 +58,28 @@ def _named(action: str) -> Iterator[None]:
         raise InvalidError(f"cannot {action}: {cause!r}") from cause
 
 
-@contextmanager
-def _durable(path: Path) -> Iterator[IO[bytes]]:
-    with path.open("wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
+def _create(path: Path, replaced: Path | None) -> IO[bytes]:
+    """A new file with the mode and the group of the one that it will replace, before it has any contents."""
+    try:
+        model = None if replaced is None else replaced.stat()
+    except FileNotFoundError:
+        model = None
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666 if model is None else 0o600)
+    if model is not None:
+        mode = stat.S_IMODE(model.st_mode)
+        try:
+            os.fchown(descriptor, -1, model.st_gid)
+        except OSError:
+            mode &= ~stat.S_IRWXG
+        # Some file systems have no modes.
+        with suppress(OSError):
+            os.fchmod(descriptor, mode)
+    return os.fdopen(descriptor, "wb")
+
+
+def _sync(file: IO[bytes]) -> None:
+    file.flush()
+    os.fsync(file.fileno())
 
 
 def _sync_names(folder: Path) -> None:
@@ -67,11 +93,16 @@ def _sync_names(folder: Path) -> None:
 
 
 def _write_shard(path: Path, contents: dict[str, Any]) -> None:
+    folder = path.parent
+    replaced = next((folder / name for name in sorted(_indexed_files(folder) or ())), None)
+    if replaced is None or not replaced.exists():
+        replaced = folder / INDEX
     users_choice = get_crc32_options()
     set_crc32_options(True)
     try:
-        with _durable(path) as file:
+        with _create(path, replaced) as file:
             torch.save(contents, file)
+            _sync(file)
     finally:
         set_crc32_options(users_choice)
 
@@ -120,31 +151,103 @@ def save(folder: Path, shard: Shard, optimizer: Optimizer | None, peers: Peers) 
     shards = [
         {"file": SHARD_FILE.format(name, start), "start": start, "stop": stop} for _, start, stop in notes
     ]
-    with peers.together(call), _named(action):
-        entry, state = (None, {}) if optimizer is None else _describe(optimizer, shard.weight)
-        folder.mkdir(parents=True, exist_ok=True)
-        _write_shard(folder / shards[peers.rank]["file"], {"weight": shard.weight.detach(), "state": state})
-    with peers.together(call), _named(action):
-        if peers.rank == 0:
-            sizes = {"num_classes": shard.num_classes, "in_features": shard.weight.shape[1]}
-            _commit(
-                folder, {"format": FORMAT, "version": VERSION, **sizes, "optimizer": entry, "shards": shards}
-            )
+    try:
+        with ExitStack() as stack:
+            with peers.together(call), _named(action):
+                entry, state = (None, {}) if optimizer is None else _describe(optimizer, shard.weight)
+                folder.mkdir(parents=True, exist_ok=True)
+                draft = stack.enter_context(_draft(folder, name)) if peers.rank == 0 else None
+            with peers.together(call), _named(action):
+                contents = {"weight": shard.weight.detach(), "state": state}
+                _write_shard(folder / shards[peers.rank]["file"], contents)
+            with peers.together(call), _named(action):
+                if draft is not None:
+                    sizes = {"num_classes": shard.num_classes, "in_features": shard.weight.shape[1]}
+                    index = {
+                        "format": FORMAT,
+                        "version": VERSION,
+                        **sizes,
+                        "optimizer": entry,
+                        "shards": shards,
+                    }
+                    _commit(folder, name, draft, index)
+    except BaseException:
+        _remove_unless_indexed(folder, name)
+        raise
 
 
-def _commit(folder: Path, index: dict[str, Any]) -> None:
-    files = [folder / entry["file"] for entry in index["shards"]]
-    for rank, path in enumerate(files):
-        if not path.exists():
-            raise IoError(f"rank {rank}'s {path} is not there for rank 0; all ranks must see one folder")
-    draft = folder / f"{INDEX}.new"
-    with _durable(draft) as file:
-        file.write(json.dumps(index, indent=2, default=float).encode())
-    draft.replace(folder / INDEX)
+def _saves(folder: Path) -> set[str]:
+    """The names of all saves that have a file here."""
+    return {match[1] for file in os.listdir(folder) if (match := _NAME_IN_FILE.fullmatch(file))}
+
+
+def _is_running(folder: Path, name: str) -> bool:
+    """Where locks do not work, the answer is no. The other save then fails, and nothing is lost."""
+    try:
+        with (folder / DRAFT.format(name)).open("rb") as draft:
+            fcntl.flock(draft, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def _indexed_files(folder: Path) -> set[str] | None:
+    """None if there is an index that cannot be trusted."""
+    try:
+        return {Path(entry["file"]).name for entry in _parsed_index(folder / INDEX)["shards"]}
+    except FileNotFoundError:
+        return set()
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
+
+
+def _remove_unless_indexed(folder: Path, name: str) -> None:
+    """Makes sure that a save never enters the index, and removes its files unless it already has."""
+    with suppress(OSError):
+        try:
+            (folder / DRAFT.format(name)).unlink()
+            indexed: set[str] | None = set()
+        except FileNotFoundError:
+            indexed = _indexed_files(folder)
+        for path in folder.glob(SHARD_FILE.format(name, "*")):
+            if indexed is not None and path.name not in indexed:
+                path.unlink(missing_ok=True)
+
+
+def _draft(folder: Path, name: str) -> IO[bytes]:
+    """It first clears away saves that were killed, whose shards may have filled the disk."""
+    for other in _saves(folder):
+        if (folder / DRAFT.format(other)).exists() and not _is_running(folder, other):
+            _remove_unless_indexed(folder, other)
+    draft = _create(folder / DRAFT.format(name), folder / INDEX)
+    with suppress(OSError):
+        fcntl.flock(draft, fcntl.LOCK_EX)
+    return draft
+
+
+def _checksum(index: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(index, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+def _commit(folder: Path, name: str, draft: IO[bytes], index: dict[str, Any]) -> None:
+    path = folder / DRAFT.format(name)
+    for rank, entry in enumerate(index["shards"]):
+        if not (file := folder / entry["file"]).exists() and path.exists():
+            raise IoError(f"rank {rank}'s {file} is not there for rank 0; all ranks must see one folder")
+    index = json.loads(json.dumps(index, default=float))
+    # A buffer of its own, or closing the draft would try a failed write again.
+    with open(draft.fileno(), "wb", closefd=False) as file_of_index:
+        file_of_index.write(json.dumps(index | {"checksum": _checksum(index)}, indent=2).encode())
+        _sync(file_of_index)
+    try:
+        path.replace(folder / INDEX)
+    except FileNotFoundError:
+        raise IoError(f"another save to {folder} has taken the place of this one") from None
     # After a crash, the earlier index must not come back without its files.
     _sync_names(folder)
-    for earlier in set(folder.glob(SHARD_FILE.format("?" * 32, "*"))).difference(files):
-        earlier.unlink()
+    for other in _saves(folder) - {name}:
+        if not _is_running(folder, other):
+            _remove_unless_indexed(folder, other)
 
 
 def load(folder: Path, shard: Shard, optimizer: Optimizer | None, peers: Peers) -> None:
@@ -155,6 +258,7 @@ def load(folder: Path, shard: Shard, optimizer: Optimizer | None, peers: Peers) 
         restored = (
             None if optimizer is None else _restored(optimizer, index["optimizer"], parts, shard.weight)
         )
+    peers.agree("PartialFC.load_checkpoint", {"the checksum of the index": _checksum(index)})
     with torch.no_grad():
         for rows, weight, _ in parts:
             shard.weight[rows] = weight
@@ -162,14 +266,24 @@ def load(folder: Path, shard: Shard, optimizer: Optimizer | None, peers: Peers) 
         optimizer.load_state_dict(restored)
 
 
-def _read_index(folder: Path, shard: Shard) -> dict[str, Any]:
-    path = folder / INDEX
+def _parsed_index(path: Path) -> dict[str, Any]:
     index: dict[str, Any] = json.loads(path.read_bytes())
     if (index["format"], index["version"]) != (FORMAT, VERSION):
         raise InvalidError(
             f"{path} is version {index['version']} of {index['format']}, and this release reads version "
             f"{VERSION} of {FORMAT}"
         )
+    # The first release wrote none.
+    if "checksum" in index and index.pop("checksum") != _checksum(index):
+        raise InvalidError(
+            f"{path} is damaged: its checksum is wrong. If you have edited it, remove that key."
+        )
+    return index
+
+
+def _read_index(folder: Path, shard: Shard) -> dict[str, Any]:
+    path = folder / INDEX
+    index = _parsed_index(path)
     for name, ours in {"num_classes": shard.num_classes, "in_features": shard.weight.shape[1]}.items():
         if index[name] != ours:
             raise InvalidError(f"{name} is {index[name]} in {path}, and {ours} in this PartialFC")

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 from . import _kernels
+from ._autograd import first_order
 from ._peers import Peers
 
 
@@ -21,9 +21,9 @@ class _UnitRows(torch.autograd.Function):
         return _kernels.normalise(table, rows, dtype)
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, units_grad: Tensor) -> tuple[Tensor, None, None]:
-        table, rows = ctx.saved_tensors
+    @first_order
+    def backward(ctx: Any, saved: Any, units_grad: Tensor) -> tuple[Tensor, None, None]:
+        table, rows = saved
         grad = _kernels.normalise_grad(table, rows, units_grad.contiguous())
         if rows is not None:
             # As `nn.Embedding` wraps its own. `torch.sparse_coo_tensor` warns in some versions.
@@ -42,9 +42,9 @@ class _Cosines(torch.autograd.Function):
         return functional.linear(joined, centres)
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:
-        (features, joined, centres), peers = ctx.saved_tensors, ctx.peers
+    @first_order
+    def backward(ctx: Any, saved: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:
+        (features, joined, centres), peers = saved, ctx.peers
         centres_grad = grad.T @ joined if ctx.needs_input_grad[1] else None
         if not ctx.needs_input_grad[0]:
             return None, centres_grad, None, None

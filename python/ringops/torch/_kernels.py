@@ -1,11 +1,14 @@
 """The native kernels on torch's tensors. They run on the current stream, in memory that torch allocates.
 
-Every tensor that is passed is contiguous. Nothing here communicates.
+Every tensor that is passed is contiguous. Nothing here communicates. A small call's time is the host's,
+so each step is one native call with few allocations.
 """
 
+import atexit
+import os
+import sys
 from collections.abc import Callable
-from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple, ParamSpec, TypeVar
 
 import torch
@@ -14,13 +17,23 @@ from torch._compile import _disable_dynamo
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from .._errors import Error, InvalidError
-from .._native import Kernels
+from .._native import Kernels, Runtime
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 # margin1, margin2, margin3 and scale.
 Margin = tuple[float, float, float, float]
+# label_smoothing, z_loss, and softcap or 0.
+Extras = tuple[float, float, float]
+
+FLOATS = {
+    torch.float16: "float16",
+    torch.bfloat16: "bfloat16",
+    torch.float32: "float32",
+    torch.float64: "float64",
+}
+_IS_MEAN = {"mean": True, "sum": False, "none": None}
 
 
 class SampleShard(NamedTuple):
@@ -33,6 +46,7 @@ class SampleShard(NamedTuple):
 class LossShard(NamedTuple):
     # A margin, or else the plain loss's `ignore_index`.
     loss: Margin | int
+    extras: Extras | None
     labels: Tensor
     rank: int
     # Every rank's number of columns. A lone rank needs none.
@@ -44,17 +58,32 @@ def untraced(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _R
     return _disable_dynamo(function)
 
 
+def loss_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
 @cache
 def _open(gpu: int | None) -> Kernels:
-    return Kernels(gpu)
+    kernels = Kernels(gpu)
+    if gpu is not None:
+        atexit.register(_report_at_exit, kernels, os.getpid())
+    return kernels
+
+
+@lru_cache(maxsize=256)
+def _on_stream(gpu: int, stream: int) -> Kernels:
+    return _open(gpu).on(stream)
 
 
 def _of(tensor: Tensor) -> Kernels:
-    if not (tensor.is_cuda or tensor.is_cpu):
+    if tensor.is_cuda:
+        gpu = tensor.get_device()
+        return _on_stream(gpu, torch._C._cuda_getCurrentRawStream(gpu))
+    if not tensor.is_cpu:
         raise InvalidError(
             f"the tensors are on {tensor.device}, and the kernels run only on the CPU or a CUDA GPU"
         )
-    return _open(tensor.get_device() if tensor.is_cuda else None)
+    return _open(None)
 
 
 def _lend(tensor: Tensor | None) -> object:
@@ -62,98 +91,138 @@ def _lend(tensor: Tensor | None) -> object:
     return None if tensor is None else to_dlpack(tensor.resolve_neg() if tensor.is_neg() else tensor)
 
 
-def _launch(
-    method: Callable[..., _Result], settings: tuple[object, ...], first: Tensor, *others: Tensor | None
-) -> _Result:
-    """Calls a method of `Kernels` with `settings` and then the tensors, on their current stream."""
-    kernels = _of(first)
-    lent = [_lend(tensor) for tensor in (first, *others)]
-    if not first.is_cuda:
-        return method(kernels, *settings, *lent)
-    gpu = first.get_device()
-    # A launch selects its GPU, and the caller's choice must come back.
-    with torch.cuda.device(gpu):
-        return method(kernels.on(torch._C._cuda_getCurrentRawStream(gpu)), *settings, *lent)
+def _lend_shard(shard: LossShard) -> object:
+    return shard.loss, shard.extras, _lend(shard.labels), shard.rank, _lend(shard.class_counts)
 
 
-def check_later(device: torch.device) -> Callable[[], None]:
-    """Gives a call that waits for the kernels queued so far, and raises a fault that they found in their data.
+def has_fault(device: torch.device) -> bool:
+    """Whether a kernel that has run so far found a fault in its data. The CPU's kernels raise at once."""
+    return device.type == "cuda" and _open(device.index).has_fault()
 
-    Work that is queued in between keeps the GPU busy during that wait. The CPU's kernels raise at once.
-    """
-    if device.type != "cuda":
-        return lambda: None
-    stream, kernels = torch.cuda.current_stream(device.index), _open(device.index)
-    event = stream.record_event()
 
-    def check() -> None:
-        event.synchronize()
-        try:
-            kernels.take_fault()
-        except Error:
-            # Later kernels may trip over the same data, which must not fail the next call.
-            stream.synchronize()
-            with suppress(Error):
-                kernels.take_fault()
-            raise
+def raise_fault(device: torch.device) -> None:
+    """Waits for the kernels that are queued, and raises the first fault that they found."""
+    if device.type == "cuda":
+        # Queued kernels may trip over the same data, which must not fail a later call.
+        torch.cuda.current_stream(device).synchronize()
+        _open(device.index).take_fault()
 
-    return check
+
+def _report_at_exit(kernels: Kernels, pid: int) -> None:
+    if os.getpid() != pid:
+        return
+    try:
+        kernels.take_fault()
+    except Error as error:
+        print(
+            f"ringops: a call on the GPU failed: {type(error).__name__}: {error}", file=sys.stderr, flush=True
+        )
+        Runtime.fail_at_exit()
 
 
 def describe(shard: SampleShard, labels: Tensor) -> Tensor:
     """What `sample` needs to know of each rank."""
     header = labels.new_empty(Kernels.HEADER_WORDS, dtype=torch.int64)
-    _launch(Kernels.describe, (shard,), labels, header)
+    _of(labels).describe(shard, _lend(labels), to_dlpack(header))
     return header
 
 
 def sample(shard: SampleShard, seed: int, labels: Tensor, headers: Tensor | None) -> tuple[Tensor, Tensor]:
     """The remapped labels and the sampled classes."""
-    batch, remapped = labels.numel(), torch.empty_like(labels)
-    sampled = labels.new_empty(max(shard.num_samples, min(batch, shard.num_classes)))
-    scratch = labels.new_empty(_of(labels).sample_scratch_words(shard, batch), dtype=torch.int64)
-    count = _launch(Kernels.sample, (shard, seed), labels, headers, scratch, remapped, sampled)
-    return remapped, sampled[:count]
+    kernels, batch = _of(labels), labels.numel()
+    room = max(shard.num_samples, min(batch, shard.num_classes))
+    remapped, sampled = labels.new_empty(batch), labels.new_empty(room)
+    scratch = labels.new_empty(kernels.sample_scratch_words(shard, batch), dtype=torch.int64)
+    count = kernels.sample(
+        shard,
+        seed,
+        _lend(labels),
+        _lend(headers),
+        to_dlpack(scratch),
+        to_dlpack(remapped),
+        to_dlpack(sampled),
+    )
+    return remapped, sampled if count == room else sampled[:count]
 
 
-def _launch_loss(method: Callable[..., None], shard: LossShard, logits: Tensor, *others: Tensor) -> None:
-    size = _of(logits).loss_scratch_bytes(str(logits.dtype).removeprefix("torch."), *logits.shape)
-    lent = shard.loss, _lend(shard.labels), shard.rank, _lend(shard.class_counts)
-    _launch(method, (lent,), logits, logits.new_empty(size, dtype=torch.uint8), *others)
+def _loss_scratch(kernels: Kernels, shard: LossShard, logits: Tensor) -> object:
+    words = kernels.loss_scratch_words(FLOATS[logits.dtype], shard.labels.numel(), logits.size(-1))
+    return to_dlpack(logits.new_empty(words, dtype=torch.int64))
 
 
 def summarise(shard: LossShard, logits: Tensor) -> Tensor:
     """What `finish` needs to know of each rank's columns."""
-    summaries = logits.new_empty((logits.shape[0], Kernels.SUMMARY_WORDS), dtype=torch.int64)
-    _launch_loss(Kernels.summarise, shard, logits, summaries)
+    words = Kernels.SUMMARY_WORDS if shard.extras is None else Kernels.EXTENDED_SUMMARY_WORDS
+    kernels, summaries = _of(logits), logits.new_empty(shard.labels.numel() * words, dtype=torch.int64)
+    scratch = _loss_scratch(kernels, shard, logits)
+    kernels.summarise(_lend_shard(shard), _lend(logits), scratch, to_dlpack(summaries))
     return summaries
 
 
-def finish(shard: LossShard, logits: Tensor, summaries: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's loss, in at least float32, and the log-sums that `loss_gradient` needs."""
-    losses = logits.new_empty(logits.shape[0], dtype=torch.promote_types(logits.dtype, torch.float32))
-    log_sums = torch.empty_like(losses, dtype=torch.float64)
-    _launch_loss(Kernels.finish, shard, logits, summaries, losses, log_sums)
-    return losses, log_sums
+def kept_size(rows: int, extras: Extras | None, reduction: str) -> int:
+    """Each row's log-sum, with extras followed by its entropy. A reduction adds its divisor and the losses."""
+    return rows * (1 if extras is None else 2) + (0 if reduction == "none" else 1 + rows)
 
 
-def loss_gradient(shard: LossShard, logits: Tensor, log_sums: Tensor, losses_grad: Tensor) -> Tensor:
-    logits_grad = torch.empty_like(logits)
-    _launch_loss(Kernels.loss_gradient, shard, logits, log_sums, losses_grad, logits_grad)
-    return logits_grad
+def finish(
+    shard: LossShard, reduction: str, logits: Tensor, summaries: Tensor | None, result: Tensor, kept: Tensor
+) -> None:
+    """Writes the loss or losses, and what `loss_gradient` needs. A lone rank needs no `summaries`."""
+    kernels = _of(logits)
+    kernels.finish(
+        _lend_shard(shard),
+        _IS_MEAN[reduction],
+        _lend(logits),
+        _loss_scratch(kernels, shard, logits),
+        _lend(summaries),
+        to_dlpack(result),
+        to_dlpack(kept),
+    )
+
+
+def loss_gradient(
+    shard: LossShard,
+    logits: Tensor,
+    kept: Tensor,
+    result_grad: Tensor,
+    entropies_grad: Tensor | None,
+    logits_grad: Tensor,
+) -> None:
+    """`logits_grad` may be `logits`, and one `result_grad` may stand for all rows."""
+    kernels = _of(logits)
+    kernels.loss_gradient(
+        _lend_shard(shard),
+        _lend(logits),
+        _loss_scratch(kernels, shard, logits),
+        to_dlpack(kept),
+        _lend(result_grad),
+        _lend(entropies_grad),
+        to_dlpack(logits_grad),
+    )
+
+
+def train(shard: LossShard, logits: Tensor, losses_grad: Tensor, losses: Tensor, kept: Tensor) -> None:
+    """A lone rank's `finish` and `loss_gradient` in one call, in place, for a loss without extras."""
+    _of(logits).train(_lend_shard(shard), *map(_lend, (logits, losses_grad, losses, kept)))
+
+
+def rescale(values: Tensor, factor: Tensor) -> None:
+    """`values *= factor`, which costs nothing if that is 1."""
+    if values.numel():
+        _of(values).rescale(_lend(factor), to_dlpack(values))
 
 
 def normalise(table: Tensor, rows: Tensor | None, dtype: torch.dtype) -> Tensor:
     """These rows of the table, or all, each divided by its length."""
     units = table.new_empty(table.shape if rows is None else (rows.numel(), table.shape[1]), dtype=dtype)
-    _launch(Kernels.normalise, (), table, rows, units)
+    _of(table).normalise(*map(_lend, (table, rows, units)))
     return units
 
 
 def normalise_grad(table: Tensor, rows: Tensor | None, units_grad: Tensor) -> Tensor:
     """The gradient of the rows that `normalise` read."""
     rows_grad = torch.empty_like(units_grad, dtype=table.dtype)
-    _launch(Kernels.normalise_grad, (), table, rows, units_grad, rows_grad)
+    _of(table).normalise_grad(*map(_lend, (table, rows, units_grad, rows_grad)))
     return rows_grad
 
 
@@ -168,5 +237,5 @@ def descend(
     """Takes a step of SGD on `rows`, which may repeat. `descent` is lr, momentum, weight_decay and nesterov."""
     if table.is_neg() or (velocity is not None and velocity.is_neg()):
         raise InvalidError("SparseSGD cannot update a negated view; use x.resolve_neg()")
-    _launch(Kernels.descend, (descent,), *torch.sort(rows, stable=True), values, table, velocity)
+    _of(table).descend(descent, *map(_lend, (*torch.sort(rows, stable=True), values, table, velocity)))
     torch.autograd.graph.increment_version(table)

@@ -1,5 +1,6 @@
 """A classifier head whose classes are sharded across ranks, and sampled in each step."""
 
+import copy
 import operator
 import os
 from pathlib import Path
@@ -8,24 +9,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from .._errors import InvalidError
-from . import _checkpoint
+from . import _checkpoint, _heads, _optimizers, _wrappers
+from ._arguments import checked_labels, checked_margin, is_dtensor, margin_loss
 from ._cosines import cosines
-from ._kernels import check_later, untraced
+from ._gradient import watch_gradient
+from ._kernels import untraced
+from ._logit_loss import agreed_cross_entropy
 from ._peers import Peers
-from ._sharded import checked_labels, checked_margin, draw_seed, row_losses, sample
+from ._sharded import autocast_dtype, draw_seed, sample
 
 INITIAL_DEVIATION = 0.01
 # A GPU's fastest matrix products need sizes that are multiples of this. Small samples are left as they are.
 ALIGNMENT = 8
 LEAST_ALIGNED = 1024
-
-
-def _share(num_classes: int, rank: int, ranks: int) -> range:
-    return range(num_classes * rank // ranks, num_classes * (rank + 1) // ranks)
 
 
 class PartialFC(nn.Module):
@@ -36,8 +35,8 @@ class PartialFC(nn.Module):
     `weight` is then sparse, so train it with `SparseSGD` or `torch.optim.SparseAdam`. The margins and
     `scale` are those of `margin_cross_entropy`.
 
-    Make it after `init_process_group`, and keep it out of DDP and FSDP. All ranks of the group call
-    its methods together.
+    Make it after `init_process_group`, and keep it out of FSDP. All ranks of the group call its
+    methods together.
     """
 
     weight: nn.Parameter
@@ -70,9 +69,32 @@ class PartialFC(nn.Module):
             raise InvalidError(f"num_classes is {num_classes}, and each of {peers.size} ranks needs a class")
         self._rank, self._ranks = peers.rank, peers.size
         self._num_samples()
-        self.classes = _share(self.num_classes, peers.rank, peers.size)
+        self.classes = _heads.share(self.num_classes, peers.rank, peers.size)
         self.weight = nn.Parameter(torch.empty(len(self.classes), in_features, device=device, dtype=dtype))
         self.reset_parameters()
+        self._enlist()
+
+    def _enlist(self) -> None:
+        self._has_trained = False
+        _heads.heads.add(self)
+        _optimizers.watch_all_steps()
+        _wrappers.watch_all_wrappers()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._enlist()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PartialFC":
+        # The copy shares the group.
+        memo[id(self.group)] = self.group
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__dict__ | {"_compiled_call_impl": None}, memo))
+        return twin
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight" and is_dtensor(value) and self._ranks > 1:
+            _wrappers.refuse_fsdp()
+        super().__setattr__(name, value)
 
     def reset_parameters(self) -> None:
         """Draws the centres anew. They differ between ranks even if all have torch's same seed."""
@@ -88,25 +110,23 @@ class PartialFC(nn.Module):
         number of ranks, so that DDP's average gives the backbone the gradient of this loss too.
         """
         peers = self._peers()
-        margin = checked_margin(self.margin1, self.margin2, self.margin3, self.scale)
+        loss = margin_loss(self.margin1, self.margin2, self.margin3, self.scale, "mean")
         num_samples = self._num_samples() if self.training else None
         settings: dict[str, object] = {
             "training": self.training,
             "the number of samples": num_samples,
-            "[margin1, margin2, margin3, scale]": margin,
+            "[margin1, margin2, margin3, scale]": loss.kind,
             "torch.is_grad_enabled()": torch.is_grad_enabled(),
         }
-        labels = checked_labels(labels, features.shape[:1], self.weight.device)
+        labels = checked_labels(labels, features.shape[:1], self.weight.device).view(-1)
         features, dtype, batches = self._meet("PartialFC.forward", settings, features, peers)
-        labels, rows, check = peers.join(labels.long(), batches), None, None
+        watch_gradient(self, is_sparse=num_samples is not None)
+        labels, rows = peers.join(labels.long(), batches), None
         if num_samples is not None:
-            labels, rows = sample(labels, len(self.classes), num_samples, draw_seed(), peers)
-            check = check_later(peers.device)
-        loss = row_losses(
-            cosines(features, self.weight, rows, dtype, batches, peers), labels, margin, peers
-        ).mean()
-        (check or check_later(peers.device))()
-        return loss
+            labels, rows = sample(labels, len(self.classes), num_samples, None, peers)
+        logits = cosines(features, self.weight, rows, dtype, batches, peers)
+        mean: Tensor = agreed_cross_entropy(logits, labels, loss, peers)
+        return mean
 
     @untraced
     @torch.no_grad()
@@ -121,10 +141,14 @@ class PartialFC(nn.Module):
 
     def save_checkpoint(self, folder: str | os.PathLike[str], optimizer: Optimizer | None = None) -> None:
         """Writes all ranks' centres, and what `optimizer` holds for them, to a folder that all ranks see."""
+        if optimizer is not None:
+            _optimizers.watch(optimizer)
         _checkpoint.save(Path(folder), self._shard(), optimizer, self._peers())
 
     def load_checkpoint(self, folder: str | os.PathLike[str], optimizer: Optimizer | None = None) -> None:
         """Reads this rank's classes from a checkpoint that any number of ranks wrote."""
+        if optimizer is not None:
+            _optimizers.watch(optimizer)
         _checkpoint.load(Path(folder), self._shard(), optimizer, self._peers())
 
     def get_extra_state(self) -> Tensor:
@@ -138,9 +162,22 @@ class PartialFC(nn.Module):
                 f"{self.classes} of {self.num_classes}; use save_checkpoint and load_checkpoint"
             )
 
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if not keep_vars and (key := f"{prefix}weight") in destination:
+            destination[key] = _heads.for_state_dict(self, destination[key])
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        # Torch would check only after it has overwritten the centres.
-        if (state := state_dict.get(f"{prefix}_extra_state")) is not None:
+        weight, state = state_dict.get(f"{prefix}weight"), state_dict.get(f"{prefix}_extra_state")
+        is_this_head = state is None or int(state[2]) == self.num_classes
+        own = None
+        if is_this_head and isinstance(weight, Tensor) and not is_dtensor(self.weight):
+            own = _heads.from_state_dict(self, weight)
+        if own is not None:
+            # With all classes there, it does not matter which rank's range was stored beside them.
+            state_dict[f"{prefix}weight"], state_dict[f"{prefix}_extra_state"] = own, self.get_extra_state()
+        elif state is not None:
+            # Torch would check only after it has overwritten the centres.
             self.set_extra_state(state)
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
@@ -174,13 +211,9 @@ class PartialFC(nn.Module):
     ) -> tuple[Tensor, torch.dtype, list[int]]:
         """Checks the call with the other ranks. Returns the features to use, the cosines' dtype and all batch sizes."""
         self._check(features)
-        device, dtype = peers.device.type, self.weight.dtype
-        if (
-            dtype == torch.float32
-            and torch.amp.is_autocast_available(device)
-            and torch.is_autocast_enabled(device)
-        ):
-            dtype = torch.get_autocast_dtype(device)
+        dtype = self.weight.dtype
+        if dtype == torch.float32:
+            dtype = autocast_dtype(peers.device) or dtype
         shape = {"in_features": self.in_features, "num_classes": self.num_classes}
         dtypes = {"the dtype of weight": str(self.weight.dtype), "the dtype of the cosines": str(dtype)}
         notes = peers.agree(call, shape | dtypes | settings, (len(features), features.requires_grad))
@@ -190,6 +223,8 @@ class PartialFC(nn.Module):
         return features, dtype, [batch for batch, _ in notes]
 
     def _check(self, features: Tensor) -> None:
+        _wrappers.check_call(self, is_first=self.training and not self._has_trained)
+        self._has_trained |= self.training
         weight = self.weight
         if weight.dtype not in (torch.float32, torch.float64):
             raise InvalidError(
@@ -201,6 +236,3 @@ class PartialFC(nn.Module):
             )
         if features.device != weight.device:
             raise InvalidError(f"features are on {features.device}, and weight is on {weight.device}")
-        ddp = getattr(DistributedDataParallel, "_active_ddp_module", None)
-        if self._ranks > 1 and any(each is weight for each in getattr(ddp, "_module_parameters", ())):
-            raise InvalidError("DDP would average centres of different classes; wrap only the backbone in it")

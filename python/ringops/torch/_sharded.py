@@ -1,40 +1,27 @@
 """The sampler and the losses over classes that are sharded across the ranks of a group."""
 
 import operator
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
 
-from .._errors import InvalidError
-from . import _kernels
-from ._kernels import LossShard, Margin, SampleShard, untraced
+from .._errors import InvalidError, MismatchError
+from . import _kernels, _linear_loss
+from ._arguments import (
+    Reduction,
+    checked_labels,
+    flat_group,
+    is_dtensor,
+    margin_loss,
+    own_classes,
+    softmax_loss,
+    whole,
+)
+from ._kernels import FLOATS, SampleShard, untraced
+from ._logit_loss import cross_entropy
 from ._peers import Peers
-
-Reduction = Literal["mean", "sum", "none"]
-
-FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-
-
-def checked_margin(margin1: float, margin2: float, margin3: float, scale: float) -> Margin:
-    margin = float(margin1), float(margin2), float(margin3), float(scale)
-    for name, value in zip(("margin1", "margin2", "margin3", "scale"), margin, strict=True):
-        if not abs(value) <= torch.finfo(torch.float32).max:
-            raise InvalidError(f"{name} is {value}, which is no finite float32")
-    return margin
-
-
-def checked_labels(labels: Tensor, shape: torch.Size, device: torch.device) -> Tensor:
-    """One label for each place in `shape`, flat and contiguous."""
-    if labels.dtype not in (torch.int32, torch.int64):
-        raise InvalidError(f"labels are int32 or int64, not {labels.dtype}")
-    if labels.shape not in (shape, (*shape, 1)):
-        raise InvalidError(f"labels have the shape {list(labels.shape)}, and must have {list(shape)}")
-    if labels.device != device:
-        raise InvalidError(f"labels are on {labels.device}, and must be on {device}")
-    return labels.contiguous().view(-1)
 
 
 def draw_seed() -> int:
@@ -43,59 +30,25 @@ def draw_seed() -> int:
 
 
 def sample(
-    labels: Tensor, num_classes: int, num_samples: int, seed: int, peers: Peers
+    labels: Tensor, num_classes: int, num_samples: int, seed: int | None, peers: Peers
 ) -> tuple[Tensor, Tensor]:
+    if seed is None:
+        if labels.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise InvalidError("a CUDA graph would draw the same sample in every replay; sample outside it")
+        seed = draw_seed()
     shard = SampleShard(num_classes, num_samples, peers.rank, peers.size)
     headers = peers.gather(_kernels.describe(shard, labels)) if peers.size > 1 else None
-    return _kernels.sample(shard, seed, labels, headers)
+    outputs = _kernels.sample(shard, seed, labels, headers)
+    if labels.numel() > num_samples:
+        # The host has waited for the sample's size anyway.
+        _kernels.raise_fault(peers.device)
+    return outputs
 
 
-class _RowLosses(torch.autograd.Function):
-    """Keeps the logits and one log-sum for each row. Its backward pass does not communicate."""
-
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, shard: LossShard, peers: Peers) -> Tensor:
-        losses, log_sums = _kernels.finish(shard, logits, peers.gather(_kernels.summarise(shard, logits)))
-        ctx.save_for_backward(logits, log_sums, shard.labels)
-        ctx.shard = shard
-        return losses
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, losses_grad: Tensor) -> tuple[Tensor, None, None]:
-        logits, log_sums, labels = ctx.saved_tensors
-        shard = ctx.shard._replace(labels=labels)
-        return _kernels.loss_gradient(shard, logits, log_sums, losses_grad.contiguous()), None, None
-
-
-def row_losses(logits: Tensor, labels: Tensor, loss: Margin | int, peers: Peers) -> Tensor:
-    """The loss of each row of a contiguous matrix."""
-    counts = peers.gather(labels.new_full((), logits.shape[1], dtype=torch.int64)) if peers.size > 1 else None
-    losses: Tensor = _RowLosses.apply(logits, LossShard(loss, labels, peers.rank, counts), peers)
-    return losses
-
-
-@untraced
-def _cross_entropy(
-    call: str, logits: Tensor, labels: Tensor, loss: Margin | int, group: ProcessGroup | None, reduction: str
-) -> Tensor:
-    if reduction not in ("mean", "sum", "none"):
-        raise InvalidError(f"reduction is 'mean', 'sum' or 'none', not {reduction!r}")
-    if logits.dtype not in FLOATS or logits.ndim == 0:
-        raise InvalidError(
-            f"logits are floats with an axis of classes, not {logits.dtype} {list(logits.shape)}"
-        )
-    labels = checked_labels(labels, logits.shape[:-1], logits.device)
-    peers = Peers(group, logits.device)
-    setting = "ignore_index" if isinstance(loss, int) else "[margin1, margin2, margin3, scale]"
-    peers.agree(call, {"the number of labels": len(labels), setting: loss, "reduction": reduction})
-    losses = row_losses(logits.contiguous().view(len(labels), logits.shape[-1]), labels, loss, peers)
-    _kernels.check_later(logits.device)()
-    if reduction == "none":
-        return losses.view(logits.shape[:-1])
-    if reduction == "sum":
-        return losses.sum()
-    return losses.sum() / (labels != loss).sum() if isinstance(loss, int) else losses.mean()
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    kind = device.type
+    is_on = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_on else None
 
 
 @untraced
@@ -116,17 +69,23 @@ def class_center_sample(
     its own classes, or all that the batch has if those are more.
     """
     num_classes, num_samples = operator.index(num_classes), operator.index(num_samples)
-    labels = checked_labels(labels, labels.shape[:1], labels.device)
     peers = Peers(group, labels.device)
-    class_counts = peers.agree("class_center_sample", {"num_samples": num_samples}, num_classes)
+    labels = checked_labels(labels, labels.shape[:1], peers.device)
+    notes = peers.agree("class_center_sample", {"num_samples": num_samples}, (num_classes, labels.numel()))
+    class_counts, batches = zip(*notes, strict=True)
+    # The kernels would find this too, but ranks with fewer labels would not wait to hear it.
+    for rank, batch in enumerate(batches):
+        if batch != batches[0]:
+            raise MismatchError(
+                f"class_center_sample: there are {batches[0]} labels on rank 0 of the group and {batch} on rank {rank}"
+            )
     if not 0 < num_samples <= min(class_counts):
         raise InvalidError(
             f"num_samples is {num_samples}, and must be from 1 to num_classes ({min(class_counts)})"
         )
-    seed = draw_seed() if seed is None else operator.index(seed) % 2**64
-    outputs = sample(labels, num_classes, num_samples, seed, peers)
-    _kernels.check_later(labels.device)()
-    return outputs
+    return sample(
+        labels, num_classes, num_samples, None if seed is None else operator.index(seed) % 2**64, peers
+    )
 
 
 def margin_cross_entropy(
@@ -146,8 +105,10 @@ def margin_cross_entropy(
     `cos(margin1 * acos(x) + margin2) - margin3`, and then all are multiplied by `scale`. The rest
     is as in `vocab_parallel_cross_entropy`.
     """
-    margin = checked_margin(margin1, margin2, margin3, scale)
-    return _cross_entropy("margin_cross_entropy", logits, labels, margin, group, reduction)
+    loss: Tensor = cross_entropy(
+        logits, labels, margin_loss(margin1, margin2, margin3, scale, reduction), group
+    )
+    return loss
 
 
 def vocab_parallel_cross_entropy(
@@ -157,13 +118,100 @@ def vocab_parallel_cross_entropy(
     ignore_index: int = -100,
     group: ProcessGroup | None = None,
     reduction: Reduction = "mean",
-) -> Tensor:
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+    return_entropy: bool = False,
+) -> Any:
     """Cross entropy over all ranks' classes, of which the last axis of `logits` holds this rank's.
 
     `labels` are the same on all ranks, and count all ranks' classes in rank order. Every rank gets
     the same loss, in at least float32, and the gradient of that one loss for its own logits. Rows
     with the label `ignore_index` have no loss and no gradient, and do not count in the mean.
+
+    With `softcap`, a logit `x` first becomes `softcap * tanh(x / softcap)`. `z_loss` times the square of
+    a row's log-sum-exp is added to its loss. With `return_entropy`, the result is the loss and each
+    row's entropy, which has a gradient too.
     """
-    return _cross_entropy(
-        "vocab_parallel_cross_entropy", logits, labels, operator.index(ignore_index), group, reduction
-    )
+    loss = softmax_loss(ignore_index, label_smoothing, z_loss, softcap, reduction, return_entropy)
+    return cross_entropy(logits, labels, loss, group)
+
+
+def linear_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    *,
+    bias: Tensor | None = None,
+    ignore_index: int = -100,
+    group: ProcessGroup | None = None,
+    sharded: bool = True,
+    reduction: Reduction = "mean",
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+    return_entropy: bool = False,
+    chunk_size: int | None = None,
+) -> Any:
+    """`vocab_parallel_cross_entropy` of `linear(hidden, weight, bias)`, with one chunk of the logits at a time.
+
+    `weight` and `bias` have a row for each of this rank's classes. `hidden` and `labels` are the same
+    on all ranks, and the gradient of `hidden` is summed over them. With `sharded=False`, as under DDP,
+    each rank has all classes and a batch of its own, and does not communicate.
+
+    `chunk_size` is the number of tokens in a chunk.
+    """
+    loss = softmax_loss(ignore_index, label_smoothing, z_loss, softcap, reduction, return_entropy)
+    if group is not None and not sharded:
+        raise InvalidError("with sharded=False no ranks share the classes, so there can be no group")
+    if chunk_size is not None and operator.index(chunk_size) < 1:
+        raise InvalidError(f"chunk_size is {chunk_size}, and must be at least 1")
+    if bias is not None and is_dtensor(bias):
+        bias = own_classes("bias", bias, 0, group)[0]
+    if is_dtensor(weight):
+        weight, group, is_split = own_classes("weight", weight, 0, group)
+        if is_split and not sharded:
+            raise InvalidError(
+                "weight is a sharded DTensor, and sharded is False; under FSDP, call this in the forward "
+                "of the module that holds the weight"
+            )
+        sharded = is_split
+    hidden = whole(hidden)
+    dtype, shape = _product_dtype(hidden, weight, bias), hidden.shape[:-1]
+    labels = checked_labels(labels, shape, hidden.device).view(-1)
+    layer = hidden.reshape(labels.size(0), hidden.size(-1)), weight, bias, labels, dtype, chunk_size or 0
+    is_recorded = torch.is_grad_enabled()
+    wanted = [is_recorded and leaf is not None and leaf.requires_grad for leaf in (hidden, weight, bias)]
+    if torch.compiler.is_compiling() or type(labels) is not Tensor or hidden.is_meta:
+        outputs = _linear_loss.operator(*layer, *loss.flat(), wanted, flat_group(group, sharded))
+    else:
+        outputs = _linear_loss.LinearCrossEntropy.apply(
+            *layer, loss, wanted, Peers(group, hidden.device, sharded)
+        )
+        outputs = outputs if return_entropy else [outputs]
+    result = outputs[0].view(shape) if reduction == "none" else outputs[0]
+    return (result, outputs[1].view(shape)) if return_entropy else result
+
+
+def _product_dtype(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:
+    """Checks the layer's tensors."""
+    if hidden.ndim == 0 or weight.ndim != 2 or hidden.size(-1) != weight.size(1):
+        raise InvalidError(
+            f"hidden is {list(hidden.shape)} and weight {list(weight.shape)}; they must be [..., width] and "
+            "[classes, width]"
+        )
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise InvalidError(f"bias has the shape {list(bias.shape)}, and must have [{weight.size(0)}]")
+    lowered = autocast_dtype(hidden.device)
+    for name, tensor in (("hidden", hidden), ("weight", weight), ("bias", weight if bias is None else bias)):
+        if tensor.dtype not in FLOATS:
+            raise InvalidError(f"{name} is {tensor.dtype}, and must be float16, bfloat16, float32 or float64")
+        if tensor.device != hidden.device:
+            raise InvalidError(f"{name} is on {tensor.device}, and hidden is on {hidden.device}")
+        if tensor.dtype != hidden.dtype and (
+            lowered is None or torch.float64 in (tensor.dtype, hidden.dtype)
+        ):
+            raise InvalidError(
+                f"{name} is {tensor.dtype} and hidden {hidden.dtype}; cast one, or use torch.autocast"
+            )
+    return hidden.dtype if lowered is None or hidden.dtype == torch.float64 else lowered

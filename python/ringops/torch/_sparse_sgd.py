@@ -9,7 +9,7 @@ from torch.optim.optimizer import Optimizer, ParamsT
 from torch.optim.sgd import sgd
 
 from .._errors import InvalidError
-from . import _kernels
+from . import _kernels, _optimizers
 
 
 class SparseSGD(Optimizer):
@@ -35,6 +35,7 @@ class SparseSGD(Optimizer):
         if nesterov and momentum == 0:
             raise InvalidError("nesterov needs a momentum")
         super().__init__(params, {**numbers, "nesterov": nesterov})
+        _optimizers.watch(self)
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -55,9 +56,9 @@ class SparseSGD(Optimizer):
         lr, momentum, decay = (float(group[name]) for name in ("lr", "momentum", "weight_decay"))
         nesterov, dense = bool(group["nesterov"]), []
         for parameter in group["params"]:
-            grad = parameter.grad
-            if grad is None:
+            if parameter.grad is None:
                 continue
+            grad = parameter.grad.detach()
             if not grad.is_sparse:
                 dense.append(parameter)
             elif grad.sparse_dim() != 1:

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from ringops import InvalidError, IoError, PeerLostError
+from ringops import InvalidError, IoError, MismatchError, PeerLostError
 from ringops.torch import SparseSGD
 
 from .head import CLASSES, WIDTH, draw_centres, loss_of
@@ -73,6 +73,16 @@ def across_ranks_a_failure_on_one_rank_fails_all_and_changes_nothing(rig):
         head.save_checkpoint(folder / "elsewhere" if last else folder)
     head.load_checkpoint(folder)
     assert torch.equal(rig.whole(head, head.weight), centres)
+    assert len(list(folder.glob("partial_fc*"))) == rig.size + 1
+    assert not list((folder / "elsewhere").iterdir())
+
+
+def across_ranks_shards_of_two_saves_are_not_mixed(rig):
+    head = rig.head(draw_centres().detach())
+    for name in "ab":
+        head.save_checkpoint(rig.folder / name)
+    with pytest.raises(MismatchError, match="checksum of the index"):
+        head.load_checkpoint(rig.folder / "ab"[rig.rank == 1])
 
 
 def across_ranks_another_rank_s_state_dict_is_refused(rig):

@@ -116,7 +116,7 @@ def check_labels_out_of_range_leave_the_functions_usable(rig):
     for call, bad in product(
         [*calls, partial(class_center_sample, num_classes=5, num_samples=1)], [-1, total]
     ):
-        with pytest.raises(InvalidError, match=f"label {bad} .*out of range: there are {total} classes"):
+        with rig.reports(InvalidError, match=f"label {bad} .*out of range: there are {total} classes"):
             call(torch.tensor([0, bad], device=rig.device), group=rig.group)
         call(torch.tensor([0, total - 1], device=rig.device), group=rig.group)
 
@@ -148,7 +148,7 @@ def across_ranks_disagreements_are_named(rig):
         "calls class_center_sample, and rank 1 vocab": lambda: loss([0]) if odd else sample([0], 1),
         "num_samples is 1 on rank 0": lambda: sample([0], 1 + odd),
         "ranks 0 and 1 .* have different labels": lambda: sample([odd], 1),
-        "there are 1 labels on rank 0": lambda: sample([0] * (1 + odd), 1),
+        "there are 1 labels on rank 0 of the group": lambda: sample([0] * (1 + odd), 1),
     }.items():
-        with pytest.raises(MismatchError, match=message):
+        with rig.reports(MismatchError, match=message):
             call()

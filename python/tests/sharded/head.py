@@ -177,7 +177,7 @@ def check_one_bad_label_fails_all_ranks_and_leaves_the_head_usable(rig):
     for rate, bad in product([1.0, 0.9, 0.01], [-1, CLASSES]):
         head = rig.head(draw_centres().detach(), sample_rate=rate)
         features, labels = rig.batch(CLASSES, WIDTH)
-        with pytest.raises(InvalidError, match=f"label {bad} .*out of range: there are {CLASSES} classes"):
+        with rig.reports(InvalidError, match=f"label {bad} .*out of range: there are {CLASSES} classes"):
             loss_of(rig, head, features, labels.index_fill(0, torch.tensor(7), bad))
         assert loss_of(rig, head, features, labels).isfinite()
 
@@ -193,10 +193,10 @@ def across_ranks_mistakes_are_named(rig):
         torch.autocast(rig.device.type, enabled=odd),
     ):
         loss_of(rig, rig.head(centres), *batch)
-    wrapped = DistributedDataParallel(rig.head(centres[:120]), process_group=rig.group)
+    head = rig.head(centres[:120])
     with pytest.raises(InvalidError, match="wrap only the backbone"):
-        loss_of(rig, wrapped, *batch)
+        DistributedDataParallel(head, process_group=rig.group)
     if dist.get_world_size() != rig.size:
-        wrapped.module.group = None
+        head.group = None
         with pytest.raises(InvalidError, match="make it after init_process_group"):
-            loss_of(rig, wrapped.module, *batch)
+            loss_of(rig, head, *batch)

@@ -1,13 +1,15 @@
 """One rank's view of a check. All ranks draw the same whole problem, and each takes its share of it."""
 
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.nn import functional
 
-from ringops.torch import PartialFC
+from ringops.torch import PartialFC, vocab_parallel_cross_entropy
 
 ARCFACE = {"margin1": 1.0, "margin2": 0.5, "margin3": 0.0, "scale": 16.0}
 COMBINED = {"margin1": 1.2, "margin2": 0.2, "margin3": 0.1, "scale": 9.0}
@@ -45,6 +47,16 @@ class Rig:
         if self.size > 1:
             dist.all_reduce(whole, group=self.group)
         return whole.cpu()
+
+    @contextmanager
+    def reports(self, error, match):
+        """A fault in the data. A GPU's is raised at the latest by the first call after a wait."""
+        with pytest.raises(error, match=match):
+            yield
+            if self.device.type == "cuda":
+                torch.cuda.synchronize()
+                logits = torch.zeros(1, 1, device=self.device)
+                vocab_parallel_cross_entropy(logits, logits[0].long(), group=self.group)
 
     def sampled(self, head):
         """The classes that have a gradient on any rank."""

@@ -1,0 +1,177 @@
+"""A loss on logits that exist, as a function for autograd and as operators for the compiler.
+
+An operator's dispatch takes longer than a small loss does, so eager calls go round it.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from .._errors import InvalidError
+from . import _kernels
+from ._arguments import Loss, checked_labels, flat_group, is_dtensor, own_classes, peers_of_flat
+from ._autograd import first_order
+from ._kernels import FLOATS, LossShard, loss_dtype
+from ._peers import Peers
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def cross_entropy(logits: Tensor, labels: Tensor, loss: Loss, group: ProcessGroup | None) -> Any:
+    if logits.dtype not in FLOATS or logits.ndim == 0:
+        raise InvalidError(
+            f"logits are floats with an axis of classes, not {logits.dtype} {list(logits.shape)}"
+        )
+    sharded, device = True, logits.device
+    if is_dtensor(logits):
+        logits, group, sharded = own_classes("logits", logits, logits.ndim - 1, group)
+    logits, labels = logits.contiguous(), checked_labels(labels, logits.shape[:-1], device)
+    # A subclass may have no memory of its own.
+    if torch.compiler.is_compiling() or type(logits) not in _PLAIN or type(labels) is not Tensor:
+        result, entropies, _, _ = _operator(logits, labels, *loss.flat(), flat_group(group, sharded))
+        return (result, entropies) if loss.has_entropy else result
+    peers = Peers(group, device, sharded)
+    _agree(labels, loss, peers)
+    return agreed_cross_entropy(logits, labels, loss, peers)
+
+
+def agreed_cross_entropy(logits: Tensor, labels: Tensor, loss: Loss, peers: Peers) -> Any:
+    """For contiguous tensors, and ranks that are known to make the same call."""
+    return _CrossEntropy.apply(logits, labels, loss, peers)
+
+
+def _agree(labels: Tensor, loss: Loss, peers: Peers) -> None:
+    call = "vocab_parallel_cross_entropy" if isinstance(loss.kind, int) else "margin_cross_entropy"
+    peers.agree(call, {"the number of labels": labels.numel(), **loss.described()} if peers.size > 1 else {})
+
+
+def _outputs(logits: Tensor, rows: int, loss: Loss) -> tuple[Tensor, Tensor]:
+    shape = logits.shape[:-1] if loss.reduction == "none" else ()
+    kept = _kernels.kept_size(rows, loss.extras, loss.reduction)
+    return logits.new_empty(shape, dtype=loss_dtype(logits.dtype)), logits.new_empty(
+        kept, dtype=torch.float64
+    )
+
+
+def _forward(
+    logits: Tensor, labels: Tensor, loss: Loss, peers: Peers
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The result, what the backward pass needs of each row, and all ranks' numbers of classes."""
+    counts = peers.class_counts(logits.size(-1))
+    shard = LossShard(loss.kind, loss.extras, labels, peers.rank, counts)
+    summaries = None if counts is None else peers.gather(_kernels.summarise(shard, logits))
+    result, kept = _outputs(logits, labels.numel(), loss)
+    _kernels.finish(shard, loss.reduction, logits, summaries, result, kept)
+    return result, kept, counts
+
+
+def entropies_in(kept: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    return kept.new_empty(shape, dtype=dtype).copy_(kept[1 : 2 * shape.numel() : 2].view(shape))
+
+
+def _backward(
+    shard: LossShard, logits: Tensor, kept: Tensor, result_grad: Tensor, entropies_grad: Tensor | None
+) -> Tensor:
+    logits_grad = torch.empty_like(logits)
+    entropies_grad = None if entropies_grad is None else entropies_grad.contiguous()
+    _kernels.loss_gradient(shard, logits, kept, result_grad.contiguous(), entropies_grad, logits_grad)
+    return logits_grad
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """Keeps the logits and a few numbers for each row. Its backward pass does not communicate."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, labels: Tensor, loss: Loss, peers: Peers) -> Any:
+        result, kept, counts = _forward(logits, labels, loss, peers)
+        ctx.save_for_backward(logits, labels, kept)
+        ctx.settings = loss, peers.rank, counts
+        return (result, entropies_in(kept, logits.shape[:-1], result.dtype)) if loss.has_entropy else result
+
+    @staticmethod
+    @first_order
+    def backward(
+        ctx: Any, saved: Any, result_grad: Tensor, entropies_grad: Tensor | None = None
+    ) -> tuple[Tensor, None, None, None]:
+        (logits, labels, kept), (loss, rank, counts) = saved, ctx.settings
+        shard = LossShard(loss.kind, loss.extras, labels, rank, counts)
+        return _backward(shard, logits, kept, result_grad, entropies_grad), None, None, None
+
+
+@torch.library.custom_op("ringops::cross_entropy", mutates_args=())
+def _operator(
+    logits: Tensor,
+    labels: Tensor,
+    ignore_index: int,
+    numbers: list[float],
+    reduction: str,
+    has_entropy: bool,
+    group: str | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The result, the entropies, what is kept of each row, and the numbers of classes. Absent ones are empty."""
+    loss, peers = (
+        Loss.of_flat(ignore_index, numbers, reduction, has_entropy),
+        peers_of_flat(group, logits.device),
+    )
+    _agree(labels, loss, peers)
+    result, kept, counts = _forward(logits.contiguous(), labels.contiguous(), loss, peers)
+    entropies = entropies_in(kept, logits.shape[:-1], result.dtype) if has_entropy else result.new_empty(0)
+    return result, entropies, kept, kept.new_empty(0, dtype=torch.int64) if counts is None else counts
+
+
+def fake_class_counts(group: str | None, like: Tensor) -> Tensor:
+    size = peers_of_flat(group, like.device).size
+    return like.new_empty(0 if size == 1 else size, dtype=torch.int64)
+
+
+@_operator.register_fake
+def _(logits: Tensor, labels: Tensor, *settings: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    loss = Loss.of_flat(*settings[:-1])
+    result, kept = _outputs(logits, labels.numel(), loss)
+    entropies = result.new_empty(logits.shape[:-1] if loss.has_entropy else 0)
+    return result, entropies, kept, fake_class_counts(settings[-1], logits)
+
+
+@torch.library.custom_op("ringops::cross_entropy_backward", mutates_args=())
+def _backward_operator(
+    logits: Tensor,
+    labels: Tensor,
+    kept: Tensor,
+    counts: Tensor,
+    result_grad: Tensor,
+    entropies_grad: Tensor,
+    ignore_index: int,
+    numbers: list[float],
+    reduction: str,
+    has_entropy: bool,
+    group: str | None,
+) -> Tensor:
+    loss, peers = (
+        Loss.of_flat(ignore_index, numbers, reduction, has_entropy),
+        peers_of_flat(group, logits.device),
+    )
+    shard = LossShard(
+        loss.kind, loss.extras, labels.contiguous(), peers.rank, counts if len(counts) else None
+    )
+    return _backward(shard, logits.contiguous(), kept, result_grad, entropies_grad if has_entropy else None)
+
+
+@_backward_operator.register_fake
+def _(logits: Tensor, *others: Any) -> Tensor:
+    return logits.new_empty(logits.shape)
+
+
+def _save(ctx: Any, inputs: Any, output: Any) -> None:
+    ctx.save_for_backward(*inputs[:2], *output[2:])
+    ctx.mark_non_differentiable(*output[2:])
+    ctx.settings = inputs[2:]
+
+
+@first_order
+def _differentiate(ctx: Any, saved: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    return _backward_operator(*saved, *grads[:2], *ctx.settings), *[None] * 6
+
+
+_operator.register_autograd(_differentiate, setup_context=_save)

@@ -1,0 +1,126 @@
+"""Makes any optimiser that trains a head treat its state as sharded."""
+
+import functools
+import sys
+from collections.abc import Iterator
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from .._errors import InvalidError
+from ._arguments import is_dtensor
+from ._heads import Head, for_state_dict, from_state_dict, holders, is_mixed_by, is_sharded
+from ._kernels import untraced
+
+# In a state dict, it tells whose rows a head's state has.
+FIRST_CLASS = "first_class"
+
+_watched: WeakSet[Optimizer] = WeakSet()
+
+
+@functools.cache
+def watch_all_steps() -> None:
+    """torch has no hook for the making of an optimiser, so each is met at its first step."""
+    register_optimizer_step_pre_hook(_before_step)
+
+
+def _trained(optimizer: Optimizer) -> list[Head]:
+    found = holders(weight for group in optimizer.param_groups for weight in group["params"])
+    # FSDP looks after the state of a lone rank's head that it has sharded.
+    return [head for head in found if not is_dtensor(head.weight)]
+
+
+def watch(optimizer: Optimizer) -> None:
+    """Checks the state that it has loaded so far, and sees to its later state dicts."""
+    if optimizer in _watched or not (trained := _trained(optimizer)):
+        return
+    zero = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
+    for head in trained:
+        is_zero = zero is not None and isinstance(optimizer, zero.ZeroRedundancyOptimizer)
+        if is_zero and is_mixed_by(head, optimizer.process_group):  # type: ignore[attr-defined]
+            raise InvalidError(
+                "ZeroRedundancyOptimizer would overwrite a PartialFC's centres with another rank's; give "
+                "the head an optimizer of its own"
+            )
+        if head.weight in optimizer.state:
+            optimizer.state[head.weight] = _own_state(head, optimizer.state[head.weight])
+    optimizer.register_state_dict_post_hook(_after_state_dict)
+    optimizer.register_load_state_dict_pre_hook(_before_load)
+    _watched.add(optimizer)
+
+
+@untraced
+def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    watch(optimizer)
+    if not isinstance(optimizer, torch.optim.SGD) or optimizer not in _watched:
+        return None
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    if closure is None:
+        _make_dense(optimizer)
+        return None
+
+    def closure_with_dense_gradients() -> Any:
+        loss = closure()
+        _make_dense(optimizer)
+        return loss
+
+    return args[:1] + args[2:], kwargs | {"closure": closure_with_dense_gradients}
+
+
+def _make_dense(optimizer: Optimizer) -> None:
+    """SGD moves every row that has momentum, and a sparse buffer would grow by each step's rows."""
+    for group in optimizer.param_groups:
+        for head in holders(group["params"]) if group["momentum"] or group["weight_decay"] else ():
+            if head.weight.grad is not None and head.weight.grad.is_sparse:
+                head.weight.grad = head.weight.grad.to_dense()
+
+
+def _entries(optimizer: Optimizer, state_dict: dict[str, Any]) -> Iterator[tuple[Any, Head]]:
+    """The key of each head that has state in the state dict."""
+    by_weight = {id(head.weight): head for head in _trained(optimizer)}
+    for group, packed in zip(optimizer.param_groups, state_dict["param_groups"], strict=False):
+        for weight, key in zip(group["params"], packed["params"], strict=False):
+            if id(weight) in by_weight and key in state_dict["state"]:
+                yield key, by_weight[id(weight)]
+
+
+def _has_own_rows(head: Head, value: object) -> bool:
+    return isinstance(value, Tensor) and value.ndim == 2 and len(value) == len(head.classes)
+
+
+def _after_state_dict(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+    for key, head in _entries(optimizer, state_dict):
+        state = state_dict["state"][key]
+        rows = {name: value for name, value in state.items() if _has_own_rows(head, value)}
+        if rows and is_sharded(head):
+            shards = {name: for_state_dict(head, value) for name, value in rows.items()}
+            state_dict["state"][key] = state | shards | {FIRST_CLASS: head.classes.start}
+
+
+def _before_load(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
+    own = {key: _own_state(head, state_dict["state"][key]) for key, head in _entries(optimizer, state_dict)}
+    return state_dict | {"state": state_dict["state"] | own}
+
+
+def _own_state(head: Head, stored: dict[str, Any]) -> dict[str, Any]:
+    state = dict(stored)
+    first = state.pop(FIRST_CLASS, None)
+    for name, value in state.items():
+        if not isinstance(value, Tensor) or value.ndim != 2:
+            continue
+        # Earlier releases let SGD's momentum be sparse.
+        value = value.to_dense() if value.is_sparse else value
+        own = from_state_dict(head, value)
+        is_foreign = first not in (None, head.classes.start) or len(value) != len(head.classes)
+        if own is None and is_foreign and (len(value) > 1 or len(head.classes) == 1):
+            raise InvalidError(
+                f"the optimizer's {name} has {len(value)} classes{'' if first is None else f' from {first} on'}, "
+                f"and this rank needs {head.classes}; load each rank's own state dict, or use "
+                "save_checkpoint and load_checkpoint"
+            )
+        state[name] = value if own is None else own
+    return state

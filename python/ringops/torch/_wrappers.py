@@ -1,0 +1,61 @@
+"""Keeps data-parallel wrappers from taking the ranks' different centres for replicas of one parameter."""
+
+import functools
+import gc
+import sys
+from typing import Any
+
+from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from .._errors import InvalidError
+from ._heads import Head, holders, is_mixed_by, is_sharded, members
+
+
+@functools.cache
+def watch_all_wrappers() -> None:
+    """A wrapper registers its module before it broadcasts the parameters."""
+    register_module_module_registration_hook(_on_wrapping)
+
+
+def _on_wrapping(wrapper: Any, name: str, module: nn.Module | None) -> None:
+    if isinstance(wrapper, DistributedDataParallel) and name == "module" and module is not None:
+        _leave_out_of_ddp(wrapper, module)
+
+
+def _leave_out_of_ddp(ddp: Any, module: nn.Module) -> None:
+    mixed = [head for head in holders(ddp._module_parameters) if is_mixed_by(head, ddp.process_group)]
+    if not mixed:
+        return
+    weights = {id(head.weight) for head in mixed}
+    others = [each for each in ddp._module_parameters if id(each) not in weights]
+    is_same_group = all(members(head.group) == members(ddp.process_group) for head in mixed)
+    if not is_same_group or not any(each.requires_grad for each in others):
+        raise InvalidError("DDP would average centres of different classes; wrap only the backbone in it")
+    ddp._module_parameters = others
+    for name, parameter in module.named_parameters(remove_duplicate=False):
+        if id(parameter) in weights:
+            # DDP's reducer puts a dot before the root's own parameters.
+            ddp.parameters_to_ignore.update([name, f".{name}"])
+
+
+def refuse_fsdp() -> None:
+    raise InvalidError(
+        "FSDP would join centres of different classes; shard only the backbone, or leave the head out with "
+        "fully_shard's ignored_params or FullyShardedDataParallel's ignored_states"
+    )
+
+
+def check_call(head: Head, is_first: bool) -> None:
+    """For the wrappers that no hook shows at work."""
+    if not is_sharded(head):
+        return
+    is_view = not isinstance(head.weight, nn.Parameter) and hasattr(head, "_is_fsdp_managed_module")
+    if is_view or getattr(head.weight, "_fsdp_flattened", False):
+        refuse_fsdp()
+    # Its engine leaves no mark on a module, which it need not even call.
+    engine = getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", None) if is_first else None
+    engines = [each for each in gc.get_objects() if issubclass(type(each), engine)] if engine else []
+    if any(module is head for each in engines for module in each.modules()):
+        raise InvalidError("DeepSpeed would average centres of different classes; give it only the backbone")

@@ -1,0 +1,259 @@
+"""PartialFC under torch's usual tools: each is right, or refuses with the way out."""
+
+import copy
+import io
+from functools import partial
+from itertools import product
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ringops import InvalidError
+from ringops.torch import SparseSGD
+
+from .checkpoints import OPTIMIZERS, step
+from .head import CLASSES, WIDTH, draw_centres, loss_of
+from .rig import close, head_loss
+
+
+class Model(nn.Module):
+    def __init__(self, rig, centres, calls_head=True, **options):
+        super().__init__()
+        self.backbone = nn.Linear(WIDTH, WIDTH, dtype=centres.dtype).to(rig.device)
+        self.head, self.calls_head = rig.head(centres.detach(), **options), calls_head
+
+    def forward(self, inputs, labels):
+        features = self.backbone(inputs)
+        return self.head(features, labels) if self.calls_head else features
+
+
+def stored(value):
+    file = io.BytesIO()
+    torch.save(value, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def trained(rig, name="sgd", classes=CLASSES):
+    (make, rate), centres = OPTIMIZERS[name], draw_centres()[:classes]
+    head = rig.head(centres.detach(), sample_rate=rate)
+    optimizer = make(head.parameters(), lr=0.1)
+    step(rig, head, optimizer, rig.batch(classes, WIDTH))
+    return head, optimizer
+
+
+def rows_of(head, optimizer):
+    return [
+        head.weight,
+        *(value for value in optimizer.state[head.weight].values() if getattr(value, "ndim", 0)),
+    ]
+
+
+def assert_same_state(found, wanted):
+    assert all(torch.equal(*pair) for pair in zip(rows_of(*found), rows_of(*wanted), strict=True))
+
+
+def check_a_copy_shares_the_group(rig):
+    head, batch = rig.head(draw_centres().detach()), rig.batch(CLASSES, WIDTH)
+    twin = copy.deepcopy(nn.ModuleList([head]))[0]
+    assert twin.group is head.group and twin.weight.data_ptr() != head.weight.data_ptr()
+    assert loss_of(rig, twin, *batch) == loss_of(rig, head, *batch)
+
+
+def check_clipping_under_ddp_is_that_of_the_unsharded_model(rig):
+    """DDP holds the head, whether or not it calls it."""
+    for rate, calls_head, order, foreach in [
+        (1.0, True, 2, None),
+        (1.0, False, torch.inf, False),
+        (0.4, False, 2, None),
+    ]:
+        centres, (inputs, labels) = draw_centres(), rig.batch(CLASSES, WIDTH)
+        model = Model(rig, centres, calls_head, sample_rate=rate)
+        plain = copy.deepcopy(model.backbone).cpu()
+        wrapped = DistributedDataParallel(model, process_group=rig.group) if rig.size > 1 else model
+        output = loss_of(rig, wrapped, inputs, labels)
+        (output if calls_head else model.head(output, rig.own(labels))).backward()
+        head_loss(plain(inputs), centres, labels, None if rate == 1 else rig.sampled(model.head)).backward()
+        clip = partial(nn.utils.clip_grad_norm_, max_norm=0.01, norm_type=order, foreach=foreach)
+        close(clip(wrapped.parameters()), clip([*plain.parameters(), centres]))
+        close(model.backbone.weight.grad, plain.weight.grad)
+        grad = model.head.weight.grad
+        close(rig.whole(model.head, grad.to_dense()), centres.grad)
+        if rig.rank == 0 and rate == 1:
+            assert stored(grad).norm() == copy.deepcopy(grad).norm() == grad.norm()
+
+
+def check_sgd_with_momentum_is_that_of_the_unsharded_model(rig):
+    centres, options = draw_centres(), {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.01, "nesterov": True}
+    head = rig.head(centres.detach(), sample_rate=0.4)
+    ours, theirs = torch.optim.SGD(head.parameters(), **options), torch.optim.SGD([centres], **options)
+
+    def closure():
+        batch = rig.batch(CLASSES, WIDTH)
+        loss_of(rig, head, *batch).backward()
+        head_loss(batch[0], centres, batch[1], rig.sampled(head)).backward()
+
+    for take_step in (
+        lambda: ours.step(closure),
+        lambda: ours.step(closure()),
+        lambda: ours.step(closure=closure),
+    ):
+        take_step()
+        theirs.step()
+        ours.zero_grad()
+        theirs.zero_grad()
+    close(rig.whole(head, head.weight), centres)
+    head.save_checkpoint(rig.folder / "sgd", ours)
+    again = torch.optim.SGD(head.parameters(), 1.0)
+    head.load_checkpoint(rig.folder / "sgd", again)
+    close(
+        rig.whole(head, again.state[head.weight]["momentum_buffer"]), theirs.state[centres]["momentum_buffer"]
+    )
+
+
+def check_each_rank_s_own_state_dicts_load(rig):
+    for name, carry in product(OPTIMIZERS, [stored, copy.deepcopy]):
+        saved, (head, _) = trained(rig, name), trained(rig, name)
+        optimizer = OPTIMIZERS[name][0](head.parameters(), lr=0.1)
+        for target, source in zip((head, optimizer), saved, strict=True):
+            target.load_state_dict(carry(source.state_dict()))
+        batch = rig.batch(CLASSES, WIDTH)
+        for pair in saved, (head, optimizer):
+            torch.manual_seed(1)
+            step(rig, *pair, batch)
+        assert_same_state((head, optimizer), saved)
+
+
+def across_ranks_another_rank_s_momentum_is_refused(rig):
+    """One of torch's optimisers that has not stepped yet refuses at its first step."""
+    for name in OPTIMIZERS:
+        head, optimizer = trained(rig, name, classes=120)
+        state = stored(optimizer.state_dict())
+        state["state"][0]["first_class"] = (head.classes.start + len(head.classes)) % 120
+        before = [rows.clone() for rows in rows_of(head, optimizer)]
+        with pytest.raises(InvalidError, match="each rank's own state dict"):
+            optimizer.load_state_dict(state)
+        fresh = OPTIMIZERS[name][0](head.parameters(), lr=0.1)
+        with pytest.raises(InvalidError, match="each rank's own state dict"):
+            fresh.load_state_dict(state)
+            step(rig, head, fresh, rig.batch(120, WIDTH))
+        assert all(map(torch.equal, rows_of(head, optimizer), before))
+
+
+def across_ranks_state_dicts_of_version_1_load(rig):
+    """They have plain tensors, and the optimiser's does not say whose they are."""
+    head, optimizer = trained(rig)
+    centres, velocity = (torch.randn_like(head.weight) for _ in range(2))
+    head.load_state_dict(
+        {"weight": centres, "_extra_state": torch.tensor([head.classes.start, head.classes.stop, CLASSES])}
+    )
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": {0: {"momentum_buffer": velocity}}})
+    assert all(map(torch.equal, rows_of(head, optimizer), [centres, velocity]))
+
+
+def across_ranks_a_state_dict_can_be_copied_and_averaged(rig):
+    head, other = (rig.head(draw_centres().detach()) for _ in range(2))
+    wanted = (head.weight + other.weight) / 2
+    ours, theirs = head.state_dict()["weight"], other.state_dict()["weight"].cpu().clone().to(rig.device)
+    assert ours.shape == (CLASSES, WIDTH) and not torch.equal(ours, theirs)
+    ours.copy_(0.5 * ours + theirs / 2)
+    close(head.weight, wanted)
+    assert torch.equal(ours.full_tensor().cpu(), rig.whole(head, head.weight))
+    with pytest.raises(InvalidError, match="full_tensor"):
+        ours[0]
+    with pytest.raises(InvalidError, match="full_tensor"):
+        torch.empty(CLASSES, WIDTH, device=rig.device).copy_(ours)
+
+
+def across_ranks_distributed_checkpoints_keep_every_class(rig):
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+
+    def state_of(head, optimizer, **options):
+        return dict(
+            zip(
+                ["model_state_dict", "optim_state_dict"],
+                get_state_dict(head, optimizer, options=StateDictOptions(**options)),
+                strict=True,
+            )
+        )
+
+    def fresh(rig, name, classes):
+        head = rig.head(draw_centres().detach()[:classes])
+        return head, OPTIMIZERS[name][0](head.parameters(), lr=0.1)
+
+    for name, classes in [("sgd", CLASSES), ("adamw", 120)]:
+        saved, where = trained(rig, name, classes), {"checkpoint_id": rig.folder / f"dcp-{name}"}
+        wanted = [rig.whole(saved[0], rows) for rows in rows_of(*saved)]
+        dcp.save(state_of(*saved), process_group=rig.group, **where)
+        loaded = fresh(rig, name, classes)
+        dcp.load(state := state_of(*loaded), process_group=rig.group, **where)
+        set_state_dict(*loaded, **state)
+        assert_same_state(loaded, saved)
+
+        alone = {"model_state_dict": {"weight": torch.empty(classes, WIDTH, dtype=torch.float64)}}
+        dcp.load(alone, no_dist=True, **where)
+        assert torch.equal(alone["model_state_dict"]["weight"], wanted[0])
+
+        full = stored(state_of(*saved, full_state_dict=True))
+        found = [full["model_state_dict"]["weight"], *full["optim_state_dict"]["state"]["weight"].values()]
+        found = [each.cpu() for each in found if getattr(each, "ndim", 0)]
+        assert len(found) == len(wanted) and all(map(torch.equal, found, wanted))
+        for options in {}, {"full_state_dict": True}:
+            loaded = fresh(rig, name, classes)
+            set_state_dict(*loaded, **copy.deepcopy(full), options=StateDictOptions(**options))
+            assert_same_state(loaded, saved)
+
+
+def broadcast(rig):
+    """On the default group, the only one that torch broadcasts a state dict on."""
+    from torch.distributed.checkpoint import state_dict
+
+    saved, loaded = trained(rig), trained(rig)
+    options = state_dict.StateDictOptions(full_state_dict=True, cpu_offload=True, broadcast_from_rank0=True)
+    model, optimizer = state_dict.get_state_dict(*saved, options=options)
+    state_dict.set_model_state_dict(loaded[0], model, options=options)
+    state_dict.set_optimizer_state_dict(*loaded, optimizer, options=options)
+    assert_same_state(loaded, saved)
+
+
+def across_ranks_fsdp_and_zero_refuse_the_head(rig):
+    from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+    from torch.distributed.tensor import DeviceMesh
+
+    group, centres, batch = rig.group or dist.group.WORLD, draw_centres()[:120], rig.batch(120, WIDTH)
+    mesh = DeviceMesh.from_group(group, rig.device.type)
+    with pytest.raises(InvalidError, match="ignored_params"):
+        fully_shard(Model(rig, centres), mesh=mesh)
+    model = Model(rig, centres)
+    wanted = loss_of(rig, model, *batch)
+    close(loss_of(rig, fully_shard(model, mesh=mesh, ignored_params={model.head.weight}), *batch), wanted)
+    for is_kept in False, True:
+        options = {"process_group": group, "device_id": rig.device, "use_orig_params": is_kept}
+        with pytest.raises(InvalidError, match="ignored_states"):
+            loss_of(rig, FullyShardedDataParallel(Model(rig, centres), **options), *batch)
+    model = Model(rig, centres)
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), SparseSGD, process_group=group, lr=0.1)
+    with pytest.raises(InvalidError, match="an optimizer of its own"):
+        step(rig, model, optimizer, batch)
+
+
+def across_ranks_a_checkpoint_in_the_background_keeps_every_class(rig):
+    import torch.distributed.checkpoint as dcp
+
+    # torch stages it through a backend for the CPU.
+    group = rig.group or dist.group.WORLD
+    if torch.device("cpu") in group._device_types:
+        saved, loaded = (rig.head(draw_centres().detach()) for _ in range(2))
+        where, wanted = (
+            {"checkpoint_id": rig.folder / "background", "process_group": group},
+            saved.weight.clone(),
+        )
+        future = dcp.async_save(saved.state_dict(), **where)
+        saved.reset_parameters()
+        future.result()
+        dcp.load(loaded.state_dict(), **where)
+        assert torch.equal(loaded.weight, wanted)
