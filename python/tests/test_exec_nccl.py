@@ -109,9 +109,7 @@ def test_mismatches_are_named_and_no_result_is_used(start):
         output = job.finish(*case[1:])
         assert re.search(f"ringops: ranks disagree on the {cases[case]}", output) and "used" not in output
     line = line_of(JOBS, "op=MAX if RANK == 1")
-    assert re.search(
-        f" at .*{line} in reductions_differ", jobs["reductions_differ", 1, 1, 1].output()
-    )
+    assert re.search(f" at .*{line} in reductions_differ", jobs["reductions_differ", 1, 1, 1].output())
 
 
 def test_a_mismatch_between_hosts_fails_the_job(start):
