@@ -1,7 +1,8 @@
 //! The program's communicators, from their making to their end.
 //!
 //! Each gets its ring on a thread of its own, once NCCL has made it. So one thread can make several
-//! ranks' communicators, and a non-blocking one stays so. Its first call waits for the ring.
+//! ranks' communicators, and a non-blocking one stays so. Its first call waits for the ring, if
+//! the call that made it has not.
 //!
 //! That thread never calls NCCL, where even a question about a non-blocking communicator changes it.
 
@@ -184,11 +185,12 @@ unsafe fn init(
 
 fn init_all(comms: &[Comm]) {
     let (id, site) = (RingId::at(std::net::Ipv4Addr::LOCALHOST.into()), site());
-    for (rank, &comm) in comms.iter().enumerate() {
+    let start = |(rank, &comm)| {
         let communicator = Communicator::from_id(id.clone(), rank, comms.len(), site);
         communicator.register(comm);
-        group::note_creation(communicator, SUCCESS);
-    }
+        communicator
+    };
+    group::note_creations(comms.iter().enumerate().map(start).collect(), SUCCESS);
 }
 
 /// Returns the place where NCCL is to write a child's handle.
@@ -306,6 +308,13 @@ impl Communicator {
             lock(&KNOWN).retain(|_, known| !Arc::ptr_eq(known, self));
         }
         lock(&self.state).has_returned = true;
+    }
+
+    /// For after a blocking call has made it. A process that ended at once would leave the others waiting.
+    pub(super) fn finish_making(&self) {
+        if lock(&self.state).gpu.is_some() {
+            self.ring();
+        }
     }
 
     /// Lets the making of its ring begin, if NCCL has made it. Only within a call of the program's on it.

@@ -66,7 +66,7 @@ fn end(launches: bool, real: impl FnOnce() -> Status) -> Status {
     });
     requests.sort_by_key(|request| request.comm);
     let status = if launches && !requests.is_empty() { launch(&requests, real) } else { real() };
-    new_communicators.iter().for_each(|communicator| communicator.note_outcome(status));
+    conclude_creation(&new_communicators, status);
     requests.clear();
     with_group(|group| group.requests = requests);
     status
@@ -86,12 +86,25 @@ pub(super) fn issue(request: Request, real: impl FnOnce() -> Status) -> Status {
 
 /// Tells a communicator how NCCL's call to make it has ended: now, or at the end of the group. Returns `status`.
 pub(super) fn note_creation(communicator: Arc<Communicator>, status: Status) -> Status {
-    if DEPTH.get() == 0 || !is_accepted(status) {
-        communicator.note_outcome(status);
-    } else {
-        with_group(|group| group.new_communicators.push(communicator));
-    }
+    note_creations(vec![communicator], status);
     status
+}
+
+/// The same for a call that makes several.
+pub(super) fn note_creations(communicators: Vec<Arc<Communicator>>, status: Status) {
+    if DEPTH.get() == 0 || !is_accepted(status) {
+        conclude_creation(&communicators, status);
+    } else {
+        with_group(|group| group.new_communicators.extend(communicators));
+    }
+}
+
+/// They may be ranks of one communicator, so none waits for its ring before all have begun theirs.
+fn conclude_creation(communicators: &[Arc<Communicator>], status: Status) {
+    communicators.iter().for_each(|communicator| communicator.note_outcome(status));
+    if status == SUCCESS {
+        communicators.iter().for_each(|communicator| communicator.finish_making());
+    }
 }
 
 /// Posts the requests, which are sorted by communicator, and has `real` launch them if they agree.

@@ -36,8 +36,9 @@ impl Master<'_> {
 
     fn listen(&self) -> io::Result<Listener> {
         let mut listener = Listener::default();
-        self.local_names().iter().try_for_each(|name| listener.listen_local(name, &self.local_key))?;
+        // The port comes first. If it is taken, no rank may reach a socket that is about to close.
         self.tcp_key.iter().try_for_each(|key| listener.listen(self.endpoint, key).map(drop))?;
+        self.local_names().iter().try_for_each(|name| listener.listen_local(name, &self.local_key))?;
         Ok(listener)
     }
 

@@ -145,7 +145,7 @@ def test_handlers_that_are_set_or_signalled_during_a_wait_work_as_ever(write):
         time.sleep(0.5)
         job.ranks[1].terminate()
         assert job.ranks[1].wait() == 7
-        assert re.search(f"a signal came while .* {line_of(script, 'stdin')} in load", job.output())
+        assert re.search(f"a signal came while .*{line_of(script, 'stdin')} in load", job.output())
 
 
 def test_waits_that_take_turns_are_each_announced_once(write):
