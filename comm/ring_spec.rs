@@ -86,7 +86,7 @@ impl<'a> RingSpec<'a> {
         };
         let wait = self.wait_for(monitor, &what, &waiting_for);
         monitor
-            .wait_at(monitor.table.wakeup(), WaitKind::Members(&wait), is_over)
+            .wait_for_all_at(monitor.table.wakeup(), WaitKind::Members(&wait), is_over)
             .map_err(|cause| control.fail(cause))?;
         // A failure after all have joined is that of a quicker member's first call. It is left for our
         // first call to return, unless the others had given up before we came.

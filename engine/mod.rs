@@ -252,6 +252,11 @@ impl Call<'_> {
     fn wait_at(&self, wakeup: &EventCount, ready: impl FnMut() -> bool) -> Result<()> {
         self.monitor.wait_at(wakeup, self.kind, ready)
     }
+
+    #[inline(always)]
+    fn wait_for_all_at(&self, wakeup: &EventCount, have_all: impl FnMut() -> bool) -> Result<()> {
+        self.monitor.wait_for_all_at(wakeup, self.kind, have_all)
+    }
 }
 
 /// Gloo on this host's address, if the build has it.

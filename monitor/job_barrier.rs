@@ -45,7 +45,7 @@ impl Monitor {
         let value = |rank| &table.record(rank).barrier_values[round as usize % 2];
         value(table.rank).store((purpose as u64) << 32 | u64::from(votes), Relaxed);
         own.barriers.store(round, Release);
-        table.announce();
+        table.flush_relay();
         let left_out =
             if matches!(purpose, JobBarrier::Finish) { *lock(&self.left_out) } else { RankSet::default() };
         let members: RankSet = (0..table.size).filter(|&rank| !left_out.contains(rank)).collect();
@@ -63,7 +63,7 @@ impl Monitor {
             all_needed: true,
             timeout: self.timeout,
         };
-        self.wait_at(table.wakeup(), WaitKind::Members(&wait), || waiting_for().is_empty())
+        self.wait_for_all_at(table.wakeup(), WaitKind::Members(&wait), || waiting_for().is_empty())
             .inspect_err(|cause| self.abort(cause))?;
         members.iter().try_fold(0, |union, rank| {
             let theirs = value(rank).load(Relaxed);

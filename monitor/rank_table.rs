@@ -248,10 +248,11 @@ impl RankTable {
         (0..self.size).filter(|&rank| rank != self.rank).collect()
     }
 
-    /// Whether the ranks outnumber their cores, so that spinning would keep a peer from running.
-    pub(super) fn is_crowded(&self) -> bool {
-        let cores = self.head().cores.iter().map(|word| word.load(Relaxed).count_ones() as usize).sum();
-        self.hosts.ranks_on(self.hosts.of(self.rank)).count() > cores
+    /// How many of this host's ranks share a core, rounded up.
+    pub(super) fn ranks_per_core(&self) -> usize {
+        let cores: usize =
+            self.head().cores.iter().map(|word| word.load(Relaxed).count_ones() as usize).sum();
+        self.hosts.ranks_on(self.hosts.of(self.rank)).count().div_ceil(cores.max(1))
     }
 
     pub(crate) fn admit(&self, rank: usize, identity: ProcessId) {

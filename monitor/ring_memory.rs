@@ -16,6 +16,8 @@ struct Head {
     /// In a job on several hosts: whether the relay has the ring on its list, and its name for messages.
     is_listed: AtomicU32,
     name: SharedText<180>,
+    /// How many of the members' lanes of collectives have memory on this host, and of their histories.
+    committed: [AtomicU64; 2],
 }
 // SAFETY: only atomics.
 unsafe impl Shareable for Head {}
@@ -136,8 +138,9 @@ impl RingMemory {
 
     #[inline]
     fn log_offset(&self, position: usize, lane: Lane) -> usize {
+        // The lanes of collectives lie together, since a member reads them all.
         let size = self.shape.size;
-        RingShape::logs_offset(size) + (position * Lane::count(size) + lane.index()) * size_of::<Log>()
+        RingShape::logs_offset(size) + (lane.index() * size + position) * size_of::<Log>()
     }
 
     #[inline]
@@ -147,7 +150,12 @@ impl RingMemory {
 
     #[inline]
     pub(super) fn history(&self, position: usize) -> &History {
-        self.region.at(RingShape::histories_offset(self.shape.size) + position * size_of::<History>())
+        self.region.at(self.history_offset(position))
+    }
+
+    #[inline]
+    fn history_offset(&self, position: usize) -> usize {
+        RingShape::histories_offset(self.shape.size) + position * size_of::<History>()
     }
 
     /// The history that goes with a lane.
@@ -157,8 +165,18 @@ impl RingMemory {
 
     /// Backs these members' histories with memory, before their first use.
     pub(super) fn commit_histories(&self, positions: std::ops::Range<usize>) -> Result<()> {
-        let offset = RingShape::histories_offset(self.shape.size) + positions.start * size_of::<History>();
-        self.region.commit(offset, positions.len() * size_of::<History>())
+        self.region.commit(self.history_offset(positions.start), positions.len() * size_of::<History>())
+    }
+
+    /// Backs all members' lanes of collectives and their histories with memory, before their first use.
+    pub(super) fn commit_collectives(&self) -> Result<()> {
+        let ([lanes, histories], size) = (&self.region.at::<Head>(Region::HEAD).committed, self.shape.size);
+        let bytes = Log::bytes(self.depth(Lane::Collective));
+        self.region
+            .commit_together(lanes, size, |position| (self.log_offset(position, Lane::Collective), bytes))?;
+        self.region.commit_together(histories, size, |position| {
+            (self.history_offset(position), size_of::<History>())
+        })
     }
 
     /// Backs a lane with memory, before its first use.

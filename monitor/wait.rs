@@ -24,6 +24,9 @@ const YIELD_FOR: Duration = Duration::from_millis(2);
 /// Naps double up to a millisecond for each rank of the job, within these bounds. That bounds how late a
 /// death is noticed.
 const LONGEST_NAP: [usize; 2] = [10, 25];
+/// Looking for a fault reads every rank's state, at about a tenth of this for each. Ranks that share a core look
+/// so rarely that they leave most of it to those that they wait for.
+const NAP_PER_LOOK: Duration = Duration::from_micros(20);
 /// A device library that is this slow to launch a call is waiting for the peers to make theirs.
 const SLOW_LAUNCH: Duration = Duration::from_secs(1);
 
@@ -127,7 +130,7 @@ impl Monitor {
 
     pub(crate) fn watch(&self, ring: &Arc<RingControl>) {
         super::exec_marker::set();
-        self.crowded.store(self.table.is_crowded(), Relaxed);
+        self.crowded.store(self.table.ranks_per_core() > 1, Relaxed);
         let mut rings = lock(&self.rings);
         rings.retain(|ring| ring.strong_count() > 0);
         rings.push(Arc::downgrade(ring));
@@ -169,13 +172,38 @@ impl Monitor {
         kind: WaitKind<'_>,
         mut ready: impl FnMut() -> bool,
     ) -> Result<()> {
+        if self.spin_until(&mut ready) {
+            return Ok(());
+        }
+        wakeup.notify_all();
+        self.pause_at(wakeup, kind, ready)
+    }
+
+    /// Waits until all ranks have published something, as this one has. Each of them must wait here for it.
+    /// Only the last to come wakes the others, since all the rest would wake them in vain.
+    #[inline(always)]
+    pub(crate) fn wait_for_all_at(
+        &self,
+        wakeup: &EventCount,
+        kind: WaitKind<'_>,
+        mut have_all: impl FnMut() -> bool,
+    ) -> Result<()> {
+        if self.spin_until(&mut have_all) {
+            wakeup.notify_all();
+            return Ok(());
+        }
+        if wakeup.notify_if_last(&mut have_all) { Ok(()) } else { self.pause_at(wakeup, kind, have_all) }
+    }
+
+    #[inline(always)]
+    fn spin_until(&self, mut ready: impl FnMut() -> bool) -> bool {
         for _ in 0..if self.crowded.load(Relaxed) { 1 } else { SPINS } {
             if ready() {
-                return Ok(());
+                return true;
             }
             hint::spin_loop();
         }
-        self.pause_at(wakeup, kind, ready)
+        false
     }
 
     #[cold]
@@ -185,7 +213,6 @@ impl Monitor {
         kind: WaitKind<'_>,
         mut ready: impl FnMut() -> bool,
     ) -> Result<()> {
-        wakeup.notify_all();
         self.wait(kind, &mut |nap| Ok(if nap.is_zero() { ready() } else { wakeup.sleep(nap, &mut ready) }))
     }
 
@@ -228,8 +255,12 @@ impl Monitor {
             }
         }
         let (mut search, mut stalled) = (CycleSearch::new(self, &self.stall_writer), None);
-        let (mut nap, mut watch) = (YIELD_FOR, Stopwatch::since(start));
         let mut entry = WaitEntry::new(self, kind, start);
+        let shortest = NAP_PER_LOOK * (self.table.size * (self.table.ranks_per_core() - 1)) as u32;
+        if shortest > YIELD_FOR && sleep_through(shortest, attempt)? {
+            return Ok(());
+        }
+        let (mut nap, mut watch) = (YIELD_FOR.max(shortest), Stopwatch::since(start));
         loop {
             watch.restart_on_change(self.data_progress(kind));
             // A comm stream's thread has no deadline until a caller waits for it, and that caller
@@ -256,18 +287,11 @@ impl Monitor {
                 }
                 return Err(cause);
             }
-            let asleep = Instant::now();
-            while let Some(rest) = nap.checked_sub(asleep.elapsed()) {
-                if attempt(rest)? {
-                    return Ok(());
-                }
-            }
-            // The last attempt looked before it slept.
-            if attempt(Duration::ZERO)? {
+            if sleep_through(nap, attempt)? {
                 return Ok(());
             }
             let longest = self.table.size.clamp(LONGEST_NAP[0], LONGEST_NAP[1]);
-            nap = Duration::from_millis(longest as u64).min(nap * 2);
+            nap = Duration::from_millis(longest as u64).min(nap * 2).max(shortest);
         }
     }
 
@@ -407,4 +431,16 @@ impl Monitor {
         let (waiting_for, site) = (waits.iter().flat_map(|wait| wait.late.iter()).collect(), waits[0].site);
         Some((Stall { waiting_for, calls, site, is_only_caller: false, is_behind_queued_calls }, progress))
     }
+}
+
+/// Makes attempts that block until one succeeds or `nap` has passed, and says which.
+fn sleep_through(nap: Duration, attempt: &mut dyn FnMut(Duration) -> Result<bool>) -> Result<bool> {
+    let start = Instant::now();
+    while let Some(rest) = nap.checked_sub(start.elapsed()) {
+        if attempt(rest)? {
+            return Ok(true);
+        }
+    }
+    // The last attempt looked before it slept.
+    attempt(Duration::ZERO)
 }

@@ -138,6 +138,24 @@ impl Mapping {
         commit(&self.file.file, self.offset + offset as u64, bytes)
     }
 
+    /// Commits `count` ranges that every rank needs. `done` counts them for all, so that no rank repeats
+    /// another's work, nor waits for it.
+    pub(crate) fn commit_together(
+        &self,
+        done: &AtomicU64,
+        count: usize,
+        range: impl Fn(usize) -> (usize, usize),
+    ) -> Result<()> {
+        while let index = done.load(Ordering::Acquire) as usize
+            && index < count
+        {
+            let (offset, bytes) = range(index);
+            self.commit(offset, bytes)?;
+            done.fetch_max(index as u64 + 1, Ordering::Release);
+        }
+        Ok(())
+    }
+
     /// Gives the memory of whole pages back. They read as zeros afterwards.
     pub(crate) fn release(&self, offset: usize, bytes: usize) {
         let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;

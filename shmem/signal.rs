@@ -34,6 +34,18 @@ impl EventCount {
         }
     }
 
+    /// For ranks that each publish something and then wait for all: wakes the sleepers if `have_all` holds,
+    /// and says if it held. It does for at least one of them, so the rest need not notify.
+    pub(crate) fn notify_if_last(&self, have_all: impl FnOnce() -> bool) -> bool {
+        // The rank whose fence is the last sees what every rank published before its own.
+        fence(SeqCst);
+        let have_all = have_all();
+        if have_all {
+            self.notify_all();
+        }
+        have_all
+    }
+
     /// Sleeps until it is notified or `limit` passes, unless `ready` holds, and says if it held.
     pub(crate) fn sleep(&self, limit: Duration, ready: impl FnOnce() -> bool) -> bool {
         self.sleepers.fetch_add(1, Relaxed);

@@ -63,6 +63,13 @@ impl Memory {
             while !self.wakeup.sleep(Duration::MAX, &mut ready) {}
         }
     }
+
+    /// As the monitor waits for what all ranks publish.
+    fn wait_for_all(&self, mut have_all: impl FnMut() -> bool) {
+        if !self.wakeup.notify_if_last(&mut have_all) {
+            while !self.wakeup.sleep(Duration::MAX, &mut have_all) {}
+        }
+    }
 }
 
 /// Runs `rank` on `size` threads, in every order that has at most so many preemptions.
@@ -100,6 +107,15 @@ fn no_sleeper_misses_what_was_published() {
 }
 
 #[test]
+fn the_last_rank_to_come_wakes_the_others() {
+    explore(3, 2, |memory, rank| {
+        let slots = &memory.collectives[0][..3];
+        slots[rank].stamp.publish(1, DIGEST, 0);
+        memory.wait_for_all(|| slots.iter().all(|slot| slot.stamp.shows(1, DIGEST)));
+    });
+}
+
+#[test]
 fn a_collective_reuses_a_slot_only_after_its_reader() {
     explore(2, 2, |memory, rank| {
         let value = |rank: usize, step: u64| 10 * step + rank as u64;
@@ -110,8 +126,7 @@ fn a_collective_reuses_a_slot_only_after_its_reader() {
         };
         let collect = |_, step| {
             let slot = &memory.collectives[1 - rank][Steps::slot(step)];
-            memory.wait(|| slot.stamp.shows(step, DIGEST));
-            memory.wakeup.notify_all();
+            memory.wait_for_all(|| slot.stamp.shows(step, DIGEST));
             assert_eq!(slot.data.get(), value(1 - rank, step));
             Ok::<(), Infallible>(())
         };

@@ -39,11 +39,15 @@ impl<'a> CallSlots<'a> {
     /// Waits for every peer's slot. Waking sleepers only now keeps a fence off the critical path.
     #[inline(always)]
     pub(super) fn wait_for_peers(self, step: u64) -> Result<()> {
-        for peer in self.peers() {
-            self.wait_for_slot(self.slot(peer, step), step)?;
-        }
-        self.layout.wakeup().notify_all();
-        Ok(())
+        let (digest, mut peers) = (self.digest(), self.peers());
+        let mut awaited = peers.next().map(|peer| self.slot(peer, step).stamp);
+        self.call.wait_for_all_at(self.layout.wakeup(), || {
+            while let Some(stamp) = awaited.filter(|stamp| stamp.shows(step, digest)) {
+                self.call.add_shape(ShapeCode(stamp.extra()));
+                awaited = peers.next().map(|peer| self.slot(peer, step).stamp);
+            }
+            awaited.is_none()
+        })
     }
 
     #[inline(always)]

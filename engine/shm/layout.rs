@@ -1,6 +1,6 @@
 //! Where a ring's slots lie in its shared region.
 //!
-//! After the event count and two words for `PeerBuffers` come each rank's slots for collectives, then a
+//! After the event count and three words of state come each rank's slots for collectives, then a
 //! channel for each ordered pair of ranks: a receipt and its slots. Pages are allocated at first use.
 
 use std::sync::Arc;
@@ -16,6 +16,7 @@ use crate::shmem::{CHANNEL_SLOTS, COLLECTIVE_SLOTS, EventCount, Receipt, Region,
 pub(super) const SLOT_BYTES: usize = 128 << 10;
 /// Processors fetch cache lines in pairs, so slots are kept two lines apart.
 const SLOT_OVERHEAD: usize = 2 * LINE;
+const RANK_SLOTS_BYTES: usize = COLLECTIVE_SLOTS * (SLOT_OVERHEAD + SLOT_BYTES);
 const FIRST_ARENA_STEP_OFFSET: usize = Region::HEAD + size_of::<EventCount>();
 const SLOTS_OFFSET: usize = FIRST_ARENA_STEP_OFFSET + 2 * LINE;
 
@@ -39,7 +40,7 @@ fn channel_bytes(message_bytes: usize) -> usize {
 }
 
 fn channels_offset(size: usize) -> usize {
-    SLOTS_OFFSET + size * COLLECTIVE_SLOTS * (SLOT_OVERHEAD + SLOT_BYTES)
+    SLOTS_OFFSET + size * RANK_SLOTS_BYTES
 }
 
 impl Layout {
@@ -82,7 +83,10 @@ impl Layout {
     }
 
     pub(super) fn commit_collectives(&self) -> Result<()> {
-        self.region.commit(0, channels_offset(self.size))
+        let done = self.region.at(FIRST_ARENA_STEP_OFFSET + 2 * size_of::<u64>());
+        self.region.commit_together(done, self.size, |rank| {
+            (SLOTS_OFFSET + rank * RANK_SLOTS_BYTES, RANK_SLOTS_BYTES)
+        })
     }
 
     #[inline]

@@ -95,7 +95,6 @@ impl RingControl {
         };
         ring.memory.claim(&ring.name, position, table.rank).map_err(|cause| ring.fail(cause))?;
         ring.memory.replicate(table, &ring.name).map_err(|cause| ring.fail(cause))?;
-        table.wakeup().notify_all();
         Ok(ring)
     }
 
@@ -167,11 +166,12 @@ impl RingControl {
 
     #[cold]
     fn open_lane(&self, lane: Lane) -> Result<()> {
-        for (position, lane) in lane.facing(self.position, self.size).chain([(self.position, lane)]) {
-            self.memory.commit(position, lane)?;
-        }
         if lane == Lane::Collective {
-            self.memory.commit_histories(0..self.size)?;
+            self.memory.commit_collectives()?;
+        } else {
+            for (position, lane) in lane.facing(self.position, self.size).chain([(self.position, lane)]) {
+                self.memory.commit(position, lane)?;
+            }
         }
         if !self.used[lane.index()].swap(true, Release) {
             self.memory.list_lane(self.position, lane);
