@@ -266,6 +266,8 @@ pub(crate) fn gloo_network(_address: std::net::IpAddr) -> Result<Box<spanning::N
     #[cfg(not(feature = "gloo"))]
     Err(crate::error::error!(
         Unavailable,
-        "this build has no gloo engine; install Gloo (libgloo-dev on Debian) and build ringops with `--features gloo`"
+        "this build has no gloo engine. In ringops' source, after `apt-get install g++ libgloo-dev`, run \
+         `cargo install --locked --features gloo --path .` for the command, or \
+         `MATURIN_PEP517_ARGS='--features gloo' pip install .` for Python. A crate needs ringops' feature `gloo`."
     ))
 }

@@ -8,7 +8,7 @@
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, symlink};
 use std::path::{Path, PathBuf};
 use std::{env, path};
 
@@ -22,6 +22,8 @@ use crate::device::cuda::cache_folder;
 use crate::error::{Error, Result};
 
 const PYTHON_FOLDER: &str = "python";
+/// Beside the package's folder, where the extension looks for the libraries that a wheel carries.
+const WHEEL_LIBRARIES: &str = "ringops.libs";
 const AUDITOR: (&str, &[u8]) =
     ("ringops-auditor.so", include_bytes!(concat!(env!("OUT_DIR"), "/auditor.so")));
 const CONTENTS: [(&str, &[u8]); 2] =
@@ -78,14 +80,17 @@ impl Files {
 
     /// A copy of the Python package's extension that loads in a process without Python.
     pub(crate) fn copy_without_python(&self, extension: &Path) -> Result<PathBuf> {
-        let copy =
-            self.folder.join(format!("checks-{}.so", short_digest([extension.as_os_str().as_bytes()])));
+        let site = self.folder.join(format!("checks-{}", short_digest([extension.as_os_str().as_bytes()])));
+        let copy = site.join("ringops/checks.so");
         let refresh = || {
             let stamp = |path| fs::metadata(path).and_then(|facts| Ok((facts.len(), facts.modified()?)));
             let original = stamp(extension)?;
             if stamp(&copy).is_ok_and(|present| present == original) {
                 return Ok(());
             }
+            fs::create_dir_all(site.join("ringops"))?;
+            // Another rank may have made it.
+            let _ = symlink(extension.with_file_name("..").join(WHEEL_LIBRARIES), site.join(WHEEL_LIBRARIES));
             let (mut bytes, mut file) = (fs::read(extension)?, AtomicWriteFile::open(&copy)?);
             weaken_python_symbols(&mut bytes).ok_or_else(|| io::Error::other("it is no 64-bit library"))?;
             file.write_all(&bytes).and_then(|()| file.set_modified(original.1)).and_then(|()| file.commit())
