@@ -161,6 +161,17 @@ def test_dtypes_and_objects(ranks):
     ranks(2, rank)
 
 
+def test_objects_in_a_smaller_group(ranks):
+    def rank():
+        me = dist.init_parallel_env().rank
+        group, objects = dist.new_group([1, 2]), []
+        if me > 0:
+            dist.scatter_object_list(objects, ["a", "bcd"] if me == 2 else None, src=2, group=group)
+        return objects
+
+    assert ranks(3, rank) == [[], ["a"], ["bcd"]]
+
+
 def test_calls_without_sync_op_do_not_block(ranks):
     def rank():
         me = dist.init_parallel_env().rank

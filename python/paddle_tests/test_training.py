@@ -1,5 +1,6 @@
 """Each kind of parallelism in dygraph trains a GPT to the losses and weights of the whole model on one rank."""
 
+import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
@@ -88,6 +89,19 @@ def test_sparse_gradients(ranks):
     ranks(2, rank)
 
 
+def test_data_parallel_keeps_to_its_group(ranks):
+    def rank():
+        me = dist.init_parallel_env().rank
+        group = [dist.new_group(members) for members in ([0, 1], [2, 3])][me // 2]
+        linear = paddle.nn.Linear(2, 1)
+        linear.weight.set_value(paddle.to_tensor([[me], [me + 10]], "float32"))
+        network = paddle.DataParallel(linear, group=group)
+        network(paddle.to_tensor([[me, 3 * me]], "float32")).sum().backward()
+        return linear.weight.flatten().tolist(), linear.weight.grad.flatten().tolist()
+
+    assert ranks(4, rank) == 2 * [([0, 10], [0.5, 1.5])] + 2 * [([2, 12], [2.5, 7.5])]
+
+
 def test_offloading_is_refused(ranks):
     def rank():
         dist.init_parallel_env()
@@ -160,6 +174,11 @@ HYBRIDS = {
     "pipeline_unbatched_data": ("sgd", {"pp": 2, "dp": 2, "pp_configs": {"use_batch_p2p_comm": False}}),
     "pipeline_interleaved": ("sgd", {"pp": 4, "chunks": 2}),
     "pipeline_tensor": ("momentum", {"pp": 2, "mp": 2}),
+    "pipeline_overlapped_data": ("sgd", {"pp": 2, "dp": 2, "pp_configs": {"dp_comm_overlap": True}}),
+    "pipeline_overlapped_sharding": (
+        "sgd",
+        {"pp": 2, "sharding": 2, "pp_configs": {"sharding_comm_overlap": True}},
+    ),
     "sharding_2": ("sgd", {"sharding": 2}),
     "sharding_overlapped": (
         "sgd",
@@ -175,6 +194,68 @@ HYBRIDS = {
 def test_fleet(ranks, name):
     kind, options = HYBRIDS[name]
     check_hybrid(ranks, kind, options, blocks=max(2, options.get("pp", 1) * options.get("chunks", 1)))
+
+
+class Seeded(paddle.nn.Linear):
+    def __init__(self, seed):
+        weight = np.random.default_rng(seed).normal(0, 0.5, (4, 4)).astype(paddle.get_default_dtype())
+        super().__init__(4, 4, paddle.nn.initializer.Assign(weight), bias_attr=False)
+
+
+def regression():
+    return list(paddle.to_tensor(np.random.default_rng(9).normal(size=(2, 4, 4)), paddle.get_default_dtype()))
+
+
+def regress(network, optimizer):
+    losses, (x, y) = [], regression()
+    for _ in range(3):
+        (loss := paddle.nn.functional.mse_loss(network(x), y)).backward()
+        optimizer.step()
+        optimizer.clear_grad()
+        losses.append(loss.item())
+    return losses
+
+
+@pytest.mark.parametrize(("sharding", "option"), [(1, None), (2, "split_param"), (2, "tensor_fusion")])
+def test_a_weight_that_stages_share_counts_once_in_the_norm(ranks, sharding, option):
+    def whole():
+        shared = Seeded(0)
+        network = paddle.nn.Sequential(shared, Seeded(1), Seeded(2))
+        return regress(lambda x: shared(network(x)), optimizer_for(network))
+
+    def rank():
+        strategy = fleet.DistributedStrategy()
+        strategy.hybrid_configs = {"dp_degree": 1, "pp_degree": 2, "sharding_degree": sharding}
+        if option:
+            setattr(strategy.hybrid_configs["sharding_configs"], option, True)
+        strategy.pipeline_configs = {"accumulate_steps": 2, "micro_batch_size": 2}
+        fleet.init(is_collective=True, strategy=strategy)
+        shared = meta_parallel.SharedLayerDesc("shared", Seeded, seed=0)
+        network = meta_parallel.PipelineLayer(
+            [shared, Seeded(1), Seeded(2), shared],
+            topology=fleet.get_hybrid_communicate_group().topology(),
+            loss_fn=paddle.nn.MSELoss(),
+        )
+        optimizer = optimizer_for(network)
+        network, optimizer = fleet.distributed_model(network), fleet.distributed_optimizer(optimizer)
+        return [network.train_batch(regression(), optimizer).item() for _ in range(3)]
+
+    assert_allclose(ranks(2 * sharding, rank), 2 * sharding * ranks(1, whole), rtol=1e-5)
+
+
+def test_float64_counts_in_the_norm(ranks):
+    def rank():
+        paddle.set_default_dtype("float64")
+        network = paddle.nn.Sequential(Seeded(0), Seeded(1))
+        optimizer = optimizer_for(network)
+        if dist.get_world_size() > 1:
+            strategy = fleet.DistributedStrategy()
+            strategy.hybrid_configs = {"dp_degree": 1, "sharding_degree": 2}
+            fleet.init(is_collective=True, strategy=strategy)
+            network, optimizer = fleet.distributed_model(network), fleet.distributed_optimizer(optimizer)
+        return regress(network, optimizer)
+
+    assert_allclose(ranks(2, rank), 2 * ranks(1, rank), rtol=1e-5)
 
 
 @pytest.mark.slow
