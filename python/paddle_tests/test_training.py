@@ -123,6 +123,7 @@ def hybrid(
     to_static=False,
     pp_configs=None,
     sharding_configs=None,
+    recompute=None,
 ):
     strategy = fleet.DistributedStrategy()
     degrees = {"dp_degree": dp, "mp_degree": mp, "pp_degree": pp, "sharding_degree": sharding}
@@ -145,6 +146,8 @@ def hybrid(
             loss_fn=model.loss,
             seg_method="layer:Block",
             num_virtual_pipeline_stages=chunks,
+            recompute_interval=1 if recompute else 0,
+            recompute_ctx=recompute and recompute | {"mp_group": groups.get_model_parallel_group()},
         )
     optimizer = optimizer_for(network, kind)
     network, optimizer = fleet.distributed_model(network), fleet.distributed_optimizer(optimizer)
@@ -174,6 +177,7 @@ HYBRIDS = {
     "pipeline_unbatched_data": ("sgd", {"pp": 2, "dp": 2, "pp_configs": {"use_batch_p2p_comm": False}}),
     "pipeline_interleaved": ("sgd", {"pp": 4, "chunks": 2}),
     "pipeline_tensor": ("momentum", {"pp": 2, "mp": 2}),
+    "pipeline_recomputed": ("sgd", {"pp": 2, "mp": 2, "recompute": {"partition": True, "offload": True}}),
     "pipeline_overlapped_data": ("sgd", {"pp": 2, "dp": 2, "pp_configs": {"dp_comm_overlap": True}}),
     "pipeline_overlapped_sharding": (
         "sgd",

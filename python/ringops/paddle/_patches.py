@@ -109,6 +109,10 @@ def allow_the_cpu(edits: Edits) -> None:
         "distributed.fleet.utils.hybrid_parallel_util:broadcast_input_data",
         {'assert (...Place")(dev_idx)': "place = paddle.CPUPlace()"},
     )
+    recompute = "distributed.fleet.recompute.recompute_hybrid"
+    edits.replace(f"{recompute}:_HPRecomputeFunction.forward", {"'gpu:' in paddle.get_device()": "True"})
+    edits.replace(f"{recompute}:_HPRecomputeFunction.backward", {".cuda(device_id)": ""})
+    edits.replace(f"{recompute}:_merge_activation", {".cuda()": ""})
     fusion = "distributed.fleet.utils.tensor_fusion_helper"
     alignments = find(f"{fusion}:alignment")
     edits.set(fusion, alignment=alignments | {"cpu": alignments["gpu"]})
