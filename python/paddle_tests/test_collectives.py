@@ -9,6 +9,7 @@ import paddle
 import paddle.distributed as dist
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from paddle.distributed import fleet
 
 import ringops
 
@@ -263,3 +264,26 @@ def test_bad_arguments_are_refused_and_leave_the_group_usable(ranks):
         assert_array_equal(x.numpy(), values(0, 3, 4) + values(1, 3, 4))
 
     ranks(2, rank)
+
+
+@pytest.mark.parametrize(("nproc", "is_static"), [(1, False), (3, False), (2, True)])
+def test_fleets_utilities_and_metrics_span_the_ranks(ranks, nproc, is_static):
+    def rank():
+        if is_static:
+            paddle.enable_static()
+        fleet.init(is_collective=True)
+        me, everyone = fleet.worker_index(), np.stack([values(rank, 2, 3) for rank in range(nproc)])
+        assert_array_equal(fleet.util.all_reduce(everyone[me].T), everyone.sum(0).T)
+        assert_array_equal(fleet.metrics.max(everyone[me]), everyone.max(0))
+        assert fleet.util.all_reduce([me + 5, 9 - me], "min").tolist() == [5, 10 - nproc]
+        assert fleet.util.all_gather(me + 0.5) == [rank + 0.5 for rank in range(nproc)]
+        fleet.barrier_worker()
+        for message, arguments in {
+            "mode": (1, "mean"),
+            "only workers": (1, "sum", "server"),
+            "numbers": ("a",),
+        }.items():
+            with pytest.raises(ringops.InvalidError, match=message):
+                fleet.util.all_reduce(*arguments)
+
+    ranks(nproc, rank)

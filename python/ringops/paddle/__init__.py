@@ -14,7 +14,7 @@ __all__: list[str] = []
 
 def _install() -> None:
     check_support()
-    from . import _faults, _job, _kernels, _patches
+    from . import _faults, _fleet_util, _job, _kernels, _patches
     from ._edit import Edits
 
     edits = Edits()
@@ -25,6 +25,7 @@ def _install() -> None:
     _patches.allow_sharding(edits)
     _patches.name_refusals(edits)
     _faults.mend_faults(edits)
+    _fleet_util.serve_fleet_util(edits)
     edits.apply()
     _job.shim.register_kernels(_kernels.run)
     _job.shim.add_ring(0)

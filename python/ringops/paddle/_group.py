@@ -18,10 +18,10 @@ ALL_REDUCE, REDUCE, REDUCE_SCATTER, ALL_GATHER, BROADCAST, ALL_TO_ALL, BARRIER, 
 
 class Group:
     def __init__(
-        self, runtime: Runtime, number: int, members: Sequence[int], rank: int, timeout: timedelta
+        self, runtime: Runtime, name: str, members: Sequence[int], rank: int, timeout: timedelta
     ) -> None:
-        # Groups with no member in common may have one number.
-        name, key = f"group {number}", f"{number}/{hash(tuple(members)):x}"
+        # Groups with no member in common may have one name.
+        key = f"{name}/{hash(tuple(members)):x}"
         self.ring = runtime.ring(name, key, members, timeout, None, None)
         self.mailbox = runtime.mailbox(name, key, members, timeout)
         self._rank, self._size = rank, len(members)

@@ -20,6 +20,8 @@ from ._order import in_flight
 _PASSED_ON = ("PADDLE_", "MASTER_", "RINGOPS_JOB", "RINGOPS_TOKEN", "RINGOPS_HOST", "RINGOPS_MASTER")
 # Set under `ringops exec`.
 _EXEC_VARIABLE = "RINGOPS_EXEC_MARKER"
+# No ring of Paddle's has this id.
+_WORKERS = -1
 
 shim = load_shim()
 members_of: dict[int, list[int]] = {}
@@ -65,8 +67,16 @@ def new_process_group(number: int, members: Sequence[int], timeout: timedelta) -
     """Paddle's operators name the group by its number."""
     declare_ring(number, members)
     rank = position_in(number)
-    _groups[number] = Group(joined(), number, members, rank, timeout)
+    _groups[number] = Group(joined(), f"group {number}", members, rank, timeout)
     return shim.process_group(_groups[number], rank, len(members), number)
+
+
+def group_of_workers() -> Group:
+    """All ranks, for Fleet's own calls. In a static graph, no other group need have them."""
+    if _WORKERS not in _groups:
+        members, rank = range(paddle.distributed.get_world_size()), paddle.distributed.get_rank()
+        _groups[_WORKERS] = Group(joined(), "Fleet's workers", members, rank, default_timeout())
+    return _groups[_WORKERS]
 
 
 def connect(ring_id: int, label: str) -> int:
