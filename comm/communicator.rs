@@ -33,6 +33,8 @@ pub(crate) struct Communicator {
     /// second rank that claims a position still finds the ring, and gets an error that says so.
     pub(crate) store_keys: Vec<TemporaryKey>,
     spans_hosts: bool,
+    /// [`Engine::compares_digests`], which is too slow to ask in each call.
+    compares_digests: bool,
     shared: Arc<Shared>,
     /// Keeps the rank in its job. It is dropped last.
     _membership: Arc<Membership>,
@@ -123,7 +125,7 @@ impl Communicator {
         let engine = backend.connect(&call, engine_id, position, size);
         let engine = engine.map_err(|cause| monitor.fail_with_root_cause(&control, cause))?;
         let engine = FallbackEngine::wrap(engine, &call, position, size, in_rank_order != 0);
-        let interrupter = engine.interrupter();
+        let (interrupter, compares_digests) = (engine.interrupter(), engine.compares_digests());
         let state = Mutex::new(State {
             engine: Some(engine),
             calls: 0,
@@ -141,6 +143,7 @@ impl Communicator {
             calc,
             store_keys: Vec::new(),
             spans_hosts,
+            compares_digests,
             shared,
             _membership: Arc::clone(membership),
         })
@@ -187,8 +190,8 @@ impl Communicator {
         *calls += 1;
         let site = sites.id_of(site, |site| monitor.table.publish_site(site));
         self.post(posted, *calls, label, site).map_err(|cause| control.fail(cause))?;
-        let is_compared = engine.compares_digests() && !monitor.table.is_strict.load(Relaxed);
-        if self.spans_hosts && (on_device || !is_compared) {
+        let is_compared = || self.compares_digests && !monitor.table.is_strict.load(Relaxed);
+        if self.spans_hosts && (on_device || !is_compared()) {
             // The peers will wait for this signature, so it travels beside the data.
             monitor.table.flush_relay();
         }
@@ -201,7 +204,7 @@ impl Communicator {
         }
         run(&mut **engine, &call).map_err(|cause| control.fail(cause))?;
         // The engine has merged the ranks' shapes. Different ones may still agree, which the lanes tell.
-        if !is_compared || call.shapes.get() == ShapeCode::MIXED {
+        if !is_compared() || call.shapes.get() == ShapeCode::MIXED {
             self.compare_lanes(&call, *calls, Peers::All)?;
         } else if posted.transfers.iter().any(|transfer| transfer.info.shape != ShapeCode::FLAT) {
             // Within a host, a transfer's shape travels only in the lanes.

@@ -37,8 +37,12 @@ impl Reduction {
         [Self::Sum, Self::Max, Self::Min, Self::Prod, Self::Avg, Self::BitAnd, Self::BitOr, Self::BitXor];
 
     /// What kernels and engines run for this dtype: bools are bytes, under max, min or xor.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn applied_to(self, dtype: DType) -> Result<Self> {
+        if self == Self::Sum && dtype != DType::Bool { Ok(self) } else { self.checked_for(dtype) }
+    }
+
+    fn checked_for(self, dtype: DType) -> Result<Self> {
         match (dtype, self) {
             (DType::Bool, Self::Sum | Self::BitOr) => Ok(Self::Max),
             (DType::Bool, Self::Prod | Self::BitAnd) => Ok(Self::Min),

@@ -50,12 +50,14 @@ pub(crate) struct RingShape {
 pub(super) struct RingMemory {
     pub(super) shape: RingShape,
     pub(super) region: Region,
+    /// They follow from the shape, and every call needs them.
+    logs_offset: usize,
+    histories_offset: usize,
 }
 
 impl RingShape {
     const MEMBERS: usize = Region::HEAD + size_of::<Head>();
 
-    #[inline]
     fn logs_offset(size: usize) -> usize {
         (Self::MEMBERS + size * size_of::<Member>()).next_multiple_of(align_of::<Log>())
     }
@@ -74,7 +76,6 @@ impl RingShape {
         Self::histories_offset(size) + size * size_of::<History>()
     }
 
-    #[inline]
     fn histories_offset(size: usize) -> usize {
         Self::logs_offset(size) + size * Lane::count(size) * size_of::<Log>()
     }
@@ -85,9 +86,10 @@ impl RingMemory {
         let RingShape { offset, size, .. } = shape;
         // The relay's list holds it too.
         let holders = size + usize::from(table.spans_hosts());
-        let region =
-            Region::open(&table.file, offset, RingShape::bytes(size), RingShape::logs_offset(size), holders)?;
-        Ok(Self { shape, region })
+        let (logs_offset, histories_offset) =
+            (RingShape::logs_offset(size), RingShape::histories_offset(size));
+        let region = Region::open(&table.file, offset, RingShape::bytes(size), logs_offset, holders)?;
+        Ok(Self { shape, region, logs_offset, histories_offset })
     }
 
     /// For the relay, which is no member.
@@ -139,8 +141,7 @@ impl RingMemory {
     #[inline]
     fn log_offset(&self, position: usize, lane: Lane) -> usize {
         // The lanes of collectives lie together, since a member reads them all.
-        let size = self.shape.size;
-        RingShape::logs_offset(size) + (lane.index() * size + position) * size_of::<Log>()
+        self.logs_offset + (lane.index() * self.shape.size + position) * size_of::<Log>()
     }
 
     #[inline]
@@ -155,7 +156,7 @@ impl RingMemory {
 
     #[inline]
     fn history_offset(&self, position: usize) -> usize {
-        RingShape::histories_offset(self.shape.size) + position * size_of::<History>()
+        self.histories_offset + position * size_of::<History>()
     }
 
     /// The history that goes with a lane.
