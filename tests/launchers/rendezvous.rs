@@ -61,7 +61,7 @@ fn the_port_is_closed_once_the_ranks_have_met() {
     }
 }
 
-/// Prints the time and the traffic that docs/launching.md reports.
+/// Prints the time and the traffic that docs/performance.md reports.
 #[test]
 #[ignore = "slow on a busy machine, and needs 4,096 open files"]
 fn slow_1024_ranks_meet_with_little_traffic_each() {
