@@ -109,6 +109,40 @@ fn outputs_that_bypass_the_caches() {
     run_rounds(3, &[Memory::Private, Memory::Arena], &[700_001]);
 }
 
+/// A ring's first calls of a size take turns between staging and the kernel's copy.
+#[test]
+fn large_private_gathers_are_the_same_either_way() {
+    for size in [2, 3] {
+        run_rounds(size, &[Memory::Private, Memory::Private, Memory::Mixed, Memory::Private], &[140_001]);
+    }
+}
+
+/// As a container's rules may, for the calling thread.
+fn forbid_reading_other_processes() {
+    use libc::*;
+    let step = |code: u32, jf, k| sock_filter { code: code as u16, jt: 0, jf, k };
+    let mut filter = [
+        step(BPF_LD | BPF_W | BPF_ABS, 0, 0),
+        step(BPF_JMP | BPF_JEQ | BPF_K, 1, SYS_process_vm_readv as u32),
+        step(BPF_RET | BPF_K, 0, SECCOMP_RET_ERRNO | EPERM as u32),
+        step(BPF_RET | BPF_K, 0, SECCOMP_RET_ALLOW),
+    ];
+    let program = sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
+    rustix::thread::set_no_new_privs(true).unwrap();
+    // SAFETY: the kernel only reads the program.
+    assert_eq!(unsafe { prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER as c_ulong, &raw const program) }, 0);
+}
+
+#[test]
+fn all_ranks_stage_if_the_kernel_refuses_one() {
+    on_ranks(Place::Cpu, 3, |runtime| {
+        if runtime.rank() == 1 {
+            forbid_reading_other_processes();
+        }
+        (0..3).for_each(|number| Round { runtime, memory: Memory::Private, number }.run_collectives(140_001));
+    });
+}
+
 #[test]
 fn peers_follow_an_arena_through_many_chunks() {
     on_ranks(Place::Cpu, 2, |runtime| {
@@ -131,10 +165,10 @@ fn ranks_that_lend_buffers_of_different_sizes_are_told_so() {
 }
 
 /// Gathers until that fails, and then spoils its input, as any caller may.
-fn gather_until_failure(options: RuntimeOptions) {
+fn gather_until_failure(options: RuntimeOptions, memory: Memory, announced_after: usize) {
     const BLOCK: usize = 4 << 20;
     let runtime = options.timeout(Duration::from_secs(3)).start().unwrap();
-    let round = Round { runtime: &runtime, memory: Memory::Arena, number: 0 };
+    let round = Round { runtime: &runtime, memory, number: 0 };
     let (mut input, mut output, ring) =
         (round.buffer(BLOCK), round.buffer(2 * BLOCK), runtime.world().unwrap());
     let (input, output) = (elements(&mut input), elements(&mut output));
@@ -145,7 +179,7 @@ fn gather_until_failure(options: RuntimeOptions) {
             [0, 1].map(|rank| round.value(rank, BLOCK - 1))
         );
         calls += 1;
-        if calls == 3 {
+        if calls == announced_after {
             println!("lending");
         }
     }
@@ -154,11 +188,21 @@ fn gather_until_failure(options: RuntimeOptions) {
 
 #[test]
 fn a_rank_that_resumes_after_its_peer_gave_up_gets_no_wrong_result() {
-    let Some(mut ranks) = processes::spawn(2, false, gather_until_failure) else { return };
+    // Nearly all of a rank's time goes into copying.
+    stop_and_resume(|options| gather_until_failure(options, Memory::Arena, 3), Duration::from_millis(20));
+}
+
+#[test]
+fn nor_does_one_that_resumes_before_the_kernels_copy() {
+    // The second call takes that way, and starts with milliseconds of copying the rank's own block.
+    stop_and_resume(|options| gather_until_failure(options, Memory::Private, 1), Duration::from_micros(300));
+}
+
+fn stop_and_resume(rank: fn(RuntimeOptions), delay: Duration) {
+    let Some(mut ranks) = processes::spawn(2, false, rank) else { return };
     let (mut slow, mut quick) = (ranks.pop().unwrap(), ranks.pop().unwrap());
     assert!(BufReader::new(slow.stdout.as_mut().unwrap()).lines().any(|line| line.unwrap() == "lending"));
-    // Nearly all of a rank's time goes into copying.
-    std::thread::sleep(Duration::from_millis(20));
+    std::thread::sleep(delay);
     kill_process(Pid::from_child(&slow), Signal::STOP).unwrap();
     let gave_up = quick.wait().unwrap();
     kill_process(Pid::from_child(&slow), Signal::CONT).unwrap();

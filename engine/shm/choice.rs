@@ -6,6 +6,8 @@ use crate::shmem::Arena;
 
 /// Up to this many bytes from all peers together, reading everything beats a second step.
 const READ_ALL_BYTES: usize = 16 << 10;
+/// Below this output, staging stays in the caches, and a peer's direct read costs the owner's next write too much.
+const KERNEL_COPY_BYTES: usize = 1 << 20;
 /// An output this large leaves the caches before it is read.
 const STREAMED_BYTES: usize = 8 << 20;
 
@@ -25,6 +27,12 @@ pub(super) fn reduces_everything(bytes: usize, size: usize) -> bool {
 #[inline]
 pub(super) fn prefers_direct(bytes: usize, size: usize) -> bool {
     bytes >= Arena::WORTHWHILE && size > 1
+}
+
+/// Whether a gather of private blocks is long enough to be timed, and to repay the kernel's work on each block.
+#[inline]
+pub(super) fn tries_kernel_copy(block_bytes: usize, size: usize) -> bool {
+    block_bytes >= SLOT_BYTES && block_bytes * size >= KERNEL_COPY_BYTES && size > 1
 }
 
 /// Whether an output is written past the caches, which spares reading it first.

@@ -3,7 +3,7 @@
 //! A collective is a series of *steps*. In each, every rank fills one of its *slots* in shared
 //! memory, stamps it with the step's number and the call's digest, and reads its peers' slots. So
 //! memory does not grow with the message. If all ranks' buffers lie in the shared-memory arena,
-//! peers read and write those directly instead. Reductions run in rank order.
+//! peers read and write those directly instead. Large gathers may take the kernel's copy. Reductions run in rank order.
 
 mod call_slots;
 mod channels;
@@ -11,23 +11,26 @@ mod choice;
 mod copy;
 mod direct;
 mod hints;
+mod kernel_copy;
 mod layout;
 mod pair;
 mod peer_buffers;
 mod reducer;
 mod slot;
 mod staged;
+mod trials;
 
 use std::sync::Arc;
 
 use call_slots::CallSlots;
 use channels::Channels;
 use direct::Direct;
+use kernel_copy::KernelCopy;
 use layout::Layout;
 use pair::Pair;
 use peer_buffers::{PeerBuffers, RankBuffers};
 use reducer::Reducer;
-use staged::Staged;
+use staged::{Gather, Staged};
 
 use super::{Backend, Buffers, Call, Engine, Transfer};
 use crate::error::{Result, error};
@@ -50,8 +53,8 @@ unsafe impl Backend for ShmBackend {
     fn connect(&self, _: &Call<'_>, id: &[u8], rank: usize, size: usize) -> Result<Box<dyn Engine>> {
         let offset = id.try_into().map_err(|_| error!(Invalid, "the ring's id is not the shm engine's"))?;
         let layout = Layout::open(&self.0, u64::from_le_bytes(offset), rank, size)?;
-        let (steps, committed, peer_buffers, channels) = Default::default();
-        Ok(Box::new(ShmEngine { layout, steps, committed, peer_buffers, channels }))
+        let (steps, committed, peer_buffers, kernel_copy, channels) = Default::default();
+        Ok(Box::new(ShmEngine { layout, steps, committed, peer_buffers, kernel_copy, channels }))
     }
 }
 
@@ -61,12 +64,13 @@ struct ShmEngine {
     /// Whether the pages of the collectives' slots have been allocated.
     committed: bool,
     peer_buffers: PeerBuffers,
+    kernel_copy: Box<KernelCopy>,
     channels: Channels,
 }
 
 /// How one call's data moves: through the slots, or straight between the ranks' buffers.
 enum Route<'a> {
-    Staged(Staged<'a>),
+    Staged(Staged<'a>, &'a mut KernelCopy),
     Direct(Direct<'a>),
 }
 
@@ -110,7 +114,23 @@ impl ShmEngine {
         {
             return body(Route::Direct(Direct { steps, slots, ranks })).inspect_err(revoke);
         }
-        body(Route::Staged(Staged { steps, slots }))
+        body(Route::Staged(Staged { steps, slots }, &mut self.kernel_copy))
+    }
+
+    #[inline(always)]
+    fn gather(&mut self, call: &Call<'_>, buffers: &Buffers, gather: Gather) -> Result<()> {
+        let Layout { rank, size, .. } = self.layout;
+        if let Some(pair) = self.pair(call, buffers) {
+            return pair.gather(buffers, gather == Gather::AllToAll);
+        }
+        let (input_blocks, own_block) = if gather == Gather::All { (1, 0) } else { (size, rank) };
+        self.route(call, buffers, [input_blocks, size], false, |route| match route {
+            Route::Staged(staged, kernel_copy) if choice::tries_kernel_copy(buffers.bytes(), size) => {
+                kernel_copy.gather(staged, buffers, gather)
+            }
+            Route::Staged(staged, _) => staged.gather(buffers, gather),
+            Route::Direct(direct) => direct.gather(buffers, own_block),
+        })
     }
 }
 
@@ -130,7 +150,7 @@ unsafe impl Engine for ShmEngine {
             return pair.reduce(buffers, reducer, false);
         }
         self.route(call, buffers, [1, 1], true, |route| match route {
-            Route::Staged(staged) => staged.reduce(buffers, reducer, root),
+            Route::Staged(staged, _) => staged.reduce(buffers, reducer, root),
             Route::Direct(direct) => direct.reduce(buffers, reducer, root),
         })
     }
@@ -141,31 +161,17 @@ unsafe impl Engine for ShmEngine {
             return pair.reduce(buffers, reducer, true);
         }
         self.route(call, buffers, [self.layout.size, 1], false, |route| match route {
-            Route::Staged(staged) => staged.reduce_scatter(buffers, reducer),
+            Route::Staged(staged, _) => staged.reduce_scatter(buffers, reducer),
             Route::Direct(direct) => direct.reduce_scatter(buffers, reducer),
         })
     }
 
     fn all_gather(&mut self, call: &Call<'_>, buffers: &Buffers) -> Result<()> {
-        if let Some(pair) = self.pair(call, buffers) {
-            return pair.gather(buffers, false);
-        }
-        self.route(call, buffers, [1, self.layout.size], false, |route| match route {
-            Route::Staged(staged) => staged.all_gather(buffers),
-            Route::Direct(direct) => direct.gather(buffers, 0),
-        })
+        self.gather(call, buffers, Gather::All)
     }
 
     fn all_to_all(&mut self, call: &Call<'_>, buffers: &Buffers) -> Result<bool> {
-        let Layout { rank, size, .. } = self.layout;
-        if let Some(pair) = self.pair(call, buffers) {
-            return pair.gather(buffers, true).map(|()| true);
-        }
-        self.route(call, buffers, [size, size], false, |route| match route {
-            Route::Staged(staged) => staged.all_to_all(buffers),
-            Route::Direct(direct) => direct.gather(buffers, rank),
-        })
-        .map(|()| true)
+        self.gather(call, buffers, Gather::AllToAll).map(|()| true)
     }
 
     fn broadcast(&mut self, call: &Call<'_>, buffers: &Buffers, root: usize) -> Result<()> {
@@ -173,7 +179,7 @@ unsafe impl Engine for ShmEngine {
             return pair.broadcast(buffers, root);
         }
         self.route(call, buffers, [1, 1], true, |route| match route {
-            Route::Staged(staged) => staged.broadcast(buffers, root),
+            Route::Staged(staged, _) => staged.broadcast(buffers, root),
             Route::Direct(direct) => direct.broadcast(buffers, root),
         })
     }

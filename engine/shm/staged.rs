@@ -14,6 +14,13 @@ use crate::engine::Buffers;
 use crate::error::Result;
 use crate::shmem::Steps;
 
+/// Which block of every rank's input a rank gets.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Gather {
+    All,
+    AllToAll,
+}
+
 /// One call in progress.
 pub(super) struct Staged<'a> {
     pub(super) steps: &'a mut Steps,
@@ -107,7 +114,15 @@ impl Staged<'_> {
     }
 
     #[inline]
-    pub(super) fn all_gather(self, buffers: &Buffers) -> Result<()> {
+    pub(super) fn gather(self, buffers: &Buffers, gather: Gather) -> Result<()> {
+        match gather {
+            Gather::All => self.all_gather(buffers),
+            Gather::AllToAll => self.all_to_all(buffers),
+        }
+    }
+
+    #[inline]
+    fn all_gather(self, buffers: &Buffers) -> Result<()> {
         let (slots, block) = (self.slots, buffers.bytes());
         let Layout { rank, ref stager, .. } = *slots.layout;
         let staged = |rank, step| slots.slot(rank, step).data(block);
@@ -122,7 +137,7 @@ impl Staged<'_> {
     }
 
     #[inline]
-    pub(super) fn all_to_all(self, buffers: &Buffers) -> Result<()> {
+    fn all_to_all(self, buffers: &Buffers) -> Result<()> {
         let slots = self.slots;
         let (blocks, place, rank) = (Blocks::new(slots, buffers), placer(slots, buffers), slots.layout.rank);
         self.each_piece(

@@ -1,0 +1,158 @@
+//! Large all-gathers and all-to-alls of private buffers, in which the kernel may copy from a peer's input.
+//!
+//! That is one copy where staging makes two, but on some processors a slower one. So each call starts
+//! with a step in which the first rank names the way, and the others say where their inputs lie.
+//! Where the kernel refuses, the ring stages from then on. Nothing here changes who may trace a process.
+
+use std::hash::{BuildHasher, RandomState};
+use std::time::Instant;
+
+use super::call_slots::{CallSlots, block};
+use super::choice::streams_output;
+use super::copy::copy_to_output;
+use super::peer_buffers::{self, RankBuffers};
+use super::staged::{Gather, Staged};
+use super::trials::{Trials, Way};
+use crate::engine::Buffers;
+use crate::error::Result;
+use crate::monitor::ProcessId;
+use crate::shmem::Steps;
+
+/// The kernel copies less than 2 GiB in one call.
+const MOST_BYTES: usize = 1 << 30;
+
+/// What a rank says at the start of a call.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Offer {
+    process: [u64; 2],
+    /// Where the process holds a random word, and that word. A pid alone may have passed to another process.
+    proof: [u64; 2],
+    input: u64,
+    /// Not 0 to ask for the kernel's copy. Only the first rank's counts.
+    wants_kernel: u64,
+}
+
+pub(super) struct KernelCopy {
+    process: [u64; 2],
+    proof: Box<u64>,
+    /// The same on all ranks.
+    is_refused: bool,
+    trials: [Trials; 2],
+}
+
+impl Default for KernelCopy {
+    fn default() -> Self {
+        let (process, proof) = (ProcessId::own().words(), Box::new(RandomState::new().hash_one(0)));
+        Self { process, proof, is_refused: false, trials: Default::default() }
+    }
+}
+
+impl KernelCopy {
+    /// Runs the call in the way that has lately been faster.
+    pub(super) fn gather(&mut self, staged: Staged<'_>, buffers: &Buffers, gather: Gather) -> Result<()> {
+        let Staged { steps, slots } = staged;
+        if self.is_refused {
+            return Staged { steps, slots }.gather(buffers, gather);
+        }
+        let bytes = buffers.bytes();
+        let offer = Offer {
+            process: self.process,
+            proof: [(&raw const *self.proof).addr() as u64, *self.proof],
+            input: buffers.input,
+            wants_kernel: (self.trials[gather as usize].choose(bytes) == Way::Kernel).into(),
+        };
+        let own = RankBuffers { input: buffers.input, output: buffers.output };
+        let revoke = |_: &_| peer_buffers::revoke(slots, own, 0);
+        let offers = post(slots, steps, offer);
+        slots.synchronize(steps.take(1)).inspect_err(revoke)?;
+        let way = if offers(0).wants_kernel != 0 { Way::Kernel } else { Way::Staged };
+
+        // All ranks have come, so the time from here on is the way's own.
+        let start = Instant::now();
+        if way == Way::Kernel {
+            let has_read = self.read_peers(slots, offers, buffers, gather);
+            let outcomes = post(slots, steps, u64::from(has_read));
+            peer_buffers::finish(slots, steps).inspect_err(revoke)?;
+            self.is_refused = (0..slots.layout.size).any(|rank| outcomes(rank) == 0);
+        }
+        if way == Way::Staged || self.is_refused {
+            Staged { steps, slots }.gather(buffers, gather)?;
+        }
+        self.trials[gather as usize].record(bytes, way, start.elapsed());
+        Ok(())
+    }
+
+    /// Says whether the whole output has been written.
+    fn read_peers(
+        &self,
+        slots: CallSlots<'_>,
+        offers: impl Fn(usize) -> Offer,
+        buffers: &Buffers,
+        gather: Gather,
+    ) -> bool {
+        let (rank, bytes) = (slots.layout.rank, buffers.bytes());
+        let source = |input| block(input, if gather == Gather::All { 0 } else { rank }, buffers);
+        let target = |owner| block(buffers.output, owner, buffers);
+        // SAFETY: the buffers hold what `Buffers` says, and overlap only in an all-gather in place. Its
+        // input is then the rank's own block of the output, which is not written.
+        unsafe {
+            copy_to_output(
+                source(buffers.input),
+                target(rank),
+                bytes,
+                streams_output(bytes * slots.layout.size),
+            );
+            slots.peers().all(|peer| {
+                let Offer { process: [pid, namespace], proof, input, .. } = offers(peer);
+                namespace == self.process[1] && read(pid as i32, proof, source(input), target(peer), bytes)
+            })
+        }
+    }
+}
+
+/// Writes `own` to this rank's slot of the next step. Returns a reader of each rank's value, for use once that
+/// step is over and until this rank publishes the one after next.
+fn post<'a, T: Copy>(slots: CallSlots<'a>, steps: &mut Steps, own: T) -> impl Fn(usize) -> T + use<'a, T> {
+    let step = steps.take(0);
+    let place = move |rank| slots.slot(rank, step).data(size_of::<T>()).cast::<T>();
+    // SAFETY: the slot is ours until its stamp, and its data is aligned for words.
+    unsafe { place(slots.layout.rank).write(own) };
+    // SAFETY: as the contract above says, the slot has been released and is not yet reused.
+    move |rank| unsafe { place(rank).read() }
+}
+
+/// Copies from the address `from` of process `pid`. Says whether all has come, from the process with that proof.
+///
+/// # Safety
+/// `to` is valid for writing `bytes`.
+unsafe fn read(pid: i32, [proof_at, proof]: [u64; 2], from: *mut u8, to: *mut u8, bytes: usize) -> bool {
+    (0..bytes).step_by(MOST_BYTES).all(|offset| {
+        let (len, mut found) = (MOST_BYTES.min(bytes - offset), 0_u64);
+        let parts = |data: *mut u8, proof: *mut u64| {
+            [(data.wrapping_add(offset), len), (proof.cast(), size_of::<u64>())]
+                .map(|(start, iov_len)| libc::iovec { iov_base: start.cast(), iov_len })
+        };
+        let (local, remote) = (parts(to, &raw mut found), parts(from, proof_at as *mut u64));
+        // SAFETY: the local ranges are the caller's and `found`. The kernel checks the remote ones.
+        let copied = unsafe { libc::process_vm_readv(pid, local.as_ptr(), 2, remote.as_ptr(), 2, 0) };
+        copied == (len + size_of::<u64>()) as isize && found == proof
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_read_needs_the_whole_range_and_the_right_process() {
+        let (mut source, mut target, word) = (Vec::from_iter(1..=200_u8), vec![0; 200], 7_u64);
+        let (pid, at, to) =
+            (std::process::id() as i32, (&raw const word).expose_provenance() as u64, target.as_mut_ptr());
+        // SAFETY: `target` has these bytes.
+        let attempt = |proof, from| unsafe { read(pid, [at, proof], from, to, 200) };
+        assert!(!attempt(8, source.as_mut_ptr()) && !attempt(word, std::ptr::null_mut()));
+        assert!(attempt(word, source.as_mut_ptr()));
+        assert_eq!(target, source);
+    }
+}
