@@ -178,6 +178,7 @@ impl Work {
     pub fn wait(&self, limit: Option<Duration>) -> Result<()> {
         let (monitor, start) = (self.source.monitor(), Instant::now());
         let is_over = || self.outcome().is_some() || limit.is_some_and(|limit| start.elapsed() > limit);
+        let rest = || limit.map_or(Duration::MAX, |limit| limit.saturating_sub(start.elapsed()));
         match (self.device_marker(), limit) {
             _ if self.completion.is_complete() => {}
             (Some(marker), None) => {
@@ -191,7 +192,7 @@ impl Work {
                 }
                 // After a failure the calls end soon, and until then they use the caller's tensors.
                 monitor
-                    .wait(kind, &mut |nap| Ok(self.completion.sleep(nap) || is_over()))
+                    .wait(kind, &mut |nap| Ok(self.completion.sleep(nap.min(rest())) || is_over()))
                     .inspect_err(|_| _ = self.completion.sleep(monitor.timeout))?;
             }
         }

@@ -10,9 +10,9 @@ use super::{Monitor, PendingWait, RankSet, RingControl, WaitKind};
 use crate::device::lock;
 use crate::error::{Error, error};
 
-/// A waiter looks far more often than this, unless it is suspended.
+/// A waiter looks more often than this, unless it is suspended.
 const LONGEST_LAP: Duration = Duration::from_millis(500);
-/// A rank that stays silent for this many pauses is in no wait.
+/// A rank that stays silent for this many pauses, and two of the host's shortest naps, is in no wait.
 const PAUSES: u32 = 20;
 const PAUSE: Duration = Duration::from_millis(10);
 
@@ -144,7 +144,7 @@ impl Monitor {
         let before: Vec<_> = (0..table.size).map(|rank| table.heartbeats_of(rank)).collect();
         for _ in 0..PAUSES {
             table.heartbeat();
-            thread::sleep(PAUSE);
+            thread::sleep(PAUSE + self.shortest_nap() * 2 / PAUSES);
         }
         (0..table.size).filter(|&rank| table.heartbeats_of(rank) == before[rank]).collect()
     }

@@ -27,6 +27,8 @@ const LONGEST_NAP: [usize; 2] = [10, 25];
 /// Looking for a fault reads every rank's state, at about a tenth of this for each. Ranks that share a core look
 /// so rarely that they leave most of it to those that they wait for.
 const NAP_PER_LOOK: Duration = Duration::from_micros(20);
+/// A [`Stopwatch`] would take a much longer one for a suspension.
+const LONGEST_CROWDED_NAP: Duration = Duration::from_millis(300);
 /// A device library that is this slow to launch a call is waiting for the peers to make theirs.
 const SLOW_LAUNCH: Duration = Duration::from_secs(1);
 
@@ -256,7 +258,7 @@ impl Monitor {
         }
         let (mut search, mut stalled) = (CycleSearch::new(self, &self.stall_writer), None);
         let mut entry = WaitEntry::new(self, kind, start);
-        let shortest = NAP_PER_LOOK * (self.table.size * (self.table.ranks_per_core() - 1)) as u32;
+        let shortest = self.shortest_nap();
         if shortest > YIELD_FOR && sleep_through(shortest, attempt)? {
             return Ok(());
         }
@@ -293,6 +295,12 @@ impl Monitor {
             let longest = self.table.size.clamp(LONGEST_NAP[0], LONGEST_NAP[1]);
             nap = Duration::from_millis(longest as u64).min(nap * 2).max(shortest);
         }
+    }
+
+    /// 0 unless ranks share cores.
+    pub(super) fn shortest_nap(&self) -> Duration {
+        let looks = self.table.size * (self.table.ranks_per_core() - 1);
+        (NAP_PER_LOOK * looks as u32).min(LONGEST_CROWDED_NAP)
     }
 
     /// Blocks until a CPU comm stream has run the callback with `sequence`.

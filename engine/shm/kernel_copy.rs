@@ -136,7 +136,12 @@ unsafe fn read(pid: i32, [proof_at, proof]: [u64; 2], from: *mut u8, to: *mut u8
         let (local, remote) = (parts(to, &raw mut found), parts(from, proof_at as *mut u64));
         // SAFETY: the local ranges are the caller's and `found`. The kernel checks the remote ones.
         let copied = unsafe { libc::process_vm_readv(pid, local.as_ptr(), 2, remote.as_ptr(), 2, 0) };
-        copied == (len + size_of::<u64>()) as isize && found == proof
+        let is_proven = copied == (len + size_of::<u64>()) as isize && found == proof;
+        if !is_proven {
+            // SAFETY: the caller's. What has come may be a stranger's data.
+            unsafe { to.write_bytes(0, bytes) };
+        }
+        is_proven
     })
 }
 
@@ -151,7 +156,9 @@ mod tests {
             (std::process::id() as i32, (&raw const word).expose_provenance() as u64, target.as_mut_ptr());
         // SAFETY: `target` has these bytes.
         let attempt = |proof, from| unsafe { read(pid, [at, proof], from, to, 200) };
-        assert!(!attempt(8, source.as_mut_ptr()) && !attempt(word, std::ptr::null_mut()));
+        assert!(!attempt(word, std::ptr::null_mut()) && !attempt(8, source.as_mut_ptr()));
+        // SAFETY: as above.
+        assert_eq!(unsafe { to.read() }, 0);
         assert!(attempt(word, source.as_mut_ptr()));
         assert_eq!(target, source);
     }

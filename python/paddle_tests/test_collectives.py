@@ -277,6 +277,7 @@ def test_fleets_utilities_and_metrics_span_the_ranks(ranks, nproc, is_static):
         assert_array_equal(fleet.metrics.max(everyone[me]), everyone.max(0))
         assert fleet.util.all_reduce([me + 5, 9 - me], "min").tolist() == [5, 10 - nproc]
         assert fleet.util.all_gather(me + 0.5) == [rank + 0.5 for rank in range(nproc)]
+        assert fleet.util.all_reduce(True) == nproc
         fleet.barrier_worker()
         for message, arguments in {
             "mode": (1, "mean"),

@@ -45,6 +45,9 @@ class _Workers:
         if mode not in _MODES:
             raise InvalidError(f"the mode is {mode!r}, and must be one of {', '.join(_MODES)}")
         result = np.array(values, order="C")
+        # As on Fleet's Gloo, a sum of flags is a count, and one of small integers does not wrap.
+        if result.dtype.kind in "biu" and result.itemsize < 8:
+            result = result.astype("int64")
         self._run(
             "fleet.util.all_reduce", comm_world, (ALL_REDUCE, None, _span(result), _MODES.index(mode), 0)
         )
