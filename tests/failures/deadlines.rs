@@ -49,6 +49,14 @@ fn a_chain_of_waits_is_followed_to_its_end() {
     assert_last_rank_is_late(Place::Cpu, 5, |ring| ring.recv(&mut [0_u8][..], ring.rank() + 1), &parts);
 }
 
+/// With few cores, they nap for longer than a timeout would otherwise watch for signs of life.
+#[test]
+#[ignore = "starts 200 threads"]
+fn slow_a_chain_is_followed_through_ranks_that_nap_for_long() {
+    let call = |ring: &Ring<'_>| ring.recv(&mut [0_u8][..], (ring.rank() + 1).max(196));
+    assert_last_rank_is_late(Place::Cpu, 200, call, &["rank 199 is busy or stopped"]);
+}
+
 #[test]
 fn a_rank_that_never_starts_is_named() {
     for (rank, options) in RuntimeOptions::local_job(2).unwrap().into_iter().enumerate() {
