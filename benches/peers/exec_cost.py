@@ -69,7 +69,7 @@ def measure(job: list[subprocess.Popen[bytes]], case: str) -> float:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        wrappers = [], [sys.executable, "-m", "ringops", "exec"]
+        wrappers: list[list[str]] = [[], [sys.executable, "-m", "ringops", "exec"]]
         jobs = [start_job(wrapper, f"{folder}/{index}") for index, wrapper in enumerate(wrappers)]
         print("| Work | Plain, µs | Under `exec`, µs | Ratio |\n|---|---:|---:|---:|")
         for case, count in ROUNDS.items():
