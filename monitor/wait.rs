@@ -256,6 +256,17 @@ impl Monitor {
                 return Ok(());
             }
         }
+        self.wait_in_naps(kind, start, attempt)
+    }
+
+    /// The rest of a wait that began at `start`. Unlike its first part, this allocates.
+    #[inline(never)]
+    fn wait_in_naps(
+        &self,
+        kind: WaitKind<'_>,
+        start: Instant,
+        attempt: &mut dyn FnMut(Duration) -> Result<bool>,
+    ) -> Result<()> {
         let (mut search, mut stalled) = (CycleSearch::new(self, &self.stall_writer), None);
         let mut entry = WaitEntry::new(self, kind, start);
         let shortest = self.shortest_nap();

@@ -49,9 +49,10 @@ fn traced(together: &Barrier, body: impl FnOnce()) -> Vec<String> {
     stacks
 }
 
-/// A rank that waits for milliseconds, as on a busy machine, allocates to look for the cause.
+/// A rank that waits for milliseconds, as on a busy machine, allocates to look for the cause. So does the
+/// thread that wakes now and then to report long waits.
 fn is_from_a_slow_wait(stack: &str) -> bool {
-    stack.contains("find_fault")
+    stack.contains("wait_in_naps") || stack.contains("reporter::State")
 }
 
 fn in_second_run(runtime: &Runtime, optimize: bool, together: &Barrier) -> Vec<String> {
