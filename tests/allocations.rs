@@ -49,10 +49,9 @@ fn traced(together: &Barrier, body: impl FnOnce()) -> Vec<String> {
     stacks
 }
 
-/// A rank that waits for milliseconds, as on a busy machine, allocates to look for the cause. So does the
-/// thread that wakes now and then to report long waits.
+/// A rank that waits for milliseconds, as on a busy machine, allocates to look for the cause.
 fn is_from_a_slow_wait(stack: &str) -> bool {
-    stack.contains("wait_in_naps") || stack.contains("reporter::State")
+    stack.contains("wait_in_naps")
 }
 
 fn in_second_run(runtime: &Runtime, optimize: bool, together: &Barrier) -> Vec<String> {

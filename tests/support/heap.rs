@@ -9,7 +9,8 @@ use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
-/// While this is set, every thread adds the stack of each allocation to [`STACKS`].
+/// While this is set, every thread adds the stack of each allocation to [`STACKS`], except the one that
+/// wakes by the clock to look for long waits.
 pub static IS_TRACING: AtomicBool = AtomicBool::new(false);
 pub static STACKS: Mutex<Vec<Backtrace>> = Mutex::new(Vec::new());
 /// The bytes in use, and the most that have been.
@@ -30,8 +31,10 @@ static HEAP: Counting = Counting;
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         if IS_TRACING.load(Relaxed) && !IS_TAKING_STACK.replace(true) {
-            let stack = Backtrace::force_capture();
-            STACKS.lock().unwrap().push(stack);
+            if rustix::thread::name().unwrap().as_c_str() != c"ringops-report" {
+                let stack = Backtrace::force_capture();
+                STACKS.lock().unwrap().push(stack);
+            }
             IS_TAKING_STACK.set(false);
         }
         PEAK_BYTES.fetch_max(BYTES.fetch_add(layout.size(), Relaxed) + layout.size(), Relaxed);
