@@ -31,6 +31,7 @@ mod stall;
 mod stall_record;
 pub(crate) mod threads;
 mod wait;
+mod wait_faults;
 mod watchdog;
 
 pub(crate) use hosts::Hosts;
