@@ -113,7 +113,7 @@ pub(crate) struct RankTable {
     /// The sites that this rank has published, by address.
     pub(super) sites: Mutex<HashMap<usize, SiteId>>,
     mapping: Mapping,
-    own: ProcessId,
+    pub(crate) own: ProcessId,
 }
 
 impl RankTable {

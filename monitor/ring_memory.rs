@@ -164,9 +164,9 @@ impl RingMemory {
         (lane == Lane::Collective).then(|| self.history(position))
     }
 
-    /// Backs these members' histories with memory, before their first use.
-    pub(super) fn commit_histories(&self, positions: std::ops::Range<usize>) -> Result<()> {
-        self.region.commit(self.history_offset(positions.start), positions.len() * size_of::<History>())
+    /// Backs a member's history with memory, before its first use.
+    pub(super) fn commit_history(&self, position: usize) -> Result<()> {
+        self.region.commit(self.history_offset(position), size_of::<History>())
     }
 
     /// Backs all members' lanes of collectives and their histories with memory, before their first use.

@@ -36,6 +36,16 @@ impl<'a> CallSlots<'a> {
         self.slot(self.layout.rank, step).stamp.publish(step, self.digest(), self.call.shapes.get().0);
     }
 
+    /// Writes `own` to this rank's slot of a step that it has yet to publish. Returns a reader of each rank's
+    /// value, for use once that step is over and until this rank publishes the one after next.
+    pub(super) fn post<T: Copy>(self, step: u64, own: T) -> impl Fn(usize) -> T + use<'a, T> {
+        let place = move |rank| self.slot(rank, step).data(size_of::<T>()).cast::<T>();
+        // SAFETY: the slot is ours until its stamp, and its data is aligned for words.
+        unsafe { place(self.layout.rank).write(own) };
+        // SAFETY: as the contract above says, the slot has been released and is not yet reused.
+        move |rank| unsafe { place(rank).read() }
+    }
+
     /// Waits for every peer's slot. Waking sleepers only now keeps a fence off the critical path.
     #[inline(always)]
     pub(super) fn wait_for_peers(self, step: u64) -> Result<()> {

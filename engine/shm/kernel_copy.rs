@@ -15,8 +15,6 @@ use super::staged::{Gather, Staged};
 use super::trials::{Trials, Way};
 use crate::engine::Buffers;
 use crate::error::Result;
-use crate::monitor::ProcessId;
-use crate::shmem::Steps;
 
 /// The kernel copies less than 2 GiB in one call.
 const MOST_BYTES: usize = 1 << 30;
@@ -34,7 +32,6 @@ struct Offer {
 }
 
 pub(super) struct KernelCopy {
-    process: [u64; 2],
     proof: Box<u64>,
     /// The same on all ranks.
     is_refused: bool,
@@ -43,8 +40,11 @@ pub(super) struct KernelCopy {
 
 impl Default for KernelCopy {
     fn default() -> Self {
-        let (process, proof) = (ProcessId::own().words(), Box::new(RandomState::new().hash_one(0)));
-        Self { process, proof, is_refused: false, trials: Default::default() }
+        Self {
+            proof: Box::new(RandomState::new().hash_one(0)),
+            is_refused: false,
+            trials: Default::default(),
+        }
     }
 }
 
@@ -57,22 +57,22 @@ impl KernelCopy {
         }
         let bytes = buffers.bytes();
         let offer = Offer {
-            process: self.process,
+            process: slots.call.monitor.table.own.words(),
             proof: [(&raw const *self.proof).addr() as u64, *self.proof],
             input: buffers.input,
             wants_kernel: (self.trials[gather as usize].choose(bytes) == Way::Kernel).into(),
         };
         let own = RankBuffers { input: buffers.input, output: buffers.output };
         let revoke = |_: &_| peer_buffers::revoke(slots, own, 0);
-        let offers = post(slots, steps, offer);
+        let offers = slots.post(steps.take(0), offer);
         slots.synchronize(steps.take(1)).inspect_err(revoke)?;
         let way = if offers(0).wants_kernel != 0 { Way::Kernel } else { Way::Staged };
 
         // All ranks have come, so the time from here on is the way's own.
         let start = Instant::now();
         if way == Way::Kernel {
-            let has_read = self.read_peers(slots, offers, buffers, gather);
-            let outcomes = post(slots, steps, u64::from(has_read));
+            let has_read = Self::read_peers(slots, offers, buffers, gather);
+            let outcomes = slots.post(steps.take(0), u64::from(has_read));
             peer_buffers::finish(slots, steps).inspect_err(revoke)?;
             self.is_refused = (0..slots.layout.size).any(|rank| outcomes(rank) == 0);
         }
@@ -85,7 +85,6 @@ impl KernelCopy {
 
     /// Says whether the whole output has been written.
     fn read_peers(
-        &self,
         slots: CallSlots<'_>,
         offers: impl Fn(usize) -> Offer,
         buffers: &Buffers,
@@ -105,21 +104,11 @@ impl KernelCopy {
             );
             slots.peers().all(|peer| {
                 let Offer { process: [pid, namespace], proof, input, .. } = offers(peer);
-                namespace == self.process[1] && read(pid as i32, proof, source(input), target(peer), bytes)
+                namespace == offers(rank).process[1]
+                    && read(pid as i32, proof, source(input), target(peer), bytes)
             })
         }
     }
-}
-
-/// Writes `own` to this rank's slot of the next step. Returns a reader of each rank's value, for use once that
-/// step is over and until this rank publishes the one after next.
-fn post<'a, T: Copy>(slots: CallSlots<'a>, steps: &mut Steps, own: T) -> impl Fn(usize) -> T + use<'a, T> {
-    let step = steps.take(0);
-    let place = move |rank| slots.slot(rank, step).data(size_of::<T>()).cast::<T>();
-    // SAFETY: the slot is ours until its stamp, and its data is aligned for words.
-    unsafe { place(slots.layout.rank).write(own) };
-    // SAFETY: as the contract above says, the slot has been released and is not yet reused.
-    move |rank| unsafe { place(rank).read() }
 }
 
 /// Copies from the address `from` of process `pid`. Says whether all has come, from the process with that proof.

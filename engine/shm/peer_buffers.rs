@@ -55,13 +55,9 @@ impl PeerBuffers {
             }
             return Ok(None);
         }
-        let locations_of =
-            |rank| slots.slot(rank, step).data(size_of::<[Location; 2]>()).cast::<[Location; 2]>();
-        // SAFETY: the slot is ours until its stamp, and its data is aligned for words.
-        unsafe { locations_of(*rank).write(locations.unwrap_or_default()) };
+        let locations_of = slots.post(step, locations.unwrap_or_default());
         slots.synchronize(steps.take(1))?;
-        // SAFETY: every slot of the step has been released.
-        let all_locations = (0..*size).map(|rank| unsafe { locations_of(rank).read() });
+        let all_locations = (0..*size).map(&locations_of);
         if all_locations.clone().any(|[input, _]| input == Location::default()) {
             return Ok(None);
         }

@@ -304,7 +304,7 @@ impl LocalRing {
                 let history = memory.history_of(position, lane);
                 if self.committed.insert((position, lane.index())) {
                     memory.commit(position, lane)?;
-                    history.map_or(Ok(()), |_| memory.commit_histories(position..position + 1))?;
+                    history.map_or(Ok(()), |_| memory.commit_history(position))?;
                 }
                 memory.log(position, lane).replay(&copy, memory.depth(lane), history);
             }
