@@ -6,7 +6,7 @@ use std::process::{Command, ExitStatus};
 use std::{io, mem, ptr};
 
 use rustix::process::{
-    Resource, Rlimit, Signal, getpid, getppid, getrlimit, getsid, set_parent_process_death_signal, setrlimit,
+    Resource, Rlimit, Signal, getpid, getppid, getrlimit, set_parent_process_death_signal, setrlimit,
 };
 
 /// A shell must see this process stop, and a fault of its own must end it.
@@ -39,7 +39,9 @@ pub(crate) fn run_to_end(mut command: Command) -> io::Result<ExitStatus> {
     let mut child = command.spawn()?;
     // To end by the command's signal must not replace the command's core file.
     setrlimit(Resource::Core, Rlimit { current: Some(0), ..getrlimit(Resource::Core) })?;
-    let leads_session = getsid(None) == Ok(own);
+    // SAFETY: it only returns a number. That is 0 where the leader is outside this pid namespace, or is the
+    // kernel, which rustix's `getsid` cannot represent.
+    let leads_session = unsafe { libc::getsid(0) } == own.as_raw_pid();
     loop {
         if let Some(status) = child.try_wait()? {
             return Ok(status);

@@ -37,6 +37,15 @@ fn the_status_is_the_commands() {
 }
 
 #[test]
+#[ignore = "needs root, for namespaces"]
+fn root_it_runs_in_a_container_that_hides_its_session_and_parent() {
+    let mut container = Command::new("unshare");
+    container.args(["--pid", "--fork", "--mount-proc", RINGOPS, "exec", "sh", "-c", "exit 42"]);
+    let output = container.envs(exec().get_envs().map(|(k, v)| (k, v.unwrap()))).output().unwrap();
+    assert_eq!((stderr(&output).as_str(), output.status.code()), (NOTHING_SEEN, Some(42)));
+}
+
+#[test]
 fn a_command_that_cannot_run_has_a_shells_status() {
     for (program, status) in [("no-such-program", 127), ("/", 126)] {
         let output = exec().arg(program).output().unwrap();
