@@ -61,7 +61,8 @@ def test_a_mismatch_has_both_lines_their_callers_and_the_code(write, unified):
         assert job.finish() == [1, 1, 1]
         helper, odd, usual = (line_of(script, text) for text in ["ring.all_reduce", "(2, 3)", "total(x)"])
         for words in (
-            rf"ranks? 0(, 1)? (is|are) at \S*{helper} in total, called from \S*{usual} in <module>",
+            # One of the two may not have come yet.
+            rf"(rank [01] is|ranks 0, 1 are) at \S*{helper} in total, called from \S*{usual} in <module>",
             rf"rank 2 is at \S*{helper} in total, called from \S*{odd} in <module>",
             r"6 float32 in shape \[2, 3\]",
             "ring 0 has ranks 0, 1, 2",
