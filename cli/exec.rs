@@ -1,16 +1,15 @@
 //! `ringops exec`
 
-use std::env;
 use std::ffi::{OsStr, OsString};
-use std::io::{self, Write};
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::Command;
+use std::{env, io};
 
 use super::report::{complain, warn};
 use super::signals::die_of;
 use crate::exec::{Files, run_to_end};
-use crate::monitor::exec_marker;
+use crate::monitor::{exec_marker, print_notice};
 
 /// Tells the start-up hook of Python processes to leave Gloo alone.
 const KEEP_GLOO_VARIABLE: &str = "RINGOPS_EXEC_KEEP_GLOO";
@@ -50,7 +49,7 @@ impl Exec {
             }
         };
         if marker.is_some_and(|marker| !marker.is_set()) {
-            let _ = io::stderr().write_all(b"ringops: no call was seen, so nothing was checked\n");
+            print_notice("no call was seen, so nothing was checked");
         }
         drop(files);
         status.signal().inspect(|&signal| die_of(signal));

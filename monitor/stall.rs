@@ -12,12 +12,11 @@
 //! Another thread could still break such a cycle with a new call. The cycle is a deadlock only if
 //! no rank has such a thread, or if that call would queue behind one that is stuck.
 
-use std::io::Write;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use super::report::{Mark, Notes};
+use super::report::{Mark, Notes, print_notice};
 use super::stall_record::Stall;
 use super::{Monitor, RankSet, RankTable};
 use crate::error::{Error, error};
@@ -182,7 +181,7 @@ impl<'a> CycleSearch<'a> {
                 true => "ranks wait for each other, and will hang unless one starts another call",
                 false => "ranks wait for each other, and will time out unless another thread makes a call",
             });
-            let _ = std::io::stderr().write_all(format!("ringops: {warning}\n").as_bytes());
+            print_notice(warning);
             self.has_warned = true;
         }
         None

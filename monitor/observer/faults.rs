@@ -6,14 +6,14 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::calls::{Call, End, RingCalls};
-use super::{GIVEN_UP, Observer, State, print_notice, summary};
+use super::{GIVEN_UP, Observer, State, summary};
 use crate::device::cuda::RelaxedCapture;
 use crate::device::{DeviceEvent, lock};
 use crate::error::{Error, Result};
 use crate::monitor::stall::CycleSearch;
 use crate::monitor::stall_record::Stall;
 use crate::monitor::threads::{StalledThread, another_thread_may_call};
-use crate::monitor::{Monitor, RingControl};
+use crate::monitor::{Monitor, RingControl, print_notice};
 
 const INTERVAL: Duration = Duration::from_millis(50);
 /// A call that has run this long does not end on what the library buffers.

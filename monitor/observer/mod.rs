@@ -11,16 +11,15 @@ mod calls;
 mod faults;
 
 use std::fmt::{self, Display};
-use std::io::{self, Write};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, Once, Weak};
 use std::time::{Duration, Instant};
-use std::{process, thread};
+use std::{io, process, thread};
 
 use calls::{Call, End, RingCalls, StreamId};
 
-use super::{LANE_DEPTH, Label, Lane, Monitor, RingControl, Signature, Site};
+use super::{LANE_DEPTH, Label, Lane, Monitor, RingControl, Signature, Site, print_notice};
 use crate::device::cuda::{CudaEvent, ForeignGpu};
 use crate::device::{DeviceStream, lock};
 use crate::error::{Error, ErrorKind, Result};
@@ -66,11 +65,6 @@ pub(crate) struct Ticket {
     stream: usize,
     /// Absent for a call that goes into a graph.
     end: Option<CudaEvent>,
-}
-
-/// Prints a message for the user of a program that is not ours.
-pub(crate) fn print_notice(message: impl Display) {
-    let _ = io::stderr().write_all(format!("ringops: {message}\n").as_bytes());
 }
 
 /// A message without the lines that show the ranks' code.

@@ -22,6 +22,7 @@ pub(super) use memory::{ReportHead, ReportPages, ReportRecord};
 pub(super) use notes::{Mark, Notes};
 pub use rank_report::{Interpreter, Stack, read_stacks_with};
 pub(super) use reporter::Reporter;
+pub(crate) use reporter::print_notice;
 pub(crate) use start_notice::StartNotice;
 pub(crate) use status::JobStatus;
 pub(super) use stragglers::WaitLog;

@@ -1,5 +1,6 @@
 //! A rank's thread that answers requests, and prints the job's status after a long wait or at a signal.
 
+use std::fmt::Display;
 use std::io::Write;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
@@ -147,7 +148,7 @@ impl State {
         {
             self.announced.push((subject, Instant::now()));
             self.announced.drain(..self.announced.len().saturating_sub(KEPT_SUBJECTS));
-            print(&format!("ringops: {}\n", status.to_text()));
+            print_notice(status.to_text());
         }
     }
 
@@ -156,7 +157,7 @@ impl State {
         if table.claim_signal() {
             let status = self.ask(table);
             if !status.waiters.is_empty() {
-                print(&format!("ringops: a signal came while {}\n", status.to_text()));
+                print_notice(format_args!("a signal came while {}", status.to_text()));
             }
             table.finish_signal_report();
         }
@@ -167,6 +168,7 @@ impl State {
     }
 }
 
-pub(super) fn print(text: &str) {
-    let _ = std::io::stderr().write_all(text.as_bytes());
+/// Writes to stderr in one piece, so that the messages of ranks that share it do not mix.
+pub(crate) fn print_notice(message: impl Display) {
+    let _ = std::io::stderr().write_all(format!("ringops: {message}\n").as_bytes());
 }

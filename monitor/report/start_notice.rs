@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::reporter::{REPEAT_FACTOR, announce_after, print};
+use super::reporter::{REPEAT_FACTOR, announce_after, print_notice};
 use super::text::in_words;
 use crate::error::printable;
 
@@ -24,8 +24,8 @@ impl StartNotice {
         let waited = self.start.elapsed();
         if let Some(next) = self.next.as_mut().filter(|next| waited >= **next) {
             *next = waited.saturating_mul(REPEAT_FACTOR);
-            print(&format!(
-                "ringops: rank {} has waited {} for {}\n",
+            print_notice(format_args!(
+                "rank {} has waited {} for {}",
                 self.rank,
                 in_words(waited),
                 printable(&what())
