@@ -1,10 +1,11 @@
 //! `ringops exec`
 
 use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
-use std::process::Command;
-use std::{env, io};
+use std::process::{self, Command};
+use std::{env, fs, io};
 
 use super::report::{complain, warn};
 use super::signals::die_of;
@@ -37,6 +38,9 @@ impl Exec {
         command.args(&self.command[1..]).envs(self.keep_gloo.then_some((KEEP_GLOO_VARIABLE, "1")));
         prepend(&mut command, "PYTHONPATH", files.python_folder().as_os_str());
         check_nccl(&mut command, &files, extension)?;
+        if extension.is_some() {
+            restore_locale(&mut command);
+        }
         // Under another `ringops exec`, that one reports for the whole job.
         let marker = (!exec_marker::is_present()).then(|| files.new_marker()).transpose()?;
         command.envs(marker.as_ref().map(|marker| (exec_marker::VARIABLE, marker.path())));
@@ -52,9 +56,22 @@ impl Exec {
             print_notice("no call was seen, so nothing was checked");
         }
         drop(files);
-        status.signal().inspect(|&signal| die_of(signal));
-        Ok(status.code().unwrap_or(1) as u8)
+        match status.signal() {
+            // The first process of a container cannot end itself with a signal.
+            Some(signal) if process::id() == 1 => Ok(128 + signal as u8),
+            Some(signal) => die_of(signal),
+            None => Ok(status.code().unwrap_or(1) as u8),
+        }
     }
+}
+
+/// Python replaces the C locale as it starts. The command gets what this process was started with.
+fn restore_locale(command: &mut Command) {
+    let Ok(original) = fs::read("/proc/self/environ") else { return };
+    match original.split(|&byte| byte == 0).find_map(|entry| entry.strip_prefix(b"LC_CTYPE=")) {
+        Some(value) => command.env("LC_CTYPE", OsStr::from_bytes(value)),
+        None => command.env_remove("LC_CTYPE"),
+    };
 }
 
 /// Has the loader of every process send NCCL's calls to the checks. The auditor reads these variables.

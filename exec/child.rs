@@ -1,12 +1,13 @@
 //! Runs a command so that its caller can treat this process as the command itself.
 
 use std::ffi::c_int;
-use std::os::unix::process::CommandExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
 use std::{io, mem, ptr};
 
 use rustix::process::{
-    Resource, Rlimit, Signal, getpid, getppid, getrlimit, set_parent_process_death_signal, setrlimit,
+    Resource, Rlimit, Signal, WaitOptions, getpid, getppid, getrlimit, set_parent_process_death_signal,
+    setrlimit, wait,
 };
 
 /// A shell must see this process stop, and a fault of its own must end it.
@@ -36,25 +37,29 @@ pub(crate) fn run_to_end(mut command: Command) -> io::Result<ExitStatus> {
             if getppid() == Some(own) { Ok(()) } else { Err(io::ErrorKind::Interrupted.into()) }
         })
     };
-    let mut child = command.spawn()?;
+    let child = command.spawn()?.id() as libc::pid_t;
     // To end by the command's signal must not replace the command's core file.
     setrlimit(Resource::Core, Rlimit { current: Some(0), ..getrlimit(Resource::Core) })?;
     // SAFETY: it only returns a number. That is 0 where the leader is outside this pid namespace, or is the
     // kernel, which rustix's `getsid` cannot represent.
     let leads_session = unsafe { libc::getsid(0) } == own.as_raw_pid();
     loop {
-        if let Some(status) = child.try_wait()? {
-            return Ok(status);
+        // As the first process of a container, this one inherits the job's orphans.
+        while let Some((ended, status)) = wait(WaitOptions::NOHANG)? {
+            if ended.as_raw_pid() == child {
+                return Ok(ExitStatus::from_raw(status.as_raw()));
+            }
         }
         // SAFETY: zeros are valid for `info`, which the call fills. The child's pid is not yet free.
         unsafe {
             let mut info: libc::siginfo_t = mem::zeroed();
             let signal = libc::sigwaitinfo(&raw const passed_on, &raw mut info);
             // A terminal signals its whole foreground group, but tells only the leader of a hang-up.
-            let has_reached_child =
-                info.si_code == libc::SI_KERNEL && !(signal == libc::SIGHUP && leads_session);
-            if signal > 0 && signal != libc::SIGCHLD && !has_reached_child {
-                libc::kill(child.id() as libc::pid_t, signal);
+            let is_for_group = info.si_code == libc::SI_KERNEL && !(signal == libc::SIGHUP && leads_session);
+            let group = libc::getpgid(child);
+            if signal > 0 && signal != libc::SIGCHLD && !(is_for_group && group == libc::getpgrp()) {
+                // A command such as `timeout` makes a group of its own, which is not in the foreground.
+                libc::kill(if is_for_group && group == child { -group } else { child }, signal);
             }
         }
     }

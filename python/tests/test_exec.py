@@ -1,6 +1,7 @@
 """`ringops exec` with Python programs: the start-up hook, and the switch from Gloo."""
 
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -31,10 +32,10 @@ def start(tmp_path):
     """Starts a command, whose output is its stdout and its stderr."""
     started = []
 
-    def start(*command, **variables):
+    def start(*command, stdin=None, **variables):
         shared = {"PYTHONPATH": PACKAGE_HOME, "XDG_CACHE_HOME": str(tmp_path / "cache")}
         env = os.environ | shared | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"} | variables
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        pipes = {"stdin": stdin, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         started.append(subprocess.Popen(list(map(str, command)), env=env, cwd=tmp_path, **pipes))
         return started[-1]
 
@@ -53,6 +54,36 @@ def finish(process, status=0):
 def start_ranks(start, *commands):
     job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(len(commands))}
     return [start(*command, RANK=str(rank), **job) for rank, command in enumerate(commands)]
+
+
+@pytest.mark.parametrize("setup", ["", "os.setpgid(0, 0)"], ids=["same group", "own group"])
+def test_ctrl_c_reaches_the_command_once(start, setup):
+    script = f"""
+        import os, signal
+
+        {setup}
+        signal.pthread_sigmask(signal.SIG_BLOCK, wanted := [signal.SIGINT, signal.SIGUSR1])
+        print(flush=True)
+        for _ in range(2):
+            print(signal.sigtimedwait(wanted, 60).si_signo, flush=True)
+    """
+    keyboard, terminal = os.openpty()
+    line = ["setsid", "--ctty", *EXEC, sys.executable, "-c", textwrap.dedent(script)]
+    process = start(*line, stdin=terminal)
+    process.stdout.readline()
+    os.write(keyboard, b"\x03")
+    assert process.stdout.readline() == f"{signal.SIGINT:d}\n"
+    process.send_signal(signal.SIGUSR1)
+    assert finish(process).startswith(f"{signal.SIGUSR1:d}\n")
+    os.close(keyboard)
+    os.close(terminal)
+
+
+def test_the_command_keeps_the_c_locale(start):
+    probe = ["sh", "-c", 'echo "${LC_CTYPE-unset}"']
+    for setting, expected in ("--unset=LC_CTYPE", "unset\n"), ("LC_CTYPE=C", "C\n"):
+        process = start("env", "--unset=LC_ALL", "--unset=LANG", setting, *EXEC, *probe)
+        assert finish(process).startswith(expected)
 
 
 def test_the_users_sitecustomize_still_runs_and_nothing_else_is_imported(start, tmp_path):

@@ -39,10 +39,14 @@ fn the_status_is_the_commands() {
 #[test]
 #[ignore = "needs root, for namespaces"]
 fn root_it_runs_in_a_container_that_hides_its_session_and_parent() {
-    let mut container = Command::new("unshare");
-    container.args(["--pid", "--fork", "--mount-proc", RINGOPS, "exec", "sh", "-c", "exit 42"]);
-    let output = container.envs(exec().get_envs().map(|(k, v)| (k, v.unwrap()))).output().unwrap();
-    assert_eq!((stderr(&output).as_str(), output.status.code()), (NOTHING_SEEN, Some(42)));
+    let orphan_goes = "orphan=$(sleep 0.1 >/dev/null & echo $!); \
+                       for try in $(seq 3000); do [ -e /proc/$orphan ] || exit 7; sleep 0.01; done";
+    for (script, status) in [("exit 42", 42), ("kill -TERM $$", 128 + libc::SIGTERM), (orphan_goes, 7)] {
+        let mut container = Command::new("unshare");
+        container.args(["--pid", "--fork", "--mount-proc", RINGOPS, "exec", "sh", "-c", script]);
+        let output = container.envs(exec().get_envs().map(|(k, v)| (k, v.unwrap()))).output().unwrap();
+        assert_eq!((stderr(&output).as_str(), output.status.code()), (NOTHING_SEEN, Some(status)));
+    }
 }
 
 #[test]
