@@ -1,9 +1,8 @@
 """Runs at the start of every Python process under `ringops exec`, whether or not it has the package.
 
-It imports nothing of ringops until the program uses a framework, and runs on Python 3.7 too.
+It imports nothing of ringops until the program uses a framework, and runs on Python 3.6 too, which some
+systems keep for their own tools.
 """
-
-from __future__ import annotations
 
 import os
 import sys
@@ -16,18 +15,21 @@ if TYPE_CHECKING:
     from typing import Any
 
 
-def _import_or_warn(name: str, consequence: str) -> ModuleType | None:
+def _import_or_warn(name: str, consequence: str) -> "ModuleType | None":
     """Imports a part of ringops. The job goes on without one that its environment lacks or cannot run."""
+    import contextlib
     import importlib
 
     try:
         return importlib.import_module(name)
     except Exception as error:  # noqa: BLE001
-        sys.stderr.write(f"ringops: {consequence}: {sys.executable} cannot import {name}: {error}\n")
+        # The process may have no stderr, or a closed one.
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            sys.stderr.write(f"ringops: {consequence}: {sys.executable} cannot import {name}: {error}\n")
         return None
 
 
-def _switch_gloo(c10d: Any) -> None:
+def _switch_gloo(c10d: "Any") -> None:
     if os.environ.get("RINGOPS_EXEC_KEEP_GLOO"):
         return
     import functools
@@ -36,11 +38,11 @@ def _switch_gloo(c10d: Any) -> None:
     make_group = c10d._new_process_group_helper
 
     @functools.lru_cache(maxsize=None)  # noqa: UP033
-    def load_switch() -> Any:
+    def load_switch() -> "Any":
         return _import_or_warn("ringops.torch._exec", "groups stay on Gloo, unchecked")
 
     @functools.wraps(make_group)
-    def make_switched_group(*arguments: Any, **named: Any) -> Any:
+    def make_switched_group(*arguments: "Any", **named: "Any") -> "Any":
         call = inspect.signature(make_group).bind(*arguments, **named)
         asked = call.arguments["backend"]
         uses_gloo = "gloo" in str(c10d.BackendConfig(asked) if asked == "undefined" else asked)
@@ -50,7 +52,7 @@ def _switch_gloo(c10d: Any) -> None:
     c10d._new_process_group_helper = make_switched_group
 
 
-def _switch_paddle(paddle: Any) -> None:
+def _switch_paddle(paddle: "Any") -> None:
     # A build for an accelerator keeps its own backend. And a module of the user's may have this name.
     if os.environ.get("RINGOPS_EXEC_KEEP_GLOO") or not hasattr(paddle, "is_compiled_with_cuda"):
         return
@@ -59,7 +61,7 @@ def _switch_paddle(paddle: Any) -> None:
 
 
 # What to do with a module once the program has imported it.
-_AFTER_IMPORT: dict[str, Callable[[ModuleType], object]] = {
+_AFTER_IMPORT: "dict[str, Callable[[ModuleType], object]]" = {
     "torch.distributed.distributed_c10d": _switch_gloo,
     "paddle": _switch_paddle,
 }
@@ -68,20 +70,20 @@ _AFTER_IMPORT: dict[str, Callable[[ModuleType], object]] = {
 class _Loader:
     """Stands in for a module's loader until that has run the module."""
 
-    def __init__(self, spec: ModuleSpec) -> None:
+    def __init__(self, spec: "ModuleSpec") -> None:
         self._spec, self._loader = spec, spec.loader
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> "Any":
         return getattr(self.__dict__.get("_loader"), name)
 
-    def exec_module(self, module: ModuleType) -> None:
+    def exec_module(self, module: "ModuleType") -> None:
         self._spec.loader = module.__loader__ = self._loader
         self.__getattr__("exec_module")(module)
         _AFTER_IMPORT.pop(self._spec.name, lambda _: None)(module)
 
 
 class _Finder:
-    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
+    def find_spec(self, name: str, path: "Sequence[str] | None", target: "Any" = None) -> "ModuleSpec | None":
         if name not in _AFTER_IMPORT:
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:

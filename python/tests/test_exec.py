@@ -95,10 +95,7 @@ def test_the_users_sitecustomize_still_runs_and_nothing_else_is_imported(start, 
     assert plain.startswith("42 ")
     for command in EXEC, EXEC + EXEC:
         checked = finish(start(*command, sys.executable, "-c", probe, PYTHONPATH=path))
-        assert checked.replace("'__future__', ", "").splitlines() == [
-            plain.replace("'__future__', ", "").strip(),
-            f"{NOTHING}, so nothing was checked",
-        ]
+        assert checked == f"{plain}{NOTHING}, so nothing was checked\n"
 
 
 def test_around_torchrun_gloo_is_switched_and_a_mistake_is_named(start, tmp_path):
@@ -128,6 +125,7 @@ def test_a_group_that_cannot_be_served_stays_on_gloo(start):
         import sys, torch.distributed as dist, torch.testing._internal.distributed.fake_pg
 
         dist.init_process_group("cpu:gloo,cuda:fake", store=dist.HashStore(), rank=0, world_size=1)
+        sys.stderr = None  # As in a process that starts without one. The next group has a note to print.
         print([type(group).__module__ for group in (dist.group.WORLD, dist.new_group(backend="gloo"))])
     """
     output = finish(start(*EXEC, sys.executable, "-c", textwrap.dedent(script)))

@@ -1,5 +1,6 @@
 """Under `ringops exec`: serves the groups that a script asks of Gloo, if all their ranks can do the same."""
 
+import contextlib
 import inspect
 import sys
 import time
@@ -44,7 +45,9 @@ def make_group(make: Callable[..., Any], call: inspect.BoundArguments) -> Any:
     if verdict not in _verdicts and (given["group_rank"] == 0 or verdict == _ABSENT):
         served = 'groups on "gloo" run on ringops; --keep-gloo leaves them on Gloo'
         note = served if verdict == _SERVED else f"a group stays on Gloo, unchecked: {verdict}"
-        sys.stderr.write(f"ringops: {note}\n")
+        # The process may have no stderr, or a closed one.
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            sys.stderr.write(f"ringops: {note}\n")
     _verdicts.add(verdict)
     return make_on_ringops(make, call) if verdict == _SERVED else make(*call.args, **call.kwargs)
 
