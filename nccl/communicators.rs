@@ -29,8 +29,8 @@ const NOTICE_INTERVAL: Duration = Duration::from_millis(100);
 
 /// By NCCL's handle.
 static KNOWN: Mutex<BTreeMap<usize, Arc<Communicator>>> = Mutex::new(BTreeMap::new());
-/// Those from a split or a shrink, until NCCL has given them a handle.
-static UNBORN: Mutex<Vec<Child>> = Mutex::new(Vec::new());
+/// Those that NCCL has yet to give a handle.
+static UNBORN: Mutex<Vec<Unborn>> = Mutex::new(Vec::new());
 
 intercept! {
     ncclGetUniqueId(id: *mut UniqueId) |real| {
@@ -49,11 +49,7 @@ intercept! {
     ncclCommInitRankScalable(new: *mut Comm, size: c_int, rank: c_int, count: c_int, ids: *mut UniqueId, config: Opaque)
         |real| init(new, size, rank, ids.as_ref().filter(|_| count > 0), real);
     ncclCommInitAll(new: *mut Comm, size: c_int, gpus: *const c_int) |real| {
-        let status = real();
-        if status == SUCCESS && size > 1 {
-            init_all(slice::from_raw_parts(new, size as usize));
-        }
-        status
+        if size > 1 && !new.is_null() { init_all(new, size as usize, real) } else { real() }
     };
     ncclCommSplit(comm: Comm, color: c_int, key: c_int, new: *mut Comm, config: Opaque) |real| {
         let Some(parent) = find(comm).filter(|_| !new.is_null()) else { return real() };
@@ -64,7 +60,7 @@ intercept! {
             return real();
         }
         let child = parent.start_child(move |parent, origin| announced.and_then(|()| parent.split(number, color, origin)));
-        let new = expect_handle(&child, parent, new);
+        let new = expect_handle(&child, &parent, new);
         group::note_creation(child, forward(|real| (real.ncclCommSplit)(comm, color, key, new, config)))
     };
     ncclCommShrink(comm: Comm, excluded: *mut c_int, count: c_int, new: *mut Comm, config: Opaque, flags: c_int) |real| {
@@ -72,25 +68,26 @@ intercept! {
             return real();
         };
         parent.ask_if_made();
-        if flags & SHRINK_ABORTS_PARENT != 0 {
-            parent.close();
-        }
         let mut positions = slice::from_raw_parts(excluded, count as usize).to_vec();
         positions.sort_unstable();
         let number = *lock(&parent.shrinks).entry(positions.clone()).and_modify(|count| *count += 1).or_default();
         let child = parent.start_child(move |parent, origin| parent.shrink(number, &positions, origin));
-        let new = expect_handle(&child, parent, new);
-        group::note_creation(child, forward(|real| (real.ncclCommShrink)(comm, excluded, count, new, config, flags)))
+        let new = expect_handle(&child, &parent, new);
+        let shrink = || forward(|real| (real.ncclCommShrink)(comm, excluded, count, new, config, flags));
+        group::note_creation(child, abort((flags & SHRINK_ABORTS_PARENT != 0).then_some(parent), shrink))
     };
-    ncclCommRevoke(comm: Comm, flags: c_int) |real| {
-        find(comm).inspect(|communicator| communicator.close());
+    ncclCommGrow(comm: Comm, size: c_int, id: *const UniqueId, rank: c_int, new: *mut Comm, config: Opaque) |real| {
+        rings::note_unchecked(&error!(Unavailable, "ncclCommGrow has made it"));
         real()
     };
+    ncclCommRevoke(comm: Comm, flags: c_int) |real| abort(find(comm), real);
     ncclCommAbort(comm: Comm) |real| {
-        remove(comm).inspect(|communicator| communicator.close());
-        real()
+        let status = abort(remove(comm), real);
+        group::forget(comm);
+        status
     };
     ncclCommDestroy(comm: Comm) |real| {
+        group::forget(comm);
         // NCCL waits here for the calls in flight, which are watched until then.
         let (communicator, status) = (remove(comm), real());
         communicator.inspect(|communicator| communicator.close());
@@ -135,10 +132,11 @@ struct State {
 }
 
 /// NCCL may write a child's handle from a thread of its own, at any time. It writes to us, and we to
-/// the program, so that the program cannot use a handle that we do not know.
-struct Child {
+/// the program, so that the program cannot use a handle that we do not know. For one that has no parent,
+/// both places are the program's.
+struct Unborn {
     communicator: Arc<Communicator>,
-    parent: Arc<Communicator>,
+    parent: Option<Arc<Communicator>>,
     written: &'static AtomicPtr<c_void>,
     /// The program keeps this until the handle has come, or it has ended the parent.
     wanted: &'static AtomicPtr<c_void>,
@@ -149,10 +147,26 @@ fn find(comm: Comm) -> Option<Arc<Communicator>> {
 }
 
 fn remove(comm: Comm) -> Option<Arc<Communicator>> {
-    group::forget(comm);
     let communicator = lock(&KNOWN).remove(&comm.addr())?;
-    lock(&UNBORN).retain(|child| !Arc::ptr_eq(&child.parent, &communicator));
+    lock(&UNBORN)
+        .retain(|child| child.parent.as_ref().is_none_or(|parent| !Arc::ptr_eq(parent, &communicator)));
     Some(communicator)
+}
+
+/// Closes a communicator while `real` stops its kernels.
+///
+/// Neither waits for the other. Closing calls the driver, which may be blocked until those kernels end,
+/// and NCCL may take longer than a program has to close a ring that has lost a peer.
+fn abort(communicator: Option<Arc<Communicator>>, real: impl FnOnce() -> Status) -> Status {
+    let Some(communicator) = communicator else { return real() };
+    thread::scope(|scope| {
+        let closing = thread::Builder::new().name("ringops-close".into());
+        let (closing, status) = (closing.spawn_scoped(scope, || communicator.close()), real());
+        if closing.is_err() {
+            communicator.close();
+        }
+        status
+    })
 }
 
 /// The ring that a call on `comm` is checked on.
@@ -175,50 +189,81 @@ unsafe fn init(
         return real();
     };
     let communicator = Communicator::from_id(rings::ring_id_in(id), rank as usize, size as usize, site());
-    let status = real();
-    if is_accepted(status) {
-        // SAFETY: NCCL writes this handle at once, in a group too.
-        communicator.register(unsafe { *new });
+    // SAFETY: the caller's.
+    unsafe {
+        new.write(ptr::null_mut());
+        take_handles(vec![communicator], new, real())
     }
-    group::note_creation(communicator, status)
 }
 
-fn init_all(comms: &[Comm]) {
-    let (id, site) = (RingId::at(std::net::Ipv4Addr::LOCALHOST.into()), site());
-    let start = |(rank, &comm)| {
-        let communicator = Communicator::from_id(id.clone(), rank, comms.len(), site);
-        communicator.register(comm);
-        communicator
-    };
-    group::note_creations(comms.iter().enumerate().map(start).collect(), SUCCESS);
+/// # Safety
+/// `real` makes `size` communicators in `new`.
+unsafe fn init_all(new: *mut Comm, size: usize, real: impl FnOnce() -> Status) -> Status {
+    // SAFETY: the caller's.
+    unsafe { new.write_bytes(0, size) };
+    let (status, id, site) = (real(), RingId::at(std::net::Ipv4Addr::LOCALHOST.into()), site());
+    let communicators = (0..size).map(|rank| Communicator::from_id(id.clone(), rank, size, site));
+    // SAFETY: the caller's.
+    unsafe { take_handles(communicators.collect(), new, status) }
+}
+
+/// Takes, and returns, the status of NCCL's call to make these communicators.
+///
+/// # Safety
+/// That call has got `new`, with a null handle for each.
+unsafe fn take_handles(communicators: Vec<Arc<Communicator>>, new: *mut Comm, status: Status) -> Status {
+    if is_accepted(status) {
+        // In a group, old releases write the handles only at its end.
+        lock(&UNBORN).extend(communicators.iter().enumerate().map(|(index, communicator)| {
+            // SAFETY: the caller's; see `Unborn::wanted`.
+            let place = unsafe { AtomicPtr::from_ptr(new.add(index)) };
+            Unborn { communicator: Arc::clone(communicator), parent: None, written: place, wanted: place }
+        }));
+        deliver_handles();
+    }
+    group::note_creations(communicators, status);
+    status
 }
 
 /// Returns the place where NCCL is to write a child's handle.
 ///
 /// # Safety
 /// `new` is where the program wants that handle.
-unsafe fn expect_handle(child: &Arc<Communicator>, parent: Arc<Communicator>, new: *mut Comm) -> *mut Comm {
+unsafe fn expect_handle(child: &Arc<Communicator>, parent: &Arc<Communicator>, new: *mut Comm) -> *mut Comm {
     // Nothing tells when NCCL has finished with this word, if it fails.
     let written: &AtomicPtr<c_void> = Box::leak(Box::default());
-    // SAFETY: the caller's; see `Child::wanted`.
+    // SAFETY: the caller's; see `Unborn::wanted`.
     let wanted = unsafe { AtomicPtr::from_ptr(new) };
     wanted.store(ptr::null_mut(), Relaxed);
-    lock(&UNBORN).push(Child { communicator: Arc::clone(child), parent, written, wanted });
+    lock(&UNBORN).push(Unborn {
+        communicator: Arc::clone(child),
+        parent: Some(Arc::clone(parent)),
+        written,
+        wanted,
+    });
+    // A program may poll its place, and make no call meanwhile. It must not wait for the child's ring.
+    let deliver = move || {
+        while lock(&UNBORN).iter().any(|child| ptr::eq(child.written, written)) {
+            thread::sleep(POLL_INTERVAL);
+            deliver_handles();
+        }
+    };
+    let _ = thread::Builder::new().name("ringops-handle".into()).spawn(deliver);
     written.as_ptr()
 }
 
 /// Passes on the handles that NCCL has written.
-fn deliver_children() {
-    for child in lock(&UNBORN).extract_if(.., |child| !child.written.load(Acquire).is_null()) {
-        let handle = child.written.load(Acquire);
-        child.communicator.register(handle);
-        child.wanted.store(handle, Release);
+fn deliver_handles() {
+    for born in lock(&UNBORN).extract_if(.., |unborn| !unborn.written.load(Acquire).is_null()) {
+        let handle = born.written.load(Acquire);
+        born.communicator.register(handle);
+        born.wanted.store(handle, Release);
     }
 }
 
 /// Sees, and may change, what `ncclCommGetAsyncError` is about to tell the program.
 fn note_state(comm: Comm, state: &mut Status) {
-    deliver_children();
+    deliver_handles();
     let Some(communicator) = find(comm) else { return };
     match *state {
         SUCCESS => communicator.ask_if_made(),
@@ -277,13 +322,6 @@ impl Communicator {
         let run = move || {
             let _site = site.enter();
             own.set_ring(make(&own, &Origin { number, is_cancelled: &own.is_cancelled }));
-            // A program may poll the place of a child's handle, and make no call meanwhile.
-            let is_unborn = || lock(&UNBORN).iter().any(|child| Arc::ptr_eq(&child.communicator, &own));
-            let has_returned = || lock(&own.state).has_returned;
-            while !has_returned() || is_unborn() {
-                thread::sleep(POLL_INTERVAL);
-                deliver_children();
-            }
         };
         if let Err(cause) = thread::Builder::new().name("ringops-connect".into()).spawn(run) {
             communicator.set_ring(Err(Error::io("start a thread", cause)));
@@ -299,12 +337,12 @@ impl Communicator {
     /// Takes the status of NCCL's call to make it, or of the group that held that call.
     pub(super) fn note_outcome(self: &Arc<Self>, status: Status) {
         // A non-blocking split returns success, too, before it has written the child's handle.
-        deliver_children();
+        deliver_handles();
         if is_accepted(status) {
             self.ask_if_made();
         } else {
             self.is_cancelled.store(true, Relaxed);
-            lock(&UNBORN).retain(|child| !Arc::ptr_eq(&child.communicator, self));
+            lock(&UNBORN).retain(|unborn| !Arc::ptr_eq(&unborn.communicator, self));
             lock(&KNOWN).retain(|_, known| !Arc::ptr_eq(known, self));
         }
         lock(&self.state).has_returned = true;

@@ -24,6 +24,7 @@ macro_rules! with_functions {
             ncclCommInitAll(new: *mut Comm, size: c_int, gpus: *const c_int);
             ncclCommSplit(comm: Comm, color: c_int, key: c_int, new: *mut Comm, config: Opaque);
             ncclCommShrink(comm: Comm, excluded: *mut c_int, count: c_int, new: *mut Comm, config: Opaque, flags: c_int);
+            ncclCommGrow(comm: Comm, size: c_int, id: *const UniqueId, rank: c_int, new: *mut Comm, config: Opaque);
             ncclCommRevoke(comm: Comm, flags: c_int);
             ncclCommAbort(comm: Comm);
             ncclCommDestroy(comm: Comm);

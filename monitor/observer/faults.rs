@@ -185,16 +185,19 @@ impl RingCalls {
 
 /// Prints the loss of a member, if there is one, for a ring on which the library has met an error.
 pub(super) fn explain_error(observer: &Observer, control: &Arc<RingControl>) {
-    let start = Instant::now();
-    loop {
-        let mut state = lock(&observer.state);
-        let Some(ring) = state.ring(control).filter(|ring| !ring.is_explained) else { return };
-        observer.react(control, control.agrees(u64::MAX));
-        if let Err(cause) = control.find_needed_peer(None).and_then(|()| control.find_lost_member("uses")) {
-            return ring.explain(&cause);
+    let (start, mut is_last_try) = (Instant::now(), false);
+    while !is_last_try {
+        is_last_try = start.elapsed() > ROOT_CAUSE_LIMIT;
+        // The driver may block the lock's holder until the program has seen the error, and aborted.
+        if let Ok(mut state) = observer.state.try_lock() {
+            let Some(ring) = state.ring(control).filter(|ring| !ring.is_explained) else { return };
+            observer.react(control, control.agrees(u64::MAX));
+            if let Err(cause) = control.find_needed_peer(None).and_then(|()| control.find_lost_member("uses"))
+            {
+                return ring.explain(&cause);
+            }
+            ring.is_explained = is_last_try;
         }
-        ring.is_explained = start.elapsed() > ROOT_CAUSE_LIMIT;
-        drop(state);
         thread::sleep(INTERVAL / 10);
     }
 }

@@ -308,6 +308,8 @@ impl ObservedRing {
     /// The program will make no more calls on it, and waits for none.
     pub(crate) fn close(&self) {
         self.observer.settle(&self.control);
+        // A program waits for success on a communicator that it has revoked or shrunk.
+        self.has_lost_a_peer.store(false, Relaxed);
         self.control.close();
     }
 }

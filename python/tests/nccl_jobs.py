@@ -15,8 +15,9 @@ from ctypes import byref, c_float, c_int, c_size_t, c_void_p
 from pathlib import Path
 
 SUM, MAX, INT32, FLOAT32 = 0, 2, 2, 7
-INVALID_ARGUMENT, REMOTE_ERROR, IN_PROGRESS = 4, 6, 7
+SYSTEM_ERROR, INVALID_ARGUMENT, REMOTE_ERROR, IN_PROGRESS = 2, 4, 6, 7
 LARGE = 1000
+GARBAGE = 8
 # Longer than the checks take to call a cycle certain.
 A_WHILE = 3
 
@@ -115,9 +116,9 @@ def follow(stream, other):
     cuda.cuStreamWaitEvent(c_size_t(stream), event, 0)
 
 
-def split(parent, color, key):
+def split(parent, color, key, function=nccl.ncclCommSplit):
     child = c_void_p()
-    assert nccl.ncclCommSplit(parent, color, key, byref(child), None) == 0
+    assert function(parent, color, key, byref(child), None) == 0
     until(lambda: child or color < 0)
     complete(parent, IN_PROGRESS)
     return child
@@ -205,6 +206,26 @@ def a_huge_group():
     assert [read(each) for each in sums] == [2 * step + 1 for step in range(300)]
 
 
+def an_abort_while_the_driver_is_blocked():
+    comm = init()
+    if RANK == 0:
+        all_reduce(comm)
+        (freeing := threading.Thread(target=cuda.fakeFree, args=[c_size_t(0)])).start()
+        time.sleep(0.5)
+        nccl.fakeFail(comm, SYSTEM_ERROR)
+        assert state(comm) == SYSTEM_ERROR and freeing.is_alive()
+        assert nccl.ncclCommAbort(comm) == 0
+        freeing.join()
+    meet("aborted")
+
+
+def children_that_get_no_ring():
+    parent, grown = init(blocking=False), c_void_p()
+    assert split(parent, 0, 0, nccl.pncclCommSplit if RANK else nccl.ncclCommSplit)
+    assert nccl.ncclCommGrow(None, SIZE, byref(share_id()), RANK, byref(grown), None) == 0
+    assert read(all_reduce(parent)) == 3 == read(all_reduce(grown))
+
+
 def one_sum():
     use(all_reduce(init()))
 
@@ -269,7 +290,7 @@ def counts_differ_without_a_world():
 
 def one_thread_has_all_ranks(comms=None):
     if comms is None:
-        comms, shared = [c_void_p() for _ in range(3)], share_id()
+        comms, shared = [c_void_p(GARBAGE) for _ in range(3)], share_id()
         nccl.ncclGroupStart()
         for rank, comm in enumerate(comms):
             nccl.fakeSetDevice(rank)
@@ -280,6 +301,11 @@ def one_thread_has_all_ranks(comms=None):
         sums = [all_reduce(comms[rank], 3 + rank, [1, 1, last_count][rank], value=rank) for rank in range(3)]
         nccl.ncclGroupEnd()
         assert read(sums[0], 3) == 3 and last_count == 1
+
+
+def handles_come_at_the_groups_end():
+    os.environ["FAKE_WRITES_LATE"] = "1"
+    one_thread_has_all_ranks()
 
 
 def one_call_makes_all_ranks():
@@ -349,6 +375,8 @@ def survivors_shrink():
     all_reduce(comm)
     until(lambda: state(comm) == REMOTE_ERROR)
     nccl.ncclCommShrink(comm, byref(c_int(1)), 1, byref(child), None, 1)
+    # torch waits for this after a shrink.
+    assert state(comm) == 0
     time.sleep(5.5)
     use(all_reduce(child))
     Path(f"used-{RANK}").touch()

@@ -91,6 +91,12 @@ def test_right_jobs_are_left_alone(start, hosts):
     assert "stops checking communicator 0: a group holds more than 256 calls" in huge.finish()
 
 
+def test_an_abort_and_a_new_handle_do_not_wait_for_the_checks(start):
+    aborted, children = start("an_abort_while_the_driver_is_blocked"), start("children_that_get_no_ring")
+    assert aborted.finish() == ""
+    assert children.finish().count("ringops: a communicator runs unchecked: ncclCommGrow has made it") == 2
+
+
 def test_mismatches_are_named_and_no_result_is_used(start):
     cases = {
         ("reductions_differ", 1, 1, 1): r"reduction on communicator 0: .*all_reduce\(max\) of 1 float32",
@@ -102,6 +108,7 @@ def test_mismatches_are_named_and_no_result_is_used(start):
         ("counts_differ_after_a_split_that_does_not_block", 0, 1, 1): "count on communicator 1: rank 2 is",
         ("counts_differ_without_a_world", 0, 1, 1): r"count on communicator 0 \(0 is RANK 1, 1 is RANK 2\)",
         ("one_thread_has_all_ranks", 1): "count on communicator 0: .* but rank 2 is in",
+        ("handles_come_at_the_groups_end", 1): "count on communicator 0: .* but rank 2 is in",
         ("one_call_makes_all_ranks", 1): "count on communicator 0: .* but rank 2 is in",
     }
     jobs = {case: start(case[0], len(case) - 1) for case in cases}

@@ -21,6 +21,7 @@ static struct {
 } streams[STREAMS];
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static __thread void *context;
+static atomic_int is_freeing;
 
 static void *run_streams(void *unused) {
     for (;; usleep(200)) {
@@ -58,8 +59,12 @@ void fakeCapture(size_t stream, int is_capturing) { streams[stream].is_capturing
 // An event counts its records that are still queued.
 int cuEventCreate(atomic_int **event, unsigned flags) { return *event = calloc(1, sizeof **event), 0; }
 int cuEventDestroy_v2(atomic_int *event) { return 0; }
-int cuEventQuery(atomic_int *event) { return *event ? NOT_READY : 0; }
 int cuStreamWaitEvent(size_t stream, atomic_int *event, unsigned flags) { return fakeCompute(stream, event), 0; }
+
+int cuEventQuery(atomic_int *event) {
+    while (is_freeing) usleep(200);
+    return *event ? NOT_READY : 0;
+}
 
 int cuEventRecord(atomic_int *event, size_t stream) {
     // It would become a part of the program's graph.
@@ -73,6 +78,9 @@ int cuStreamSynchronize(size_t stream) {
     for (cuEventRecord(&event, stream); event;) usleep(200);
     return 0;
 }
+
+// Stands for a call such as cudaFree, which waits for the GPU and meanwhile keeps others out of the driver.
+void fakeFree(size_t stream) { is_freeing = 1, cuStreamSynchronize(stream), is_freeing = 0; }
 
 int cuStreamIsCapturing(size_t stream, int *status) { return *status = streams[stream].is_capturing, 0; }
 int cuThreadExchangeStreamCaptureMode(int *mode) { return 0; }

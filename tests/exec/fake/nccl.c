@@ -50,7 +50,8 @@ typedef struct comm {
     int rank, size, gpu, is_blocking, is_connected, splits;
     long collectives, sends[RANKS], receives[RANKS], launched;
     atomic_long ended;
-    atomic_int is_aborted, is_busy;
+    atomic_int is_aborted, is_busy, error;
+    struct comm **place;
 } *ncclComm_t;
 
 struct call {
@@ -135,6 +136,7 @@ static int flush(void) {
     int status = 0;
     while (unready_count) {
         ncclComm_t comm = unready[--unready_count];
+        if (comm->place) *comm->place = comm;
         while (comm->is_blocking && comm->shared->members < comm->size) usleep(200);
         status = comm->is_blocking ? status : IN_PROGRESS;
     }
@@ -207,7 +209,10 @@ int ncclCommInitRankConfig(ncclComm_t *comm, int size, ncclUniqueId id, int rank
     unsigned long key = 0;
     for (size_t index = 0; index < sizeof id; index++) key = key * 1000003 + id.bytes[index];
     ncclGroupStart();
-    *comm = unready[unready_count++] = join(key, size, rank, !config || config->blocking);
+    ncclComm_t made = unready[unready_count++] = join(key, size, rank, !config || config->blocking);
+    // Old releases write the handle at the group's end.
+    if (getenv("FAKE_WRITES_LATE")) made->place = comm;
+    else *comm = made;
     return ncclGroupEnd();
 }
 
@@ -217,6 +222,10 @@ int ncclCommInitRank(ncclComm_t *comm, int size, ncclUniqueId id, int rank) {
 
 int ncclCommInitRankScalable(ncclComm_t *comm, int size, int rank, int count, ncclUniqueId *ids, void *config) {
     return ncclCommInitRankConfig(comm, size, ids[0], rank, config);
+}
+
+int ncclCommGrow(ncclComm_t old, int size, ncclUniqueId *id, int rank, ncclComm_t *comm, void *config) {
+    return ncclCommInitRankConfig(comm, size, *id, old ? old->rank : rank, config);
 }
 
 int ncclCommInitAll(ncclComm_t *comms, int size, int *gpus) {
@@ -260,6 +269,9 @@ int ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t *child, void
     return pthread_create(&(pthread_t){0}, NULL, finish_split, split), 0;
 }
 
+// Each of the real one's functions has such a second name, which is not redirected.
+__typeof__(ncclCommSplit) pncclCommSplit __attribute__((alias("ncclCommSplit")));
+
 int ncclCommShrink(ncclComm_t parent, int *excluded, int count, ncclComm_t *child, void *config, int flags) {
     int rank = parent->rank;
     for (int index = 0; index < count; index++) rank -= excluded[index] < parent->rank;
@@ -270,8 +282,10 @@ int ncclCommShrink(ncclComm_t parent, int *excluded, int count, ncclComm_t *chil
 int ncclCommGetAsyncError(ncclComm_t comm, int *state) {
     // The real one is not safe beside the program's own calls.
     if (syscall(SYS_gettid) != getpid()) abort();
-    return *state = comm->is_busy || comm->shared->members < comm->size ? IN_PROGRESS : 0, 0;
+    return *state = comm->is_busy || comm->shared->members < comm->size ? IN_PROGRESS : comm->error, 0;
 }
+
+void fakeFail(ncclComm_t comm, int error) { comm->error = error; }
 
 int ncclCommCuDevice(ncclComm_t comm, int *index) { return *index = comm->gpu, 0; }
 int ncclCommAbort(ncclComm_t comm) { return comm->is_aborted = 1, 0; }
