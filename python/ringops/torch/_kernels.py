@@ -150,10 +150,19 @@ def _loss_scratch(kernels: Kernels, shard: LossShard, logits: Tensor) -> object:
     return to_dlpack(logits.new_empty(words, dtype=torch.int64))
 
 
+def _summary_words(shard: LossShard) -> int:
+    return Kernels.SUMMARY_WORDS if shard.extras is None else Kernels.EXTENDED_SUMMARY_WORDS
+
+
+def labels_as_summaries(shard: LossShard) -> Tensor:
+    """Of these, `finish` can only compare the labels."""
+    return shard.labels.reshape(-1).long().repeat_interleave(_summary_words(shard))
+
+
 def summarise(shard: LossShard, logits: Tensor) -> Tensor:
     """What `finish` needs to know of each rank's columns."""
-    words = Kernels.SUMMARY_WORDS if shard.extras is None else Kernels.EXTENDED_SUMMARY_WORDS
-    kernels, summaries = _of(logits), logits.new_empty(shard.labels.numel() * words, dtype=torch.int64)
+    kernels = _of(logits)
+    summaries = logits.new_empty(shard.labels.numel() * _summary_words(shard), dtype=torch.int64)
     scratch = _loss_scratch(kernels, shard, logits)
     kernels.summarise(_lend_shard(shard), _lend(logits), scratch, to_dlpack(summaries))
     return summaries

@@ -16,7 +16,7 @@ from . import _kernels
 from ._arguments import Loss, peers_of_flat
 from ._autograd import first_order
 from ._kernels import LossShard, loss_dtype
-from ._logit_loss import entropies_in, fake_class_counts
+from ._logit_loss import all_summaries, entropies_in, fake_class_counts
 from ._peers import Peers
 
 # A 16-bit gradient of the weight is rounded once for each chunk. With more chunks it is summed in float32.
@@ -163,7 +163,7 @@ def _agreed_forward(
         if is_early and counts is None and loss.extras is None:
             _kernels.train(shard, logits, losses_grad, losses[rows], kept[rows])
         else:
-            summaries = None if counts is None else peers.gather(_kernels.summarise(shard, logits))
+            summaries = all_summaries(shard, logits, peers)
             _kernels.finish(shard, "none", logits, summaries, losses[rows], kept[rows])
             if is_early:
                 _kernels.loss_gradient(shard, logits, kept[rows], losses_grad, None, logits)

@@ -55,13 +55,27 @@ def _outputs(logits: Tensor, rows: int, loss: Loss) -> tuple[Tensor, Tensor]:
     )
 
 
+def all_summaries(shard: LossShard, logits: Tensor, peers: Peers) -> Tensor | None:
+    """Every rank's, for `finish`. A lone rank needs none."""
+    if peers.size == 1:
+        return None
+    try:
+        own = _kernels.summarise(shard, logits)
+    except InvalidError as error:
+        # Ranks that lack this bad label are waiting. They will find that the labels differ.
+        if "out of range" in str(error):
+            peers.gather(_kernels.labels_as_summaries(shard))
+        raise
+    return peers.gather(own)
+
+
 def _forward(
     logits: Tensor, labels: Tensor, loss: Loss, peers: Peers
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """The result, what the backward pass needs of each row, and all ranks' numbers of classes."""
     counts = peers.class_counts(logits.size(-1))
     shard = LossShard(loss.kind, loss.extras, labels, peers.rank, counts)
-    summaries = None if counts is None else peers.gather(_kernels.summarise(shard, logits))
+    summaries = all_summaries(shard, logits, peers)
     result, kept = _outputs(logits, labels.numel(), loss)
     _kernels.finish(shard, loss.reduction, logits, summaries, result, kept)
     return result, kept, counts

@@ -40,8 +40,9 @@ def sample(
     headers = peers.gather(_kernels.describe(shard, labels)) if peers.size > 1 else None
     outputs = _kernels.sample(shard, seed, labels, headers)
     if labels.numel() > num_samples:
-        # The host has waited for the sample's size anyway.
-        _kernels.raise_fault(peers.device)
+        # The host has waited for the sample's size anyway. A fault from an earlier call may be this rank's alone.
+        with peers.together("class_center_sample"):
+            _kernels.raise_fault(peers.device)
     return outputs
 
 

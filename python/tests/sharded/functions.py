@@ -2,13 +2,20 @@
 
 from functools import partial
 from itertools import product
+from unittest import mock
 
 import pytest
 import torch
 from torch.nn import functional
 
-from ringops import InvalidError, MismatchError
-from ringops.torch import SparseSGD, class_center_sample, margin_cross_entropy, vocab_parallel_cross_entropy
+from ringops import InvalidError, MismatchError, PeerLostError
+from ringops.torch import (
+    SparseSGD,
+    _kernels,
+    class_center_sample,
+    margin_cross_entropy,
+    vocab_parallel_cross_entropy,
+)
 
 from .rig import COMBINED, close, margin_loss
 
@@ -125,6 +132,17 @@ def check_all_ranks_refuse_more_samples_than_one_has_classes(rig):
     labels, least = torch.tensor([0], device=rig.device), min(widths(rig))
     with pytest.raises(InvalidError, match=rf"from 1 to num_classes \({least}\)"):
         class_center_sample(labels, widths(rig)[rig.rank], least + 1, group=rig.group)
+
+
+def across_ranks_a_fault_that_one_rank_finds_while_it_samples_fails_all(rig):
+    """As a GPU's would, from an earlier call that this rank made alone."""
+    odd, labels = rig.rank == 1, torch.tensor([0, 1], device=rig.device)
+    with (
+        mock.patch.object(_kernels, "raise_fault", side_effect=InvalidError("label 9") if odd else None),
+        pytest.raises(InvalidError if odd else PeerLostError, match="label 9" if odd else "on rank 1"),
+    ):
+        class_center_sample(labels, 4, 1, group=rig.group)
+    assert class_center_sample(labels, 4, 1, group=rig.group)[0].tolist() == [0, 1]
 
 
 def across_ranks_disagreements_are_named(rig):

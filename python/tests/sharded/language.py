@@ -1,5 +1,6 @@
 """A language model's losses and their options, against plain torch on the whole problem."""
 
+from functools import partial
 from itertools import product
 
 import pytest
@@ -87,6 +88,10 @@ def check_masked_logits_have_no_entropy(rig):
     close_results(found, wanted, 1e-9)
     padded = functional.pad(gradients(wanted, few)[0], [0, sum(shares) - 4])
     close(gradients(found, own)[0], rig.own(padded, shares, 1))
+
+
+def on_logits(hidden, weight, labels, bias, **options):
+    return vocab_parallel_cross_entropy(functional.linear(hidden, weight, bias), labels, **options)
 
 
 class Layer:
@@ -199,9 +204,6 @@ def check_second_derivatives_are_refused(rig):
 
 
 def check_one_graph_for_the_compiler(rig):
-    def on_logits(hidden, weight, labels, bias, **options):
-        return vocab_parallel_cross_entropy(functional.linear(hidden, weight, bias), labels, **options)
-
     alone = rig.size == 1
     for call, options in [
         (linear_cross_entropy, {}),
@@ -250,6 +252,18 @@ def across_ranks_dtensors(rig):
     close(gradients(found, own)[0], rig.own(gradients(wanted, logits)[0], shares, 2))
     with pytest.raises(InvalidError, match="under FSDP"):
         linear_cross_entropy(hidden, weight, labels, sharded=False)
+
+
+def across_ranks_a_bad_label_on_one_rank_fails_all(rig):
+    calls, odd = [partial(linear_cross_entropy, chunk_size=8), on_logits], rig.rank == 1
+    for call, options in product(calls, [{}, OPTIONS[4]]):
+        layer = Layer(rig)
+        layer.labels[2, 3] = -7 if odd else 2
+        with rig.reports(*((InvalidError, "label -7") if odd else (MismatchError, "ranks 0 and 1"))):
+            layer.ours(call, **options)
+        layer.labels[2, 3] = 2
+        wanted = plain_loss(functional.linear(*layer.whole), layer.labels, **options)
+        close(layer.ours(call, **options), wanted)
 
 
 def across_ranks_a_whole_weight_needs_sharded_false(rig):
