@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from weakref import WeakSet
 
@@ -23,9 +23,21 @@ _watched: WeakSet[Optimizer] = WeakSet()
 
 
 @functools.cache
-def watch_all_steps() -> None:
-    """torch has no hook for the making of an optimiser, so each is met at its first step."""
+def watch_all_optimizers() -> None:
+    """torch has no hook for the making of an optimiser, so each is met at its first step or state dict."""
     register_optimizer_step_pre_hook(_before_step)
+    # The hooks for these two belong to one optimiser.
+    for name in ("state_dict", "load_state_dict"):
+        setattr(Optimizer, name, _watching(getattr(Optimizer, name)))
+
+
+def _watching(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def watched(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        _watch(self)
+        return method(self, *args, **kwargs)
+
+    return untraced(watched)
 
 
 def _trained(optimizer: Optimizer) -> list[Head]:
@@ -34,8 +46,8 @@ def _trained(optimizer: Optimizer) -> list[Head]:
     return [head for head in found if not is_dtensor(head.weight)]
 
 
-def watch(optimizer: Optimizer) -> None:
-    """Checks the state that it has loaded so far, and sees to its later state dicts."""
+def _watch(optimizer: Optimizer) -> None:
+    """Checks the state that it has so far, and sees to its later state dicts."""
     if optimizer in _watched or not (trained := _trained(optimizer)):
         return
     zero = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
@@ -55,7 +67,7 @@ def watch(optimizer: Optimizer) -> None:
 
 @untraced
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    watch(optimizer)
+    _watch(optimizer)
     if not isinstance(optimizer, torch.optim.SGD) or optimizer not in _watched:
         return None
     closure = args[1] if len(args) > 1 else kwargs.get("closure")

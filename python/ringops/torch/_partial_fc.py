@@ -77,7 +77,7 @@ class PartialFC(nn.Module):
     def _enlist(self) -> None:
         self._has_trained = False
         _heads.heads.add(self)
-        _optimizers.watch_all_steps()
+        _optimizers.watch_all_optimizers()
         _wrappers.watch_all_wrappers()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -141,14 +141,10 @@ class PartialFC(nn.Module):
 
     def save_checkpoint(self, folder: str | os.PathLike[str], optimizer: Optimizer | None = None) -> None:
         """Writes all ranks' centres, and what `optimizer` holds for them, to a folder that all ranks see."""
-        if optimizer is not None:
-            _optimizers.watch(optimizer)
         _checkpoint.save(Path(folder), self._shard(), optimizer, self._peers())
 
     def load_checkpoint(self, folder: str | os.PathLike[str], optimizer: Optimizer | None = None) -> None:
         """Reads this rank's classes from a checkpoint that any number of ranks wrote."""
-        if optimizer is not None:
-            _optimizers.watch(optimizer)
         _checkpoint.load(Path(folder), self._shard(), optimizer, self._peers())
 
     def get_extra_state(self) -> Tensor:

@@ -9,7 +9,7 @@ from torch.optim.optimizer import Optimizer, ParamsT
 from torch.optim.sgd import sgd
 
 from .._errors import InvalidError
-from . import _kernels, _optimizers
+from . import _kernels
 
 
 class SparseSGD(Optimizer):
@@ -35,7 +35,6 @@ class SparseSGD(Optimizer):
         if nesterov and momentum == 0:
             raise InvalidError("nesterov needs a momentum")
         super().__init__(params, {**numbers, "nesterov": nesterov})
-        _optimizers.watch(self)
 
     @overload
     def step(self, closure: None = None) -> None: ...

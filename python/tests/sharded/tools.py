@@ -127,7 +127,6 @@ def check_each_rank_s_own_state_dicts_load(rig):
 
 
 def across_ranks_another_rank_s_momentum_is_refused(rig):
-    """One of torch's optimisers that has not stepped yet refuses at its first step."""
     for name in OPTIMIZERS:
         head, optimizer = trained(rig, name, classes=120)
         state = stored(optimizer.state_dict())
@@ -138,8 +137,20 @@ def across_ranks_another_rank_s_momentum_is_refused(rig):
         fresh = OPTIMIZERS[name][0](head.parameters(), lr=0.1)
         with pytest.raises(InvalidError, match="each rank's own state dict"):
             fresh.load_state_dict(state)
-            step(rig, head, fresh, rig.batch(120, WIDTH))
         assert all(map(torch.equal, rows_of(head, optimizer), before))
+
+
+def across_ranks_an_optimizer_that_has_not_stepped_gives_all_classes(rig):
+    """Otherwise `torch.distributed.checkpoint` would keep one rank's rows."""
+    head, optimizer = trained(rig, "adamw")
+    resumed, copied = torch.optim.AdamW(head.parameters()), copy.deepcopy((head, optimizer))
+    resumed.load_state_dict(stored(optimizer.state_dict()))
+    wanted = rig.whole(head, optimizer.state[head.weight]["exp_avg"])
+    for each in resumed, copied[1]:
+        assert torch.equal(each.state_dict()["state"][0]["exp_avg"].full_tensor().cpu(), wanted)
+    # It has state from the start.
+    adagrad = torch.optim.Adagrad(head.parameters())
+    assert adagrad.state_dict()["state"][0]["sum"].shape == (CLASSES, WIDTH)
 
 
 def across_ranks_state_dicts_of_version_1_load(rig):
