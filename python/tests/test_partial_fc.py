@@ -168,6 +168,16 @@ def test_an_optimizer_whose_state_cannot_be_sharded_is_refused(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_weight_that_cannot_hold_a_checkpoint_is_refused(tmp_path):
+    PartialFC(2, 5).save_checkpoint(tmp_path)
+    meta, computed = PartialFC(2, 5, device="meta"), nn.utils.parametrizations.weight_norm(PartialFC(2, 5))
+    for call in meta.save_checkpoint, meta.load_checkpoint:
+        with pytest.raises(InvalidError, match="to_empty"):
+            call(tmp_path)
+    with pytest.raises(InvalidError, match="would be lost"):
+        computed.load_checkpoint(tmp_path)
+
+
 def test_sparse_momentum_of_version_1_loads():
     head = PartialFC(4, 5, sample_rate=0.5)
     optimizer, velocity = torch.optim.SGD(head.parameters(), 0.5, momentum=0.5), torch.eye(5, 4)

@@ -26,6 +26,7 @@ from torch.optim import Optimizer
 from torch.serialization import get_crc32_options, set_crc32_options
 
 from .._errors import Error, InvalidError, IoError
+from ._heads import check_shape
 from ._peers import Peers
 
 FORMAT = "ringops.PartialFC"
@@ -41,6 +42,7 @@ class Shard(NamedTuple):
     weight: Tensor
     classes: range
     num_classes: int
+    in_features: int
 
 
 @contextmanager
@@ -142,6 +144,12 @@ def _describe(optimizer: Optimizer, weight: Tensor) -> tuple[dict[str, Any], dic
     return {"type": type(optimizer).__name__, "settings": settings}, state
 
 
+def _check(shard: Shard) -> None:
+    check_shape(shard.weight, shard.classes, shard.in_features)
+    if shard.weight.is_meta:
+        raise InvalidError("weight is on the meta device; give the head memory first, with to_empty()")
+
+
 def save(folder: Path, shard: Shard, optimizer: Optimizer | None, peers: Peers) -> None:
     """The index changes last and at once, so an interrupted save leaves the checkpoint that was there."""
     call, action = "PartialFC.save_checkpoint", f"write a checkpoint to {folder}"
@@ -154,6 +162,7 @@ def save(folder: Path, shard: Shard, optimizer: Optimizer | None, peers: Peers) 
     try:
         with ExitStack() as stack:
             with peers.together(call), _named(action):
+                _check(shard)
                 entry, state = (None, {}) if optimizer is None else _describe(optimizer, shard.weight)
                 folder.mkdir(parents=True, exist_ok=True)
                 draft = stack.enter_context(_draft(folder, name)) if peers.rank == 0 else None
@@ -162,7 +171,7 @@ def save(folder: Path, shard: Shard, optimizer: Optimizer | None, peers: Peers) 
                 _write_shard(folder / shards[peers.rank]["file"], contents)
             with peers.together(call), _named(action):
                 if draft is not None:
-                    sizes = {"num_classes": shard.num_classes, "in_features": shard.weight.shape[1]}
+                    sizes = {"num_classes": shard.num_classes, "in_features": shard.in_features}
                     index = {
                         "format": FORMAT,
                         "version": VERSION,
@@ -253,6 +262,11 @@ def _commit(folder: Path, name: str, draft: IO[bytes], index: dict[str, Any]) ->
 def load(folder: Path, shard: Shard, optimizer: Optimizer | None, peers: Peers) -> None:
     """Changes nothing unless every rank can read its classes."""
     with peers.together("PartialFC.load_checkpoint"), _named(f"read the checkpoint in {folder}"):
+        _check(shard)
+        if not isinstance(shard.weight, torch.nn.Parameter):
+            raise InvalidError(
+                "weight is computed from other tensors, so what is loaded into it would be lost"
+            )
         index = _read_index(folder, shard)
         parts = list(_read_parts(folder, index, shard))
         restored = (
@@ -284,7 +298,7 @@ def _parsed_index(path: Path) -> dict[str, Any]:
 def _read_index(folder: Path, shard: Shard) -> dict[str, Any]:
     path = folder / INDEX
     index = _parsed_index(path)
-    for name, ours in {"num_classes": shard.num_classes, "in_features": shard.weight.shape[1]}.items():
+    for name, ours in {"num_classes": shard.num_classes, "in_features": shard.in_features}.items():
         if index[name] != ours:
             raise InvalidError(f"{name} is {index[name]} in {path}, and {ours} in this PartialFC")
     starts, stops = ([entry[end] for entry in index["shards"]] for end in ("start", "stop"))

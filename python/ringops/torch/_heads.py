@@ -29,6 +29,15 @@ def share(num_classes: int, rank: int, ranks: int) -> range:
     return range(num_classes * rank // ranks, num_classes * (rank + 1) // ranks)
 
 
+def check_shape(weight: Tensor, classes: range, in_features: int) -> None:
+    """For centres that were assigned by hand."""
+    if weight.shape != (len(classes), in_features):
+        raise InvalidError(
+            f"weight has the shape {list(weight.shape)}, and must have {[len(classes), in_features]}, with "
+            f"the centres of the classes in {classes}"
+        )
+
+
 def is_sharded(head: Head) -> bool:
     return len(head.classes) < head.num_classes
 

@@ -182,7 +182,7 @@ class PartialFC(nn.Module):
         return ", ".join(f"{name}={getattr(self, name)}" for name in names.split())
 
     def _shard(self) -> _checkpoint.Shard:
-        return _checkpoint.Shard(self.weight, self.classes, self.num_classes)
+        return _checkpoint.Shard(self.weight, self.classes, self.num_classes, self.in_features)
 
     def _peers(self) -> Peers:
         peers = Peers(self.group, self.weight.device)
@@ -226,6 +226,9 @@ class PartialFC(nn.Module):
             raise InvalidError(
                 f"weight is {weight.dtype}; keep it in float32 or float64, and use torch.autocast"
             )
+        _heads.check_shape(weight, self.classes, self.in_features)
+        if is_dtensor(features):
+            raise InvalidError("features are a DTensor; pass this rank's examples, with to_local()")
         if features.shape[1:] != (self.in_features,) or not features.is_floating_point():
             raise InvalidError(
                 f"features are {features.dtype} {list(features.shape)}, and must be floats [batch, {self.in_features}]"

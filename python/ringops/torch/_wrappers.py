@@ -54,6 +54,11 @@ def check_call(head: Head, is_first: bool) -> None:
     is_view = not isinstance(head.weight, nn.Parameter) and hasattr(head, "_is_fsdp_managed_module")
     if is_view or getattr(head.weight, "_fsdp_flattened", False):
         refuse_fsdp()
+    if "weight" not in head._parameters:  # type: ignore[attr-defined]
+        raise InvalidError(
+            "torch's tools would mix the shards of a weight that is parametrized or pruned; remove that, "
+            "since the head normalises its centres itself"
+        )
     # Its engine leaves no mark on a module, which it need not even call.
     engine = getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", None) if is_first else None
     engines = [each for each in gc.get_objects() if issubclass(type(each), engine)] if engine else []

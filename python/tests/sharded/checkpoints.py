@@ -28,6 +28,21 @@ def step(rig, head, optimizer, batch):
     return loss
 
 
+def check_centres_of_the_wrong_shape_replace_no_checkpoint(rig):
+    folder, centres = rig.folder / "shape", draw_centres().detach()
+    wrong, loaded = rig.head(centres), rig.head(-centres)
+    wrong.save_checkpoint(folder)
+    wrong.weight.data = centres.repeat(2, 1).to(rig.device)
+    for call in (
+        partial(loss_of, rig, wrong, *rig.batch(CLASSES, WIDTH)),
+        partial(wrong.save_checkpoint, folder),
+    ):
+        with pytest.raises(InvalidError, match=rf"weight has the shape \[{2 * CLASSES}, {WIDTH}\]"):
+            call()
+    loaded.load_checkpoint(folder)
+    assert torch.equal(rig.whole(loaded, loaded.weight), centres)
+
+
 def move(writers, readers):
     """Saves on `writers` and loads on `readers`, which is None on the writers that are not among them."""
     for name, (make, rate) in OPTIMIZERS.items():

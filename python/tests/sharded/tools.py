@@ -252,6 +252,17 @@ def across_ranks_fsdp_and_zero_refuse_the_head(rig):
         step(rig, model, optimizer, batch)
 
 
+def across_ranks_a_parametrized_weight_and_dtensor_features_are_refused(rig):
+    from torch.distributed.tensor import DeviceMesh, DTensor
+
+    head, batch = rig.head(draw_centres().detach()), rig.batch(CLASSES, WIDTH)
+    mesh = DeviceMesh.from_group(rig.group or dist.group.WORLD, rig.device.type)
+    with pytest.raises(InvalidError, match="to_local"):
+        head.predict(DTensor.from_local(batch[0], mesh))
+    with pytest.raises(InvalidError, match="parametrized or pruned"):
+        loss_of(rig, nn.utils.parametrizations.weight_norm(head), *batch)
+
+
 def across_ranks_a_checkpoint_in_the_background_keeps_every_class(rig):
     import torch.distributed.checkpoint as dcp
 
