@@ -124,9 +124,9 @@ def whole(tensor: Any) -> Tensor:
 
 
 def own_classes(
-    name: str, tensor: Any, axis: int, group: ProcessGroup | None
-) -> tuple[Tensor, ProcessGroup | None, bool]:
-    """This rank's part of a DTensor with classes along `axis`, the ranks' group, and whether they are sharded."""
+    name: str, tensor: Any, axis: int, group: ProcessGroup | None, keeps_replicas: bool = False
+) -> tuple[Tensor, ProcessGroup | None]:
+    """This rank's part of a DTensor with classes along `axis`, and the ranks' group, or None for a kept replica."""
     from torch.distributed.tensor import Shard
 
     mesh = tensor.device_mesh
@@ -134,6 +134,6 @@ def own_classes(
         raise InvalidError(f"{name} is a DTensor on a mesh of {mesh.ndim} dimensions, and must be on one")
     if group is not None and group.group_name != mesh.get_group().group_name:
         raise InvalidError(f"{name} is a DTensor whose mesh has another group than `group`; leave that out")
-    if tensor.placements[0].is_replicate():
-        return tensor.to_local(), None, False
-    return tensor.redistribute(placements=[Shard(axis)]).to_local(), mesh.get_group(), True
+    if keeps_replicas and tensor.placements[0].is_replicate():
+        return tensor.to_local(), None
+    return tensor.redistribute(placements=[Shard(axis)]).to_local(), mesh.get_group()

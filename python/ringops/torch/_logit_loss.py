@@ -26,7 +26,8 @@ def cross_entropy(logits: Tensor, labels: Tensor, loss: Loss, group: ProcessGrou
         )
     sharded, device = True, logits.device
     if is_dtensor(logits):
-        logits, group, sharded = own_classes("logits", logits, logits.ndim - 1, group)
+        logits, group = own_classes("logits", logits, logits.ndim - 1, group, keeps_replicas=True)
+        sharded = group is not None
     logits, labels = logits.contiguous(), checked_labels(labels, logits.shape[:-1], device)
     # A subclass may have no memory of its own.
     if torch.compiler.is_compiling() or type(logits) not in _PLAIN or type(labels) is not Tensor:

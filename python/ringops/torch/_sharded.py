@@ -167,16 +167,16 @@ def linear_cross_entropy(
         raise InvalidError("with sharded=False no ranks share the classes, so there can be no group")
     if chunk_size is not None and operator.index(chunk_size) < 1:
         raise InvalidError(f"chunk_size is {chunk_size}, and must be at least 1")
-    if bias is not None and is_dtensor(bias):
-        bias = own_classes("bias", bias, 0, group)[0]
+    if not sharded and (is_dtensor(weight) or is_dtensor(bias)):
+        raise InvalidError(
+            "with sharded=False, a DTensor's gradient would have only this rank's batch; under FSDP, call this "
+            "in the forward of the module that holds the weight, and otherwise pass plain tensors"
+        )
+    # A replica is split too, so that the ranks compare their labels.
     if is_dtensor(weight):
-        weight, group, is_split = own_classes("weight", weight, 0, group)
-        if is_split and not sharded:
-            raise InvalidError(
-                "weight is a sharded DTensor, and sharded is False; under FSDP, call this in the forward "
-                "of the module that holds the weight"
-            )
-        sharded = is_split
+        weight, group = own_classes("weight", weight, 0, group)
+    if is_dtensor(bias):
+        bias, group = own_classes("bias", bias, 0, group)
     hidden = whole(hidden)
     dtype, shape = _product_dtype(hidden, weight, bias), hidden.shape[:-1]
     labels = checked_labels(labels, shape, hidden.device).view(-1)

@@ -253,6 +253,14 @@ def across_ranks_dtensors(rig):
     with pytest.raises(InvalidError, match="under FSDP"):
         linear_cross_entropy(hidden, weight, labels, sharded=False)
 
+    replicas = [each.redistribute(placements=[Replicate()]) for each in (weight, bias)]
+    layer.compare(linear_cross_entropy(hidden, replicas[0], labels, bias=replicas[1]))
+    own_batch = partial(linear_cross_entropy, layer.own[0], replicas[0], labels.to_local() * 0 + rig.rank)
+    with rig.reports(MismatchError, "differ in row 0"):
+        own_batch()
+    with pytest.raises(InvalidError, match="only this rank's batch"):
+        own_batch(sharded=False)
+
 
 def across_ranks_a_bad_label_on_one_rank_fails_all(rig):
     calls, odd = [partial(linear_cross_entropy, chunk_size=8), on_logits], rig.rank == 1
