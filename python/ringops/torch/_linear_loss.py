@@ -16,7 +16,7 @@ from . import _kernels
 from ._arguments import Loss, peers_of_flat
 from ._autograd import first_order
 from ._kernels import LossShard, loss_dtype
-from ._logit_loss import all_summaries, entropies_in, fake_class_counts
+from ._logit_loss import all_summaries, entropies_in, packed_counts, unpacked_counts
 from ._peers import Peers
 
 # A 16-bit gradient of the weight is rounded once for each chunk. With more chunks it is summed in float32.
@@ -179,6 +179,7 @@ def _backward(
     wanted: Sequence[bool],
     peers: Peers,
     kept: Tensor,
+    rank: int,
     counts: Tensor | None,
     result_grad: Tensor,
     entropies_grad: Tensor | None,
@@ -187,7 +188,7 @@ def _backward(
     losses_grad = (result_grad / _divisor(layer, loss)).expand(len(layer.labels)).contiguous()
     products = _Products(layer, wanted)
     for rows, logits in products.chunks():
-        shard = LossShard(loss.kind, loss.extras, layer.labels[rows], peers.rank, counts)
+        shard = LossShard(loss.kind, loss.extras, layer.labels[rows], rank, counts)
         own_entropies = None if entropies_grad is None else entropies_grad[rows].contiguous()
         _kernels.loss_gradient(shard, logits, kept[rows], losses_grad[rows], own_entropies, logits)
         products.add(rows, logits)
@@ -219,7 +220,9 @@ class LinearCrossEntropy(torch.autograd.Function):
         grads, ctx.early = ctx.early, None
         if grads is None or not makes_gradients_early(loss, dtype):
             layer = Layer._make([*tensors, dtype, chunk_size])
-            grads = _backward(layer, loss, wanted, peers, kept, counts, result_grad, entropies_grad)
+            grads = _backward(
+                layer, loss, wanted, peers, kept, peers.rank, counts, result_grad, entropies_grad
+            )
         else:
             for grad in grads:
                 if grad is not None:
@@ -251,19 +254,20 @@ def operator(
     wanted: list[bool],
     group: str | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """The result, the entropies, what is kept, the numbers of classes and three gradients. Absent ones are empty."""
+    """The result, the entropies, what is kept, the packed counts and three gradients. Absent ones are empty."""
     layer = Layer(hidden, weight, bias, labels.contiguous(), dtype, chunk_size)
     loss = Loss.of_flat(ignore_index, numbers, reduction, has_entropy)
-    result, kept, counts, early = _forward(layer, loss, wanted, peers_of_flat(group, hidden.device))
+    peers = peers_of_flat(group, hidden.device)
+    result, kept, counts, early = _forward(layer, loss, wanted, peers)
     entropies = _entropies(kept, result.dtype) if has_entropy else result.new_empty(0)
-    counts = kept.new_empty(0, dtype=torch.int64) if counts is None else counts
+    counts = packed_counts(counts, peers.rank, kept)
     hidden_grad, weight_grad, bias_grad = _or_empty(hidden, early)
     return result, entropies, kept, counts, hidden_grad, weight_grad, bias_grad
 
 
 @operator.register_fake
 def _(*arguments: Any) -> tuple[Tensor, ...]:
-    layer, loss, (wanted, group) = Layer(*arguments[:6]), Loss.of_flat(*arguments[6:10]), arguments[10:]
+    layer, loss, wanted = Layer(*arguments[:6]), Loss.of_flat(*arguments[6:10]), arguments[10]
     tokens = layer.labels.size(0)
     result = layer.hidden.new_empty(tokens if loss.reduction == "none" else (), dtype=loss_dtype(layer.dtype))
     kept = result.new_empty((tokens, _kernels.kept_size(1, loss.extras, "none")), dtype=torch.float64)
@@ -272,7 +276,7 @@ def _(*arguments: Any) -> tuple[Tensor, ...]:
         result,
         result.new_empty(tokens if loss.has_entropy else 0),
         kept,
-        fake_class_counts(group, kept),
+        packed_counts(None, 0, kept),
         *early,
     )
 
@@ -301,9 +305,9 @@ def _backward_operator(
         Loss.of_flat(ignore_index, numbers, reduction, has_entropy),
         peers_of_flat(group, hidden.device),
     )
-    given_counts, given_entropies = counts if len(counts) else None, entropies_grad if has_entropy else None
+    place, given_entropies = unpacked_counts(counts, peers), entropies_grad if has_entropy else None
     return _or_empty(
-        hidden, _backward(layer, loss, wanted, peers, kept, given_counts, result_grad, given_entropies)
+        hidden, _backward(layer, loss, wanted, peers, kept, *place, result_grad, given_entropies)
     )
 
 

@@ -115,6 +115,21 @@ class _CrossEntropy(torch.autograd.Function):
         return _backward(shard, logits, kept, result_grad, entropies_grad), None, None, None
 
 
+def packed_counts(counts: Tensor | None, rank: int, like: Tensor) -> Tensor:
+    """The classes before this rank's, its own, and those after; or zeros on a lone rank.
+
+    The size must not depend on the group's, since a compiled graph is reused with another number of ranks.
+    """
+    if counts is None:
+        return like.new_zeros(3, dtype=torch.int64)
+    return torch.stack([part.sum() for part in counts.tensor_split([rank, rank + 1])])
+
+
+def unpacked_counts(packed: Tensor, peers: Peers) -> tuple[int, Tensor | None]:
+    """A `LossShard`'s rank and class counts, for a gradient."""
+    return (0, None) if peers.size == 1 else (1, packed)
+
+
 @torch.library.custom_op("ringops::cross_entropy", mutates_args=())
 def _operator(
     logits: Tensor,
@@ -125,7 +140,7 @@ def _operator(
     has_entropy: bool,
     group: str | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The result, the entropies, what is kept of each row, and the numbers of classes. Absent ones are empty."""
+    """The result, the entropies, what is kept of each row, and the packed counts. Absent entropies are empty."""
     loss, peers = (
         Loss.of_flat(ignore_index, numbers, reduction, has_entropy),
         peers_of_flat(group, logits.device),
@@ -133,12 +148,7 @@ def _operator(
     _agree(labels, loss, peers)
     result, kept, counts = _forward(logits.contiguous(), labels.contiguous(), loss, peers)
     entropies = entropies_in(kept, logits.shape[:-1], result.dtype) if has_entropy else result.new_empty(0)
-    return result, entropies, kept, kept.new_empty(0, dtype=torch.int64) if counts is None else counts
-
-
-def fake_class_counts(group: str | None, like: Tensor) -> Tensor:
-    size = peers_of_flat(group, like.device).size
-    return like.new_empty(0 if size == 1 else size, dtype=torch.int64)
+    return result, entropies, kept, packed_counts(counts, peers.rank, kept)
 
 
 @_operator.register_fake
@@ -146,7 +156,7 @@ def _(logits: Tensor, labels: Tensor, *settings: Any) -> tuple[Tensor, Tensor, T
     loss = Loss.of_flat(*settings[:-1])
     result, kept = _outputs(logits, labels.numel(), loss)
     entropies = result.new_empty(logits.shape[:-1] if loss.has_entropy else 0)
-    return result, entropies, kept, fake_class_counts(settings[-1], logits)
+    return result, entropies, kept, packed_counts(None, 0, kept)
 
 
 @torch.library.custom_op("ringops::cross_entropy_backward", mutates_args=())
@@ -167,9 +177,7 @@ def _backward_operator(
         Loss.of_flat(ignore_index, numbers, reduction, has_entropy),
         peers_of_flat(group, logits.device),
     )
-    shard = LossShard(
-        loss.kind, loss.extras, labels.contiguous(), peers.rank, counts if len(counts) else None
-    )
+    shard = LossShard(loss.kind, loss.extras, labels.contiguous(), *unpacked_counts(counts, peers))
     return _backward(shard, logits.contiguous(), kept, result_grad, entropies_grad if has_entropy else None)
 
 

@@ -227,6 +227,25 @@ def check_one_graph_for_the_compiler(rig):
     torch.compiler.reset()
 
 
+def across_ranks_the_operators_shapes_are_those_of_a_lone_rank(rig):
+    """The compiler's cache on disk does not know the number of ranks."""
+    layer, name = Layer(rig, shape=[5]), (rig.group or dist.group.WORLD).group_name
+    labels, settings = torch.arange(5, device=rig.device), (-100, [], "none", False)
+    for call in [
+        partial(torch.ops.ringops.cross_entropy, layer.own[0], labels, *settings),
+        partial(
+            torch.ops.ringops.linear_cross_entropy,
+            *layer.own,
+            labels,
+            torch.float64,
+            0,
+            *settings,
+            [True] * 3,
+        ),
+    ]:
+        assert [each.shape for each in call(name)] == [each.shape for each in call(None)]
+
+
 def across_ranks_dtensors(rig):
     from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard
 
