@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._errors import MismatchError
+from .._errors import InvalidError, MismatchError
 from . import _kernels
 from ._arguments import Loss, peers_of_flat
 from ._autograd import first_order
@@ -50,9 +50,10 @@ class Layer(NamedTuple):
         return rows if rows <= USUAL_CHUNK + saved else USUAL_CHUNK
 
 
-def makes_gradients_early(loss: Loss, dtype: torch.dtype) -> bool:
+def makes_gradients_early(layer: Layer, loss: Loss) -> bool:
     """In float16 they would underflow without a `GradScaler`'s factor."""
-    return loss.reduction != "none" and not loss.has_entropy and dtype != torch.float16
+    dtypes = layer.dtype, *(leaf.dtype for leaf in layer[:3] if leaf is not None)
+    return loss.reduction != "none" and not loss.has_entropy and torch.float16 not in dtypes
 
 
 class _Products:
@@ -129,7 +130,8 @@ def _agree(layer: Layer, loss: Loss, wanted: Sequence[bool], peers: Peers) -> No
 def _divisor(layer: Layer, loss: Loss) -> Tensor:
     dtype = loss_dtype(layer.dtype)
     if loss.reduction == "mean":
-        return layer.labels.ne(loss.flat()[0]).sum().to(dtype)
+        # torch would wrap an `ignore_index` that is no int32.
+        return layer.labels.long().ne(loss.flat()[0]).sum().to(dtype)
     return layer.labels.new_ones((), dtype=dtype)
 
 
@@ -148,7 +150,7 @@ def _forward(
 def _agreed_forward(
     layer: Layer, loss: Loss, wanted: Sequence[bool], peers: Peers
 ) -> tuple[Tensor, Tensor, Tensor | None, Gradients]:
-    is_early = any(wanted) and makes_gradients_early(loss, layer.dtype)
+    is_early = any(wanted) and makes_gradients_early(layer, loss)
     products, tokens = _Products(layer, wanted if is_early else [False] * 3), len(layer.labels)
     counts = peers.class_counts(len(layer.weight))
     losses = layer.hidden.new_empty(tokens, dtype=loss_dtype(layer.dtype))
@@ -160,13 +162,18 @@ def _agreed_forward(
             divisor = _divisor(layer, loss)
             losses_grad = divisor.reciprocal()
         shard = LossShard(loss.kind, loss.extras, layer.labels[rows], peers.rank, counts)
-        if is_early and counts is None and loss.extras is None:
-            _kernels.train(shard, logits, losses_grad, losses[rows], kept[rows])
-        else:
-            summaries = all_summaries(shard, logits, peers)
-            _kernels.finish(shard, "none", logits, summaries, losses[rows], kept[rows])
-            if is_early:
-                _kernels.loss_gradient(shard, logits, kept[rows], losses_grad, None, logits)
+        try:
+            if is_early and counts is None and loss.extras is None:
+                _kernels.train(shard, logits, losses_grad, losses[rows], kept[rows])
+            else:
+                summaries = all_summaries(shard, logits, peers)
+                _kernels.finish(shard, "none", logits, summaries, losses[rows], kept[rows])
+                if is_early:
+                    _kernels.loss_gradient(shard, logits, kept[rows], losses_grad, None, logits)
+        except (InvalidError, MismatchError) as error:
+            if rows.start and " in row " in str(error):
+                raise type(error)(f"{error}\nRow 0 of this chunk is token {rows.start}.") from None
+            raise
         products.add(rows, logits)
     if loss.reduction != "none":
         losses = losses.sum() / (_divisor(layer, loss) if divisor is None else divisor)
@@ -218,8 +225,8 @@ class LinearCrossEntropy(torch.autograd.Function):
         (*tensors, kept, counts), (dtype, chunk_size, loss, wanted, peers) = saved, ctx.settings
         # They are scaled in place and given away, so a second pass through a retained graph starts anew.
         grads, ctx.early = ctx.early, None
-        if grads is None or not makes_gradients_early(loss, dtype):
-            layer = Layer._make([*tensors, dtype, chunk_size])
+        layer = Layer._make([*tensors, dtype, chunk_size])
+        if grads is None or not makes_gradients_early(layer, loss):
             grads = _backward(
                 layer, loss, wanted, peers, kept, peers.rank, counts, result_grad, entropies_grad
             )
@@ -271,7 +278,7 @@ def _(*arguments: Any) -> tuple[Tensor, ...]:
     tokens = layer.labels.size(0)
     result = layer.hidden.new_empty(tokens if loss.reduction == "none" else (), dtype=loss_dtype(layer.dtype))
     kept = result.new_empty((tokens, _kernels.kept_size(1, loss.extras, "none")), dtype=torch.float64)
-    early = _fake_gradients(layer[:3], wanted if makes_gradients_early(loss, layer.dtype) else [False] * 3)
+    early = _fake_gradients(layer[:3], wanted if makes_gradients_early(layer, loss) else [False] * 3)
     return (
         result,
         result.new_empty(tokens if loss.has_entropy else 0),
@@ -317,7 +324,10 @@ def _(*arguments: Any) -> list[Tensor]:
 
 
 def _save(ctx: Any, inputs: Any, output: Any) -> None:
-    ctx.settings, ctx.is_early = inputs[4:], makes_gradients_early(Loss.of_flat(*inputs[6:10]), inputs[4])
+    ctx.settings, ctx.is_early = (
+        inputs[4:],
+        makes_gradients_early(Layer(*inputs[:6]), Loss.of_flat(*inputs[6:10])),
+    )
     ctx.save_for_backward(*inputs[:4], *(output[4:] if ctx.is_early else output[2:4]))
     ctx.mark_non_differentiable(*output[2:])
 

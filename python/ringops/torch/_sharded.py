@@ -165,7 +165,7 @@ def linear_cross_entropy(
     loss = softmax_loss(ignore_index, label_smoothing, z_loss, softcap, reduction, return_entropy)
     if group is not None and not sharded:
         raise InvalidError("with sharded=False no ranks share the classes, so there can be no group")
-    if chunk_size is not None and operator.index(chunk_size) < 1:
+    if chunk_size is not None and (chunk_size := operator.index(chunk_size)) < 1:
         raise InvalidError(f"chunk_size is {chunk_size}, and must be at least 1")
     if not sharded and (is_dtensor(weight) or is_dtensor(bias)):
         raise InvalidError(

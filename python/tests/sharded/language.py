@@ -3,6 +3,7 @@
 from functools import partial
 from itertools import product
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -156,11 +157,22 @@ def check_linear_cross_entropy_in_less_precision(rig):
 
 def check_a_loss_scale_reaches_float16_gradients_before_they_underflow(rig):
     hidden = torch.ones(4096, 1, device=rig.device)
-    weight = torch.tensor([[0.0], [-10.0]], device=rig.device, requires_grad=True)
-    with torch.autocast(rig.device.type, torch.float16):
-        loss = linear_cross_entropy(hidden, weight, hidden[:, 0].long() - 1, sharded=False)
-    (loss * 2**16).backward()
-    close(weight.grad[1] / 2**16, torch.tensor([-10.0]).sigmoid(), 1e-2)
+    for stored, lowered, logit in (
+        (torch.float32, torch.float16, -10.0),
+        (torch.float16, torch.bfloat16, -18.0),
+    ):
+        weight = torch.tensor([[0.0], [logit]], dtype=stored, device=rig.device, requires_grad=True)
+        with torch.autocast(rig.device.type, lowered):
+            loss = linear_cross_entropy(hidden, weight, hidden[:, 0].long() - 1, sharded=False)
+        (loss * 2**16).backward()
+        close(weight.grad[1].float() / 2**16, torch.tensor([logit]).sigmoid(), 1e-2)
+
+
+def check_integers_of_other_types(rig):
+    layer = Layer(rig, ignore_index=3)
+    wanted = plain_loss(functional.linear(*layer.whole), layer.labels)
+    layer.labels = layer.labels.int()
+    close(layer.ours(ignore_index=2**32 + 3, chunk_size=np.int64(8)), wanted)
 
 
 def check_linear_cross_entropy_with_frozen_parts_and_nothing_to_learn(rig):
@@ -184,7 +196,10 @@ def check_linear_cross_entropy_with_frozen_parts_and_nothing_to_learn(rig):
 def check_a_bad_label_in_a_later_chunk_is_named(rig):
     layer = Layer(rig)
     layer.labels[2, 3] = total = sum(layer.shares)
-    with rig.reports(InvalidError, f"label {total} .*out of range: there are {total} classes"):
+    start = "(.|\n)*is token 16" if rig.device.type == "cpu" else ""
+    with rig.reports(
+        InvalidError, f"label {total} in row 1 is out of range: there are {total} classes{start}"
+    ):
         assert layer.ours(chunk_size=8).isnan()
 
 
