@@ -50,21 +50,25 @@ def failures(backend, device, folder):
     world, group = Rig(device, folder), dist.new_group(list(members))
     rig = Rig(device, folder, group) if world.rank in members else None
     checks = named("check_") | (named("across_ranks_") if len(members) > 1 else {})
-    calls = {name: partial(check, rig) for name, check in checks.items() if rig}
     found = []
-    on_all = {
-        "a checkpoint moves": partial(checkpoints.move, world, rig),
-        "rank 0 broadcasts": partial(tools.broadcast, world),
-    }
-    for name, call in (on_all | calls).items():
+
+    def run(name, check, on):
         torch.manual_seed(0)
-        try:
-            call()
-        except (Exception, pytest.fail.Exception):  # noqa: BLE001
-            found.append(f"{name} on rank {world.rank}: {traceback.format_exc()}")
-            # At once too, since the other ranks may now wait for this one.
-            print(found[-1], file=sys.stderr, flush=True)
-    dist.barrier()
+        for call in partial(check, on), partial(on.end, name):
+            try:
+                call()
+            except (Exception, pytest.fail.Exception):  # noqa: BLE001
+                found.append(f"{name} on rank {world.rank}: {traceback.format_exc()}")
+                # At once too, since the other ranks may now wait for this one.
+                print(found[-1], file=sys.stderr, flush=True)
+
+    run("a checkpoint moves", partial(checkpoints.move, readers=rig), world)
+    run("rank 0 broadcasts", tools.broadcast, world)
+    for name, check in checks.items():
+        if rig:
+            run(name, check, rig)
+        # One barrier for all checks could outlast the timeout, and NCCL's would keep the shared GPU busy.
+        world.end(name)
     dist.destroy_process_group()
     return found
 

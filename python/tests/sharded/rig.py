@@ -1,6 +1,6 @@
 """One rank's view of a check. All ranks draw the same whole problem, and each takes its share of it."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +9,9 @@ import torch
 import torch.distributed as dist
 from torch.nn import functional
 
+from ringops import MismatchError
 from ringops.torch import PartialFC, vocab_parallel_cross_entropy
+from ringops.torch._peers import Peers
 
 ARCFACE = {"margin1": 1.0, "margin2": 0.5, "margin3": 0.0, "scale": 16.0}
 COMBINED = {"margin1": 1.2, "margin2": 0.2, "margin3": 0.1, "scale": 9.0}
@@ -57,6 +59,18 @@ class Rig:
                 torch.cuda.synchronize()
                 logits = torch.zeros(1, 1, device=self.device)
                 vocab_parallel_cross_entropy(logits, logits[0].long(), group=self.group)
+
+    def end(self, check):
+        """Waits until all ranks have left the check, so that a failure on one cannot spill into the next.
+
+        A rank that is still in it gets a `MismatchError` from each of its calls.
+        """
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+        for _ in range(100):
+            with suppress(MismatchError):
+                return Peers(self.group, self.device).agree(f"the end of {check}", {})
+        pytest.fail(f"the other ranks do not leave {check}")
 
     def sampled(self, head):
         """The classes that have a gradient on any rank."""
