@@ -107,6 +107,9 @@ class _Products:
 def _add_product(total: Tensor, left: Tensor, right: Tensor, is_first: bool) -> None:
     if total.dtype == left.dtype:
         total.addmm_(left, right, beta=0 if is_first else 1)
+    elif not total.is_cuda and left.dtype == torch.float16:
+        # An overflow on one rank alone would give the ranks' `GradScaler`s different scales.
+        total.addmm_(left.float(), right.float(), beta=0 if is_first else 1)
     elif not total.is_cuda:
         # Only CUDA's products widen their results.
         (total.copy_ if is_first else total.add_)(torch.mm(left, right, out=left.new_empty(total.shape)))

@@ -168,6 +168,18 @@ def check_a_loss_scale_reaches_float16_gradients_before_they_underflow(rig):
         close(weight.grad[1].float() / 2**16, torch.tensor([logit]).sigmoid(), 1e-2)
 
 
+def check_a_loss_scale_does_not_overflow_a_float32_shard_alone(rig):
+    """Every token pulls rank 0's first class the same way. The other ranks would not see it overflow."""
+    hidden = torch.full([32, 1], 8.0, device=rig.device)
+    whole, labels = torch.zeros(8 * rig.size, 1, requires_grad=True), torch.zeros(32, dtype=torch.int64)
+    own = rig.own(whole, [8] * rig.size).requires_grad_()
+    with torch.autocast(rig.device.type, torch.float16):
+        loss = linear_cross_entropy(hidden, own, labels.to(rig.device), group=rig.group, chunk_size=16)
+    (loss * 2**16).backward()
+    plain_loss(hidden.cpu() @ whole.T, labels).backward()
+    close(own.grad / 2**16, rig.own(whole.grad, [8] * rig.size), 1e-2)
+
+
 def check_integers_of_other_types(rig):
     layer = Layer(rig, ignore_index=3)
     wanted = plain_loss(functional.linear(*layer.whole), layer.labels)
