@@ -101,5 +101,7 @@ class ScriptJob:
 
         return until(ask)
 
-    def status_text(self):
-        return command("status", "--pid", self.ranks[0].pid).stdout
+    def text_once(self, words, pid=None):
+        """The first status in words that has `words`. Any one may lack a rank that was slow to answer."""
+        pid = pid or self.ranks[0].pid
+        return until(lambda: words in (text := command("status", "--pid", pid).stdout) and text)

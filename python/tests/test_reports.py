@@ -33,6 +33,21 @@ load()  # between
 ring.all_reduce(x)
 """
 
+# A signal then reaches all ranks at once. Otherwise the first could end before the last has its own.
+IN_ONE_PROCESS_GROUP = """
+os.setpgid(0, 0)
+ring.broadcast(leader := np.array([os.getpid()]), 0)
+os.setpgid(0, leader.item())
+"""
+
+# A short timeout must not cover the start of the other's interpreter.
+START_TOGETHER = """\
+import os, time, numpy, ringops
+os.mkdir(f"{__file__}.{os.environ['RANK']}")
+while not all(os.path.exists(f"{__file__}.{rank}") for rank in range(2)):
+    time.sleep(0.01)
+"""
+
 
 @pytest.fixture
 def write(tmp_path):
@@ -45,7 +60,11 @@ def write(tmp_path):
 
 
 def is_held_up(status):
-    return status["holding_up"] == [1] and len(status["waiting"]) == status["size"] - 1
+    """By rank 1 in `load`, and not by its slow start."""
+    functions = [frame["function"] for stack in status["ranks"][1]["stacks"] for frame in stack["frames"]]
+    return (
+        "load" in functions and status["holding_up"] == [1] and len(status["waiting"]) == status["size"] - 1
+    )
 
 
 def test_a_mismatch_has_both_lines_their_callers_and_the_code(write, unified):
@@ -95,7 +114,7 @@ def test_a_rank_that_does_not_start_is_announced(write, absent, meeting):
 
 
 def test_a_timeout_has_the_late_ranks_stack(write):
-    script = write(STUCK)
+    script = write(STUCK, START_TOGETHER + START)
     with ScriptJob(script, 2, TIMEOUT="5") as job:
         assert job.ranks[0].wait() == 1
         message = job.output().split("TimeoutError: ")[-1]
@@ -112,11 +131,10 @@ def test_a_timeout_has_the_late_ranks_stack(write):
     ids=["SIGTERM", "Ctrl-C", "own handler"],
 )
 def test_a_signal_has_its_effect_after_one_report(write, number, handler, ending):
-    script = write(handler + STUCK)
+    script = write(IN_ONE_PROCESS_GROUP + handler + STUCK)
     with ScriptJob(script, 3) as job:
         job.status_once(lambda status: is_held_up(status) and status["ranks"][0]["waits"][0]["seconds"] > 2)
-        for rank in job.ranks:
-            rank.send_signal(number)
+        os.killpg(job.ranks[0].pid, number)
         assert [rank.wait() for rank in job.ranks] == [ending] * 3
         assert job.output().count("ringops: a signal came while ranks 0, 2 have waited") == 1
         assert f"{line_of(script, 'stdin')} in load" in job.output()
@@ -159,7 +177,13 @@ def test_waits_that_take_turns_are_each_announced_once(write):
     """)
     with ScriptJob(script, 2, RINGOPS_REPORT_AFTER="1") as job:
         assert job.finish() == [0, 0]
-        assert 1 <= len(re.findall("ringops: rank 0 has waited .* which is busy", job.output())) <= 2
+        # A slow start is announced too.
+        in_the_loop = (
+            r"rank 0 has waited .* which is busy(?s:.*)rank 0 waits for rank 1 in (all_reduce|barrier)"
+        )
+        assert (
+            1 <= sum(bool(re.match(in_the_loop, report)) for report in job.output().split("ringops: ")) <= 2
+        )
 
 
 def test_a_signal_ends_a_rank_whose_report_cannot_be_written(write):
@@ -188,10 +212,10 @@ def test_status_names_a_rank_that_holds_the_gil_or_is_stopped(write):
         assert "{file}:{line}".format(**waiter["waits"][0]["at"][0]).endswith(line_of(script, "all_reduce"))
         assert f"pid {job.ranks[0].pid}, 3 ranks" in command("status").stdout
         # This process is the job's launcher.
-        assert "for rank 1, which is busy" in command("status", "--pid", os.getpid()).stdout
+        job.text_once("for rank 1, which is busy", os.getpid())
 
         job.ranks[1].send_signal(signal.SIGSTOP)
-        text = until(lambda: "which is stopped" in (text := job.status_text()) and text)
+        text = job.text_once("which is stopped")
         assert re.search(f"rank 1 is stopped; it last finished barrier .*{line_of(script, 'barrier')}", text)
         job.ranks[1].send_signal(signal.SIGCONT)
 
@@ -216,7 +240,7 @@ def test_status_names_a_straggler(write):
         )
         found = status["stragglers"][0]
         assert found["rank"] == 2 and found["cost_seconds"] > 0.03 * found["times_last"]
-        assert "straggler: rank 2 arrived last in" in job.status_text()
+        job.text_once("straggler: rank 2 arrived last in")
 
 
 def test_a_ranks_text_stays_text(write):
@@ -227,7 +251,7 @@ def test_a_ranks_text_stays_text(write):
         assert status["ranks"][1]["stacks"][0]["frames"][0]["file"] == str(script)
         answer = command("status", "--json", "--pid", job.ranks[0].pid).stdout
         assert answer.isascii() and answer.rstrip("\n").isprintable()
-        lines = job.status_text().splitlines()
+        lines = job.text_once("in load").splitlines()
         assert all(line.isprintable() and not line.strip().startswith("ringops:") for line in lines)
         assert any("é.py:" in line for line in lines) and any(r"# \u{1b}[31m" in line for line in lines)
 
@@ -236,9 +260,9 @@ def test_code_that_has_changed_is_not_quoted(write):
     script = write(STUCK)
     with ScriptJob(script, 2) as job:
         job.status_once(is_held_up)
-        assert "| load()" in job.status_text()
+        job.text_once("| load()")
         script.write_text("\n" + script.read_text())
-        assert "in load" in (text := job.status_text()) and " | " not in text
+        assert " | " not in job.text_once("in load")
 
 
 def test_bad_input_is_refused(write):
