@@ -24,18 +24,27 @@ import ringops.paddle  # noqa: F401
 
 TIMEOUT = 240
 
+_reservations = []
 
-def free_ports(count):
-    listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [listener.getsockname()[1] for listener in listeners]
-    for listener in listeners:
-        listener.close()
-    return ports
+
+def free_port():
+    """Until the test ends, the kernel gives it to nobody else, but a server that asks for it can listen."""
+    _reservations.append(reservation := socket.socket())
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind(("127.0.0.1", 0))
+    return reservation.getsockname()[1]
+
+
+@pytest.fixture(autouse=True)
+def release_ports():
+    yield
+    while _reservations:
+        _reservations.pop().close()
 
 
 def environments(nproc):
     """What Paddle's launcher gives each rank."""
-    master, *endpoints = [f"127.0.0.1:{port}" for port in free_ports(nproc + 1)]
+    master, *endpoints = [f"127.0.0.1:{free_port()}" for _ in range(nproc + 1)]
     job = {"PADDLE_MASTER": master, "PADDLE_TRAINER_ENDPOINTS": ",".join(endpoints)}
     job |= {"PADDLE_TRAINERS_NUM": str(nproc), "PADDLE_LOCAL_SIZE": str(nproc)}
     return [

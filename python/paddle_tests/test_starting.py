@@ -16,6 +16,8 @@ from ringops.paddle import _build, _edit, _support
 EXAMPLE = Path(__file__).parents[2] / "examples/paddle_data_parallel.py"
 # POD_IP keeps Paddle's launcher on the loopback interface.
 VARIABLES = {"PYTHONPATH": f"{Path(ringops.__file__).parents[1]}:{EXAMPLE.parent}", "POD_IP": "127.0.0.1"}
+# It picks ports long before its ranks listen, so they must be below those that the kernel hands out.
+VARIABLES |= {"PORT_RANGE": "20000:32000"}
 
 
 def python(*arguments, **options):

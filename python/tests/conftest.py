@@ -16,6 +16,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import uuid
 from pathlib import Path
@@ -29,11 +30,40 @@ PACKAGE_HOME = str(Path(ringops.__file__).parent.parent)
 # A message that quoted a test would hold the very words that the test looks for.
 os.environ["RINGOPS_SHOW_SOURCE"] = "0"
 
+_reservations = []
+
 
 def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
+    """Until the test ends, the kernel gives it to nobody else, but a server that asks for it can listen."""
+    _reservations.append(reservation := socket.socket())
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind(("127.0.0.1", 0))
+    return reservation.getsockname()[1]
+
+
+@pytest.fixture(autouse=True)
+def release_ports():
+    yield
+    while _reservations:
+        _reservations.pop().close()
+
+
+def press_control_c_during(call):
+    """The thread that sends the signal runs only if the waiting one has released the GIL."""
+
+    def press():
+        while not is_calling:
+            time.sleep(0.01)
+        time.sleep(0.2)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    # A shell's background jobs ignore SIGINT, and would pass that on.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    is_calling = False
+    # This blocks, so the delay starts only afterwards.
+    threading.Thread(target=press).start()
+    is_calling = True
+    call()
 
 
 def let_nccl_share_the_gpu():

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import free_port
+from conftest import free_port, press_control_c_during
 from tensor_checks import raises, total, values
 
 import ringops
@@ -73,12 +73,6 @@ def test_a_timeout(launch, tmp_path):
     launch(time_out, 2, tmp_path)
 
 
-def interrupt_soon():
-    """The timer's thread runs only if the waiting one has released the GIL."""
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
-
-
 def control_c(folder, behind_a_thread):
     ring = ringops.world()
     if ring.rank == 1:
@@ -90,8 +84,7 @@ def control_c(folder, behind_a_thread):
         threading.Thread(target=pytest.raises, args=[ringops.PeerLostError, ring.barrier]).start()
         time.sleep(0.1)
     with raises(KeyboardInterrupt, ""):
-        interrupt_soon()
-        ring.barrier()
+        press_control_c_during(ring.barrier)
     (folder / "over").touch()
 
 
@@ -105,8 +98,7 @@ def control_c_at_the_start(rank, over_tcp):
     if over_tcp:
         os.environ["RINGOPS_MASTER"] = f"127.0.0.1:{free_port()}"
     with raises(KeyboardInterrupt, ""):
-        interrupt_soon()
-        ringops.init()
+        press_control_c_during(ringops.init)
 
 
 @pytest.mark.parametrize("rank", [0, 1])

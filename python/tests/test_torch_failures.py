@@ -16,13 +16,15 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from conftest import PACKAGE_HOME, free_port
+from conftest import PACKAGE_HOME, free_port, press_control_c_during
 from torch.nn.parallel import DistributedDataParallel
 from torch_rig import GPU_ENGINES, TIMEOUT, Rig, assert_passed, attempt, checks_of, same
 
 import ringops
 
 SHORT = timedelta(seconds=0.5)
+# Rank 2 stays away, and on a busy machine another may not come in so short a time either.
+WAITS_FOR_2 = "waits for (rank|ranks [01],) 2"
 
 
 def sums(rig, group=None):
@@ -157,7 +159,7 @@ def check_a_group_has_its_own_timeout(rig):
     group.set_timeout(SHORT)
     if rig.rank < 2:
         with pytest.raises(
-            ringops.TimeoutError, match="after 500ms: rank . waits for rank 2 in dist.all_reduce"
+            ringops.TimeoutError, match=f"after 500ms: rank . {WAITS_FOR_2} in dist.all_reduce"
         ):
             # On the CPU, a wait's own timeout would replace the group's.
             dist.all_reduce(data := rig.tensor((4,)), group=group, async_op=True).wait(
@@ -165,7 +167,7 @@ def check_a_group_has_its_own_timeout(rig):
             )
     meet(rig, "late")
     if rig.rank == 2:
-        with pytest.raises(ringops.TimeoutError, match="waits for rank 2"):
+        with pytest.raises(ringops.TimeoutError, match=WAITS_FOR_2):
             sums(rig, group)
     sums(rig)
 
@@ -173,7 +175,7 @@ def check_a_group_has_its_own_timeout(rig):
 def check_the_timeout_of_new_group_holds_for_its_first_call(rig):
     group = dist.new_group(timeout=SHORT)
     if rig.rank < 2:
-        with pytest.raises(ringops.TimeoutError, match="waits for rank 2 in dist.all_reduce, the first call"):
+        with pytest.raises(ringops.TimeoutError, match=f"{WAITS_FOR_2} in dist.all_reduce, the first call"):
             sums(rig, group)
 
 
@@ -182,7 +184,7 @@ def check_a_wait_with_a_timeout_leaves_the_call_running(rig):
     data = rig.tensor((5,))
     if rig.rank < 2:
         work = dist.all_reduce(data, async_op=True)
-        with pytest.raises(ringops.TimeoutError, match="waits for rank 2 in dist.all_reduce"):
+        with pytest.raises(ringops.TimeoutError, match=f"{WAITS_FOR_2} in dist.all_reduce"):
             work.wait(SHORT)
     meet(rig, "waited")
     work.wait() if rig.rank < 2 else dist.all_reduce(data)
@@ -389,11 +391,8 @@ def check_the_first_cause_passes_through_destroy(rig):
 def check_ctrl_c(rig):
     sums(rig)
     if rig.rank == 0:
-        # A shell's background jobs ignore SIGINT, and would pass that on.
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
         with fails(KeyboardInterrupt, None):
-            dist.all_reduce(rig.tensor((4,)), async_op=True).wait()
+            press_control_c_during(dist.all_reduce(rig.tensor((4,)), async_op=True).wait)
     meet(rig, "interrupted")
     if rig.rank:
         with fails(ringops.PeerLostError, "rank 0 was interrupted"):
