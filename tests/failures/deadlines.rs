@@ -59,7 +59,9 @@ fn slow_a_chain_is_followed_through_ranks_that_nap_for_long() {
 
 #[test]
 fn a_rank_that_never_starts_is_named() {
-    for (rank, options) in RuntimeOptions::local_job(2).unwrap().into_iter().enumerate() {
+    for rank in 0..2 {
+        // A job for each, since a process that another test is starting may still hold rank 0's socket.
+        let options = RuntimeOptions::local_job(2).unwrap().into_iter().nth(rank).unwrap();
         let absent = format!("waits for rank {} to start the job", 1 - rank);
         let outcome = options.timeout(Duration::from_millis(50)).start();
         assert_fails(outcome, ErrorKind::Timeout, &[&absent, "has not started"]);

@@ -143,7 +143,10 @@ fn root_another_user_cannot_read_a_status() {
     status_once(puppets.pid(0), |status| status["waiting_for"] == json!([3]));
     // That user may have no way into the build's folder.
     let copy = tempfile::NamedTempFile::new().unwrap().into_temp_path();
-    std::fs::copy(env!("CARGO_BIN_EXE_ringops"), &copy).unwrap();
+    // Were it written here, a process that another test is starting could keep it open, and so from being run.
+    assert!(
+        Command::new("install").arg(env!("CARGO_BIN_EXE_ringops")).arg(&copy).status().unwrap().success()
+    );
     let ask = |arguments: &[&str]| {
         Command::new(&copy).arg("status").args(arguments).uid(NOBODY).gid(NOBODY).output().unwrap()
     };

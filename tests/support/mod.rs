@@ -104,18 +104,21 @@ pub fn on_threads<T: Send>(size: usize, body: impl Fn(RuntimeOptions) -> T + Syn
 /// earlier ones. That takes seconds, so loop over cases inside `body`, and assert there.
 pub fn on_bare_ranks(place: Place, size: usize, body: impl Fn(&Runtime) + Sync) {
     let fabric = vendor::Fabric::default();
-    let rank = |options: RuntimeOptions| {
-        let options = vendor::register(options, &fabric);
-        for unified in [true, false] {
-            body(&with_place(with_flag(options.clone(), unified), place).start().unwrap());
-        }
+    let rank = |options: RuntimeOptions, unified: bool| {
+        let options = with_flag(vendor::register(options, &fabric), unified);
+        body(&with_place(options, place).start().unwrap());
     };
-    if !is_gpu(place) || size == 1 {
-        if !processes::is_child() {
-            on_threads(size, rank);
+    if is_gpu(place) && size != 1 {
+        processes::run(size, true, |options| {
+            for unified in [true, false] {
+                rank(options.clone(), unified);
+            }
+        });
+    } else if !processes::is_child() {
+        // Each is a new job, since a process that another test is starting may still hold the last one's socket.
+        for unified in [true, false] {
+            on_threads(size, |options| rank(options, unified));
         }
-    } else {
-        processes::run(size, true, rank);
     }
 }
 
