@@ -167,10 +167,12 @@ fn ranks_that_lend_buffers_of_different_sizes_are_told_so() {
 /// Gathers until that fails, and then spoils its input, as any caller may.
 fn gather_until_failure(options: RuntimeOptions, memory: Memory, announced_after: usize) {
     const BLOCK: usize = 4 << 20;
-    let runtime = options.timeout(Duration::from_secs(3)).start().unwrap();
+    let runtime = options.timeout(TIMEOUT).start().unwrap();
     let round = Round { runtime: &runtime, memory, number: 0 };
     let (mut input, mut output, ring) =
         (round.buffer(BLOCK), round.buffer(2 * BLOCK), runtime.world().unwrap());
+    // Only now, since starting and filling the buffers can take a rank longer.
+    ring.set_timeout(Duration::from_secs(3));
     let (input, output) = (elements(&mut input), elements(&mut output));
     let mut calls = 0;
     while ring.all_gather((&*input, &mut *output)).is_ok() {

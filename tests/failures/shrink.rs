@@ -3,7 +3,7 @@
 use std::sync::Barrier;
 use std::time::Duration;
 
-use ringops::{DType, Error, ErrorKind, Place, Reduction, Ring, Runtime};
+use ringops::{DType, Error, ErrorKind, Place, Reduction, Result, Ring, Runtime};
 
 use crate::support::{TIMEOUT, vendor};
 use crate::{assert_fails, under_both_flags};
@@ -79,6 +79,15 @@ fn a_ring_that_has_lost_nobody_is_made_again() {
     });
 }
 
+/// On a busy machine, one of the others may miss a short deadline too.
+#[track_caller]
+fn assert_waited_for_rank_0<T>(outcome: Result<T>) {
+    let Err(error) = outcome else { panic!("it succeeded without rank 0") };
+    let names = |late: &str| error.to_string().contains(&format!("waits for {late} to shrink ring 0"));
+    assert_eq!(error.kind(), ErrorKind::Timeout, "{error}");
+    assert!(names("rank 0") || names("ranks 0, 1") || names("ranks 0, 2"), "{error}");
+}
+
 #[test]
 fn a_stuck_rank_is_named_and_can_be_left_out() {
     let step = Barrier::new(3);
@@ -88,11 +97,11 @@ fn a_stuck_rank_is_named_and_can_be_left_out() {
         step.wait();
         if runtime.rank() == 0 {
             step.wait();
-            assert_fails(runtime.shrink(&world), ErrorKind::Timeout, &["waits for rank 0 to shrink ring 0"]);
+            assert_waited_for_rank_0(runtime.shrink(&world));
             return assert_fails(runtime.shrink(&world), ErrorKind::PeerLost, &["have left rank 0 out"]);
         }
         world.set_timeout(Duration::from_millis(200));
-        assert_fails(runtime.shrink(&world), ErrorKind::Timeout, &["waits for rank 0 to shrink ring 0"]);
+        assert_waited_for_rank_0(runtime.shrink(&world));
         world.set_timeout(TIMEOUT);
         assert_fails(runtime.shrink_excluding(&world, &[3]), ErrorKind::Invalid, &["ring 0 has 3 ranks"]);
         assert_fails(runtime.shrink_excluding(&world, &[runtime.rank()]), ErrorKind::Invalid, &["itself"]);

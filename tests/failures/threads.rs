@@ -6,7 +6,7 @@ use std::time::Duration;
 use ringops::{ErrorKind, Ring, RingId, RuntimeOptions};
 
 use crate::assert_fails;
-use crate::support::{TIMEOUT, on_threads, processes};
+use crate::support::{TIMEOUT, assert_mentions, on_threads, processes};
 
 /// Two rings of both ranks, from options that promise nothing about threads.
 fn rings(options: RuntimeOptions) -> [Ring<'static>; 2] {
@@ -34,7 +34,7 @@ fn a_thread_that_has_yet_to_make_its_first_call_breaks_the_cycle() {
 
 #[test]
 fn a_cycle_beside_a_busy_thread_fails_at_the_deadline() {
-    on_threads(2, |options| {
+    let errors = on_threads(2, |options| {
         let rings = rings(options);
         let own = rings[rings[0].rank()].clone();
         own.set_timeout(Duration::from_secs(1));
@@ -42,12 +42,13 @@ fn a_cycle_beside_a_busy_thread_fails_at_the_deadline() {
         while !waiter.is_finished() {
             thread::sleep(Duration::from_millis(10));
         }
-        assert_fails(
-            waiter.join().unwrap(),
-            ErrorKind::Timeout,
-            &["in barrier on ring 1", "in barrier on ring 2"],
-        );
+        waiter.join().unwrap().unwrap_err()
     });
+    // A rank that began to wait later may see the other leave first, and then quotes its error.
+    assert!(errors.iter().any(|error| error.kind() == ErrorKind::Timeout), "{errors:?}");
+    for error in errors {
+        assert_mentions(error, &["timed out after 1s", "in barrier on ring 1", "in barrier on ring 2"]);
+    }
 }
 
 #[test]

@@ -27,7 +27,8 @@ fn only_a_job_on_several_hosts_has_relay_threads_and_idle_ones_sleep() {
     /// The rank naps as a busy relay does, so that a loaded machine slows both alike.
     const NAPS: u64 = 150;
     let body = |runtime: &Runtime| {
-        let before = relay_sleeps();
+        // A thread has no name until it has first run.
+        let before = relay_sleeps().into_iter().chain([0]);
         (0..NAPS).for_each(|_| thread::sleep(Duration::from_millis(20)));
         say(Vec::from_iter(relay_sleeps().into_iter().zip(before).map(|(after, before)| after - before)));
         runtime.finish().unwrap();

@@ -102,7 +102,7 @@ impl Cluster {
 
     /// Undoes either.
     pub fn mend(&self) {
-        (0..self.namespaces.len()).for_each(|host| self.command(host, "nft delete table inet cut"));
+        self.on_all_at_once("nft delete table inet cut");
     }
 
     /// Slows the link down to 4 Mbit/s in each direction.
@@ -113,11 +113,18 @@ impl Cluster {
     }
 
     fn drop_packets(&self, matching: &str) {
-        for host in 0..self.namespaces.len() {
-            self.command(host, "nft add table inet cut");
-            self.command(host, "nft add chain inet cut input { type filter hook input priority 0 ; }");
-            self.command(host, &format!("nft add rule inet cut input {matching} drop"));
-        }
+        let chain = "add chain inet cut input { type filter hook input priority 0 ; }";
+        let rule = format!("add rule inet cut input {matching} drop");
+        self.on_all_at_once(&format!("nft add table inet cut ; {chain} ; {rule}"));
+    }
+
+    /// Commands in turn would lengthen an outage, on a busy machine by a second or more.
+    fn on_all_at_once(&self, line: &str) {
+        thread::scope(|scope| {
+            for host in 0..self.namespaces.len() {
+                scope.spawn(move || self.command(host, line));
+            }
+        });
     }
 
     fn command(&self, host: usize, line: &str) {
