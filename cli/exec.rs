@@ -4,7 +4,7 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
-use std::process::{self, Command};
+use std::process::Command;
 use std::{env, fs, io};
 
 use super::report::{complain, warn};
@@ -56,12 +56,8 @@ impl Exec {
             print_notice("no call was seen, so nothing was checked");
         }
         drop(files);
-        match status.signal() {
-            // The first process of a container cannot end itself with a signal.
-            Some(signal) if process::id() == 1 => Ok(128 + signal as u8),
-            Some(signal) => die_of(signal),
-            None => Ok(status.code().unwrap_or(1) as u8),
-        }
+        status.signal().inspect(|&signal| die_of(signal));
+        Ok(status.code().unwrap_or(1) as u8)
     }
 }
 

@@ -91,6 +91,9 @@ impl Drop for DeferredSignals {
 
 /// Ends the process as the signal would have, which is how a shell learns to stop its script.
 pub(super) fn die_of(signal: i32) -> ! {
-    let _ = low_level::emulate_default_handler(signal);
+    // The first process of a container cannot signal itself, and the attempt would end in an abort.
+    if process::id() != 1 {
+        let _ = low_level::emulate_default_handler(signal);
+    }
     process::exit(128 + signal)
 }
