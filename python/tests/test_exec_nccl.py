@@ -3,6 +3,7 @@
 The jobs mostly wait, so a test starts all of its own at once.
 """
 
+import functools
 import os
 import re
 import signal
@@ -157,9 +158,11 @@ def test_long_waits_are_announced_and_have_a_status(start):
     names = "a_rank_is_stuck", "a_rank_does_not_split", "a_rank_does_not_init"
     stuck, splitting, making = jobs = [start(name, RINGOPS_REPORT_AFTER="1") for name in names]
     stuck.prints("rank 0 waits for rank 1")
-    status = command("status", "--pid", stuck.ranks[0].pid).stdout
-    assert "all_reduce(sum) of 1 float32 on communicator 0" in status
-    assert line_of(JOBS, "# stuck here") in status and line_of(JOBS, "# waits here") in status
+    parts = [line_of(JOBS, text) for text in ("# stuck here", "# waits here")]
+    parts.append("all_reduce(sum) of 1 float32 on communicator 0")
+    # That wait may still be the one at start-up, and a status may lack a rank that is slow to answer.
+    ask = functools.partial(command, "status", "--pid", stuck.ranks[0].pid)
+    until(lambda: (status := ask().stdout) and all(part in status for part in parts))
     splitting.prints("for rank 1 to split communicator 0")
     making.prints("rank 0 has waited .* for the others to make a communicator of 2 ranks at")
     for job in jobs:
