@@ -81,6 +81,7 @@ impl Task<'_> {
     }
 
     /// Blocks until the call is done and all ranks agree on it, and returns its output.
+    /// A call that has failed gives no tensor back.
     pub fn wait(mut self) -> Result<Tensor> {
         self.finish(|work| work.wait(None))
     }

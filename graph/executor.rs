@@ -139,7 +139,9 @@ impl<'rt> Executor<'rt> {
     /// Whether the last run was launched as one CUDA graph.
     ///
     /// That starts with the third run on the same shapes, if the plan's rings have one rank each
-    /// and none of its operators needs data on the host.
+    /// and none of its operators needs data on the host. It stops for up to two runs when an input
+    /// gets another buffer, as by [`Executor::feed_owned`] on the GPU or by [`Executor::take`], and
+    /// when a ring is made again or a flag selects another.
     pub fn is_replaying(&self) -> bool {
         self.replay.as_ref().is_some_and(|replay| replay.has_graph())
     }
@@ -216,6 +218,10 @@ impl<'rt> Executor<'rt> {
     /// Runs every step, and returns when all streams are done.
     ///
     /// If a step fails while other ranks may be waiting for this one, the runtime is aborted.
+    /// A failed run has no results to fetch.
+    ///
+    /// Where sizes are known, only the first run allocates. On the CPU, the exceptions are the `gemm`
+    /// crate's buffer for large matrix products, and a rank that has waited 2 ms and looks for the cause.
     pub fn run(&mut self) -> Result<()> {
         for (variable, contents) in self.plan.lowered.variables.iter().zip(&self.contents) {
             let declared = || variable.declared.spec.map(|spec| format!(", {spec},")).unwrap_or_default();

@@ -2,6 +2,7 @@
 //!
 //! A collective can run on either stream if no other ring is used before something waits for it:
 //! then the host has nothing to do meanwhile that another rank could be waiting for.
+//! On a device, a call that has peers and names the comm stream stays there.
 
 use std::collections::HashMap;
 

@@ -7,6 +7,8 @@
 It comes before `init_parallel_env` or `fleet.init`. The first import compiles a small library, and keeps it.
 """
 
+# That library is `_shim/`, which calls `_group` and `_kernels`. `_patches` and `_faults` edit Paddle's Python.
+
 from ._support import check_support
 
 __all__: list[str] = []

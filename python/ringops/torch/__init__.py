@@ -1,5 +1,9 @@
 """ringops for PyTorch. Importing it makes `torch.distributed.init_process_group("ringops")` work."""
 
+# The backend: `_dispatch` and `_calls` turn a call into dense buffers and copies, and `_order` places it after
+# the calls that share its memory. The losses: `_logit_loss` and `_linear_loss`, over `_peers`. PartialFC:
+# `_heads` lets `_wrappers`, `_optimizers` and `_gradient` find the shards in torch's tools.
+
 from ._aliases import get_backend, serve_as
 from ._aliases import serve_as_the_environment_says as _serve_as_the_environment_says
 from ._group import create_group
