@@ -8,25 +8,37 @@ use std::sync::atomic::Ordering::Relaxed;
 pub(crate) enum Level {
     Portable,
     /// AVX2, FMA and F16C.
+    #[cfg(target_arch = "x86_64")]
     Avx2,
     /// The above, and AVX-512 F, BW, DQ and VL.
+    #[cfg(target_arch = "x86_64")]
     Avx512,
+    #[cfg(target_arch = "aarch64")]
+    Neon,
 }
 
 impl Level {
+    /// In the order of the variants.
+    const ALL: &[Self] = &[
+        Self::Portable,
+        #[cfg(target_arch = "x86_64")]
+        Self::Avx2,
+        #[cfg(target_arch = "x86_64")]
+        Self::Avx512,
+        #[cfg(target_arch = "aarch64")]
+        Self::Neon,
+    ];
+
     /// The widest level that this processor runs.
     #[inline]
     pub(crate) fn detect() -> Self {
         // No lock, which a fork could leave taken.
         static KNOWN: AtomicU8 = AtomicU8::new(u8::MAX);
-        [Self::Portable, Self::Avx2, Self::Avx512]
-            .get(usize::from(KNOWN.load(Relaxed)))
-            .copied()
-            .unwrap_or_else(|| {
-                let level = Self::ask_processor();
-                KNOWN.store(level as u8, Relaxed);
-                level
-            })
+        Self::ALL.get(usize::from(KNOWN.load(Relaxed))).copied().unwrap_or_else(|| {
+            let level = Self::ask_processor();
+            KNOWN.store(level as u8, Relaxed);
+            level
+        })
     }
 
     #[cold]
@@ -39,15 +51,27 @@ impl Level {
                 return if wide { Self::Avx512 } else { Self::Avx2 };
             }
         }
+        #[cfg(target_arch = "aarch64")]
+        if std::arch::is_aarch64_feature_detected!("neon") {
+            return Self::Neon;
+        }
         Self::Portable
     }
 
     /// Every level that this processor runs.
     pub(crate) fn supported() -> impl Iterator<Item = Self> {
-        [Self::Portable, Self::Avx2, Self::Avx512].into_iter().filter(|&level| level <= Self::detect())
+        Self::ALL.iter().copied().filter(|&level| level <= Self::detect())
     }
 
     pub(crate) fn name(self) -> &'static str {
-        ["portable", "AVX2", "AVX-512"][self as usize]
+        match self {
+            Self::Portable => "portable",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 => "AVX2",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 => "AVX-512",
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon => "NEON",
+        }
     }
 }

@@ -161,8 +161,9 @@ unsafe fn pack<T: Real, V: Holds<T> + Lanes<Real = T>>(
                 }
             }
         }
-        #[cfg(target_arch = "x86_64")]
-        if size_of::<T>() == 4 && level >= Level::Avx2 && from.down == 1 && from.across != 1 && depth >= 8 {
+        #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+        if size_of::<T>() == 4 && level > Level::Portable && from.down == 1 && from.across != 1 && depth >= 8
+        {
             // The last block overlaps the one before it, and the last column stands in for missing ones.
             for top in (0..depth).step_by(8).map(|top| top.min(depth - 8)) {
                 for first in (0..V::WIDTH).step_by(8) {
@@ -179,7 +180,7 @@ unsafe fn pack<T: Real, V: Holds<T> + Lanes<Real = T>>(
             }
         }
     }
-    let _only_x86_needs_it = level;
+    let _unused_on_other_processors = level;
 }
 
 #[cfg(test)]

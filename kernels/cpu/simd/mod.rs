@@ -5,6 +5,10 @@
 
 mod arrays;
 mod exp;
+#[cfg(target_arch = "aarch64")]
+mod neon;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+mod registers;
 mod twice;
 #[cfg(target_arch = "x86_64")]
 mod x86;
@@ -15,6 +19,8 @@ use half::{bf16, f16};
 
 pub(crate) use self::arrays::{Portable, Scalar};
 pub(crate) use self::exp::{add_exp, exp, exp_times};
+#[cfg(target_arch = "aarch64")]
+pub(crate) use self::neon::{Neon, transpose_block};
 pub(crate) use self::twice::Twice;
 #[cfg(target_arch = "x86_64")]
 pub(crate) use self::x86::{Avx2, Avx512, transpose_block};
@@ -46,6 +52,11 @@ macro_rules! with_isa {
                 type $alias = $crate::kernels::cpu::simd::Avx2;
                 $body
             }
+            #[cfg(target_arch = "aarch64")]
+            $crate::kernels::cpu::Level::Neon => {
+                type $alias = $crate::kernels::cpu::simd::Neon;
+                $body
+            }
             _ => {
                 type $alias = $crate::kernels::cpu::simd::Portable;
                 $body
@@ -57,7 +68,8 @@ pub(crate) use with_isa;
 
 /// Asks for the cache lines of `count` elements a while after `at`, which need not exist.
 ///
-/// A loop with much arithmetic for each load keeps too few loads in flight by itself.
+/// A loop with much arithmetic for each load keeps too few loads in flight by itself. That is measured only
+/// on x86-64, so elsewhere this does nothing.
 #[inline(always)]
 pub(crate) fn prefetch_ahead<T>(at: *const T, count: usize) {
     const DISTANCE: usize = 4 << 10;
