@@ -1,11 +1,11 @@
 //! Text and errors that lie in shared memory.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU8, AtomicU32};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use crate::error::{Error, ErrorKind};
+use crate::shmem::sync::{AtomicU8, AtomicU32};
 
 /// Text that one rank writes and others read. What does not fit is cut.
 #[repr(C)]

@@ -4,13 +4,13 @@
 //! peer. The n-th entries of lanes that face each other must agree.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
 use serde::{Deserialize, Serialize};
 
 use super::history::History;
 use super::{Label, Signature, Site, SiteId};
 use crate::shmem::Shareable;
+use crate::shmem::sync::{AtomicU32, AtomicU64, fence};
 use crate::tensor::ShapeCode;
 
 /// The most unfinished entries in a lane.

@@ -202,7 +202,7 @@ impl RankTable {
     }
 
     fn stall_in(&self, rank: usize, epoch: u64) -> Option<Stall> {
-        self.stall_of(rank).filter(|_| self.record(rank).stall.epoch.load(SeqCst) == epoch)
+        self.record(rank).stall.read_in(epoch)
     }
 
     pub(super) fn heartbeat(&self) {

@@ -1,12 +1,12 @@
 //! What a rank publishes about its stall, for the [search for cycles](super::stall).
 
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, fence};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use serde::{Deserialize, Serialize};
 
 use super::cells::SharedText;
 use super::{MAX_RANKS, RankSet, SiteId};
+use crate::shmem::sync::{AtomicU8, AtomicU32, AtomicU64, fence};
 
 /// A wait that only other ranks can end.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -53,17 +53,27 @@ impl StallRecord {
     pub(super) fn read(&self) -> Stall {
         let [is_only_caller, is_behind_queued_calls] =
             self.flags.each_ref().map(|flag| flag.load(Relaxed) != 0);
-        Stall {
+        let stall = Stall {
             waiting_for: self.waiting_for(),
             calls: self.calls.read(),
             site: SiteId(self.site.load(Relaxed)),
             is_only_caller,
             is_behind_queued_calls,
-        }
+        };
+        fence(Acquire);
+        stall
+    }
+
+    /// The stall of this epoch, unless it has ended.
+    pub(super) fn read_in(&self, epoch: u64) -> Option<Stall> {
+        let is_current = || self.epoch.load(SeqCst) == epoch;
+        is_current().then(|| self.read()).filter(|_| is_current())
     }
 
     /// Only while the epoch is even.
     pub(super) fn write(&self, stall: &Stall) {
+        // With the fence in `read`: whoever sees the new contents sees that the old epoch has ended.
+        fence(Release);
         self.seen_epochs.store(0, SeqCst);
         self.waiting_for.iter().zip(stall.waiting_for.0).for_each(|(to, from)| to.store(from, Relaxed));
         self.flags[0].store(stall.is_only_caller.into(), Relaxed);

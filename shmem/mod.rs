@@ -3,7 +3,7 @@
 mod arena;
 mod segment;
 mod signal;
-mod sync;
+pub(crate) mod sync;
 
 pub(crate) use arena::{Arena, Location};
 pub(crate) use segment::{Mapping, Region, Shareable, SharedFile};

@@ -1,4 +1,4 @@
-//! How ranks signal each other through shared memory. `tests/loom.rs` model-checks this file.
+//! How ranks signal each other through shared memory. `tests/loom` model-checks this file.
 //!
 //! Data moves through *slots*. A slot has one writer, which fills it and then sets its [`Stamp`].
 //! A stamp mixes the slot's sequence number with the digest of the call, so a reader never takes

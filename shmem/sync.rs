@@ -1,10 +1,10 @@
-//! What `signal.rs` is built from. The model checker in `tests/loom.rs` swaps this file out.
+//! What `signal.rs` and the monitor's records are built from. The model checker in `tests/loom` swaps this file out.
 
 use std::time::Duration;
 
 use rustix::thread::futex::{self, Flags, Timespec};
 
-pub(super) use std::sync::atomic::{AtomicU32, AtomicU64, fence};
+pub(crate) use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, fence};
 
 /// Sleeps while `word` holds `expected`, for at most `limit`. May return early.
 pub(super) fn sleep(word: &AtomicU32, expected: u32, limit: Duration) {
