@@ -7,7 +7,7 @@
 //! all that it published before. So the ranks' records are read first and sent last.
 
 use std::os::fd::BorrowedFd;
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use serde::{Deserialize, Serialize};
 
@@ -176,9 +176,10 @@ impl<'a> Peer<'a> {
             return;
         }
         for (entry, end) in self.log.push(frame.log_offset, chunk) {
-            if end > record.log_applied.load(Relaxed) {
+            // A relay that skips an entry must see its predecessor's merge, since the updates below imply it.
+            if end > record.log_applied.load(Acquire) {
                 store.merge(&entry).unwrap_or_else(|cause| table.post_failure(&cause));
-                record.log_applied.fetch_max(end, Relaxed);
+                record.log_applied.fetch_max(end, Release);
             }
         }
         frame.updates.reports.into_iter().for_each(|update| update.apply(table, self.host));
