@@ -1,42 +1,14 @@
-//! Model-checks the shared-memory signalling, `shmem/signal.rs`, as it is.
+//! Slots, channels and wake-ups.
 //!
 //! A slot's data is a loom cell, so any access that the signals do not order is reported. Sleeps
 //! have no time limit here, so a lost wake-up is a deadlock.
 
-#[path = "../shmem/signal.rs"]
-mod signal;
-
-/// Stands in for `shmem/sync.rs`.
-mod sync {
-    use std::sync::atomic::Ordering::Relaxed;
-    use std::time::Duration;
-
-    pub use loom::sync::atomic::{AtomicU32, AtomicU64, fence};
-    use loom::sync::{Condvar, Mutex};
-
-    loom::lazy_static! {
-        pub static ref FUTEX: (Mutex<()>, Condvar) = Default::default();
-    }
-
-    pub fn sleep(word: &AtomicU32, expected: u32, _limit: Duration) {
-        let queue = FUTEX.0.lock().unwrap();
-        if word.load(Relaxed) == expected {
-            drop(FUTEX.1.wait(queue));
-        }
-    }
-
-    pub fn wake_all(_word: &AtomicU32) {
-        let _queue = FUTEX.0.lock().unwrap();
-        FUTEX.1.notify_all();
-    }
-}
-
 use std::convert::Infallible;
-use std::rc::Rc;
 use std::time::Duration;
 
 use loom::cell::Cell;
-use signal::{CHANNEL_SLOTS, COLLECTIVE_SLOTS, EventCount, Inflow, Outflow, Receipt, Stamp, Steps};
+
+use crate::signal::{CHANNEL_SLOTS, COLLECTIVE_SLOTS, EventCount, Inflow, Outflow, Receipt, Stamp, Steps};
 
 const DIGEST: u64 = 0x5eed << 32;
 
@@ -72,27 +44,13 @@ impl Memory {
     }
 }
 
-/// Runs `rank` on `size` threads, in every order that has at most so many preemptions.
-fn explore(size: usize, preemptions: usize, rank: fn(&Memory, usize)) {
-    let mut model = loom::model::Builder::new();
-    model.preemption_bound = Some(preemptions);
-    model.check(move || {
-        // Its first use would order the threads.
-        let _ = &*sync::FUTEX;
-        let memory = Rc::new(Memory::default());
-        let start = |other| {
-            let memory = Rc::clone(&memory);
-            loom::thread::spawn(move || rank(&memory, other))
-        };
-        let others: Vec<_> = (1..size).map(start).collect();
-        rank(&memory, 0);
-        others.into_iter().for_each(|other| other.join().unwrap());
-    });
+fn explore(size: usize, rank: fn(&Memory, usize)) {
+    crate::explore(size, Memory::default, rank);
 }
 
 #[test]
 fn no_sleeper_misses_what_was_published() {
-    explore(3, 2, |memory, rank| {
+    explore(3, |memory, rank| {
         let slot = &memory.collectives[0][0];
         if rank == 0 {
             slot.data.set(7);
@@ -108,7 +66,7 @@ fn no_sleeper_misses_what_was_published() {
 
 #[test]
 fn the_last_rank_to_come_wakes_the_others() {
-    explore(3, 2, |memory, rank| {
+    explore(3, |memory, rank| {
         let slots = &memory.collectives[0][..3];
         slots[rank].stamp.publish(1, DIGEST, 0);
         memory.wait_for_all(|| slots.iter().all(|slot| slot.stamp.shows(1, DIGEST)));
@@ -117,7 +75,7 @@ fn the_last_rank_to_come_wakes_the_others() {
 
 #[test]
 fn a_collective_reuses_a_slot_only_after_its_reader() {
-    explore(2, 2, |memory, rank| {
+    explore(2, |memory, rank| {
         let value = |rank: usize, step: u64| 10 * step + rank as u64;
         let post = |_, step| {
             let slot = &memory.collectives[rank][Steps::slot(step)];
@@ -180,7 +138,7 @@ const MESSAGES: u64 = CHANNEL_SLOTS as u64 + 1;
 
 #[test]
 fn a_receipt_frees_a_channels_slot() {
-    explore(2, 2, |memory, rank| {
+    explore(2, |memory, rank| {
         let mut link = Link::new(memory, rank);
         for message in 1..=MESSAGES {
             if rank == 0 { link.send(message) } else { assert_eq!(link.receive(), message) }
@@ -191,7 +149,7 @@ fn a_receipt_frees_a_channels_slot() {
 
 #[test]
 fn a_reply_frees_a_channels_slot() {
-    explore(2, 2, |memory, rank| {
+    explore(2, |memory, rank| {
         let mut link = Link::new(memory, rank);
         if rank == 0 {
             (1..MESSAGES).for_each(|message| link.send(message));
