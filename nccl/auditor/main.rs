@@ -100,10 +100,10 @@ extern "C" fn absent() {
     abort()
 }
 
-/// The first version of the loader's interface has all that is used here.
+/// The first version of the loader's interface has all that is used here. On ARM, glibc takes only its newest.
 #[unsafe(no_mangle)]
-extern "C" fn la_version(_newest: c_uint) -> c_uint {
-    1
+extern "C" fn la_version(newest: c_uint) -> c_uint {
+    if cfg!(target_arch = "aarch64") { newest } else { 1 }
 }
 
 /// The loader holds its lock meanwhile. Returning 0 asks for no news of the library's bindings.
