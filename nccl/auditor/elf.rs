@@ -9,6 +9,10 @@ const DT_SYMTAB: usize = 6;
 const DT_GNU_HASH: usize = 0x6fff_fef5;
 const PT_LOAD: u32 = 1;
 const PROT_READ_WRITE: c_int = 3;
+const PROT_EXEC: c_int = 4;
+/// For a page whose segment is unknown. ARM's linkers put code in the same segment as the symbols.
+const PROT_FALLBACK: c_int =
+    if cfg!(target_arch = "aarch64") { PROT_READ_WRITE | PROT_EXEC } else { PROT_READ_WRITE };
 
 unsafe extern "C" {
     safe fn getpagesize() -> c_int;
@@ -134,7 +138,7 @@ impl<'a> Symbols<'a> {
             let (page, original) = (value.addr() & !(page_size - 1), base + *value);
             if mprotect(page, page_size, PROT_READ_WRITE) == 0 {
                 value.write_volatile(target.wrapping_sub(base));
-                mprotect(page, page_size, self.library.protection(value.addr()).unwrap_or(PROT_READ_WRITE));
+                mprotect(page, page_size, self.library.protection(value.addr()).unwrap_or(PROT_FALLBACK));
             }
             Some(original)
         }
