@@ -73,8 +73,10 @@ impl Story {
     }
 
     fn meet_fate(self) {
-        // Huge pages would be freed at once.
-        rustix::thread::disable_transparent_huge_pages(true).unwrap();
+        if self.ballast > 0 {
+            // Huge pages would be freed at once.
+            rustix::thread::disable_transparent_huge_pages(true).unwrap();
+        }
         let _ballast = hint::black_box(vec![1_u8; self.ballast]);
         await_cue();
         say(SystemTime::now());
