@@ -13,6 +13,8 @@ use crate::error::{Result, ensure, error};
 const ALIGNMENT: usize = 64;
 /// From this size on, host buffers are mapped, so that pages are zeroed only when touched.
 const MAPPED_FROM: usize = 256 << 10;
+/// Linux starts a mapping on a huge page only if its length is a multiple of this.
+const HUGE_PAGE: usize = 2 << 20;
 
 /// The five allocators of a [`DeviceContext`](super::DeviceContext).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -151,9 +153,11 @@ impl Memory {
 
     fn on_host(bytes: usize) -> Option<Self> {
         if bytes >= MAPPED_FROM {
-            let pages = MmapRaw::from(MmapMut::map_anon(bytes).ok()?);
-            // Only a hint: a kernel without huge pages refuses it.
-            let _ = pages.advise(Advice::HugePage);
+            let mapped = if bytes < HUGE_PAGE { bytes } else { bytes.checked_next_multiple_of(HUGE_PAGE)? };
+            let pages = MmapRaw::from(MmapMut::map_anon(mapped).ok()?);
+            // Only a hint: a kernel without huge pages refuses it. A last one must be at least half full.
+            let advised = if mapped - bytes > HUGE_PAGE / 2 { mapped - HUGE_PAGE } else { mapped };
+            let _ = pages.advise_range(Advice::HugePage, 0, advised);
             return Some(Self { start: pages.as_mut_ptr(), bytes, owner: Owner::Mapping { _pages: pages } });
         }
         let layout = Layout::from_size_align(bytes, ALIGNMENT).ok()?;
