@@ -117,6 +117,35 @@ fn large_private_gathers_are_the_same_either_way() {
     }
 }
 
+/// After a call in which the kernel copied, a rank that is early copies its own block first. Each kind of
+/// gather takes its turns by itself, so that the next call goes either way.
+#[test]
+fn large_private_gathers_are_right_whichever_rank_is_late() {
+    const BLOCK: usize = 140_001;
+    for late in 0..3 {
+        on_ranks(Place::Cpu, 3, |runtime| {
+            let ring = runtime.world().unwrap();
+            for call in 0..8 {
+                let value = |from: usize, index: usize| (index + 7 * from + 31 * call) as i32;
+                let input = Vec::from_iter((0..3 * BLOCK).map(|index| value(ring.rank(), index)));
+                let mut output = vec![-1; 3 * BLOCK];
+                if ring.rank() == late {
+                    std::thread::sleep(Duration::from_millis(5));
+                }
+                let start = if call % 2 == 0 {
+                    ring.all_to_all(&input[..], &mut output[..]).unwrap();
+                    ring.rank() * BLOCK
+                } else {
+                    ring.all_gather((&input[..BLOCK], &mut output[..])).unwrap();
+                    0
+                };
+                let expected = (0..3 * BLOCK).map(|index| value(index / BLOCK, start + index % BLOCK));
+                assert!(output.into_iter().eq(expected), "call {call}");
+            }
+        });
+    }
+}
+
 /// As a container's rules may, for the calling thread.
 fn forbid_reading_other_processes() {
     use libc::*;
@@ -164,6 +193,9 @@ fn ranks_that_lend_buffers_of_different_sizes_are_told_so() {
     });
 }
 
+/// By how much rank 1 is ahead in the call after the announcement, if the buffers are private.
+const LEAD: Duration = Duration::from_millis(200);
+
 /// Gathers until that fails, and then spoils its input, as any caller may.
 fn gather_until_failure(options: RuntimeOptions, memory: Memory, announced_after: usize) {
     const BLOCK: usize = 4 << 20;
@@ -183,6 +215,9 @@ fn gather_until_failure(options: RuntimeOptions, memory: Memory, announced_after
         calls += 1;
         if calls == announced_after {
             println!("lending");
+            if matches!(memory, Memory::Private) && ring.rank() == 0 {
+                std::thread::sleep(LEAD);
+            }
         }
     }
     input.fill(-1.0);
@@ -196,8 +231,8 @@ fn a_rank_that_resumes_after_its_peer_gave_up_gets_no_wrong_result() {
 
 #[test]
 fn nor_does_one_that_resumes_before_the_kernels_copy() {
-    // The second call takes that way, and starts with milliseconds of copying the rank's own block.
-    stop_and_resume(|options| gather_until_failure(options, Memory::Private, 1), Duration::from_micros(300));
+    // The second call takes that way. Rank 1 has offered its input, and waits for rank 0, when it is stopped.
+    stop_and_resume(|options| gather_until_failure(options, Memory::Private, 1), LEAD / 2);
 }
 
 fn stop_and_resume(rank: fn(RuntimeOptions), delay: Duration) {

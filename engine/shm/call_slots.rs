@@ -46,6 +46,10 @@ impl<'a> CallSlots<'a> {
         move |rank| unsafe { place(rank).read() }
     }
 
+    pub(super) fn have_all_published(self, step: u64) -> bool {
+        self.peers().all(|peer| self.slot(peer, step).stamp.shows(step, self.digest()))
+    }
+
     /// Waits for every peer's slot. Waking sleepers only now keeps a fence off the critical path.
     #[inline(always)]
     pub(super) fn wait_for_peers(self, step: u64) -> Result<()> {

@@ -41,6 +41,12 @@ pub(super) fn streams_output(bytes: usize) -> bool {
     bytes >= STREAMED_BYTES
 }
 
+/// The same for a rank's own block beside the kernel's copy. `bytes` is the input and the output together.
+#[inline]
+pub(super) fn streams_own_block(bytes: usize) -> bool {
+    bytes >= STREAMED_BYTES * 3 / 2
+}
+
 /// A broadcast moves half the data of the other calls, so the caches keep up for longer.
 #[inline]
 pub(super) fn streams_broadcast(bytes: usize) -> bool {

@@ -37,7 +37,7 @@ impl Direct<'_> {
     }
 
     fn finish(self) -> Result<()> {
-        peer_buffers::finish(self.slots, self.steps)
+        peer_buffers::finish(self.slots, self.steps, || {})
     }
 
     pub(super) fn reduce(self, buffers: &Buffers, reducer: Reducer, root: Option<usize>) -> Result<()> {

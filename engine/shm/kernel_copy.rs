@@ -5,11 +5,12 @@
 //! Where the kernel refuses, the ring stages from then on. Nothing here changes who may trace a process.
 
 use std::hash::{BuildHasher, RandomState};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::call_slots::{CallSlots, block};
-use super::choice::streams_output;
+use super::choice::streams_own_block;
 use super::copy::copy_to_output;
+use super::layout::Layout;
 use super::peer_buffers::{self, RankBuffers};
 use super::staged::{Gather, Staged};
 use super::trials::{Trials, Way};
@@ -35,6 +36,8 @@ pub(super) struct KernelCopy {
     proof: Box<u64>,
     /// The same on all ranks.
     is_refused: bool,
+    /// A guess at the next call's way, for use before the first rank has come.
+    last_way: Way,
     trials: [Trials; 2],
 }
 
@@ -43,6 +46,7 @@ impl Default for KernelCopy {
         Self {
             proof: Box::new(RandomState::new().hash_one(0)),
             is_refused: false,
+            last_way: Way::Staged,
             trials: Default::default(),
         }
     }
@@ -64,16 +68,25 @@ impl KernelCopy {
         };
         let own = RankBuffers { input: buffers.input, output: buffers.output };
         let revoke = |_: &_| peer_buffers::revoke(slots, own, 0);
-        let offers = slots.post(steps.take(0), offer);
-        slots.synchronize(steps.take(1)).inspect_err(revoke)?;
+        let step = steps.take(1);
+        let offers = slots.post(step, offer);
+        slots.publish(step);
+        // A rank that comes early copies its own block instead of waiting. Any other does so last, when
+        // nobody waits for it any more.
+        let is_early = self.last_way == Way::Kernel && !slots.have_all_published(step);
+        let early_copy = is_early.then(|| Self::copy_own(slots, buffers, gather));
+        slots.wait_for_peers(step).inspect_err(revoke)?;
         let way = if offers(0).wants_kernel != 0 { Way::Kernel } else { Way::Staged };
+        self.last_way = way;
 
         // All ranks have come, so the time from here on is the way's own.
-        let start = Instant::now();
+        let mut start = Instant::now();
         if way == Way::Kernel {
+            start -= early_copy.unwrap_or_default();
             let has_read = Self::read_peers(slots, offers, buffers, gather);
             let outcomes = slots.post(steps.take(0), u64::from(has_read));
-            peer_buffers::finish(slots, steps).inspect_err(revoke)?;
+            let late_copy = || _ = (!is_early).then(|| Self::copy_own(slots, buffers, gather));
+            peer_buffers::finish(slots, steps, late_copy).inspect_err(revoke)?;
             self.is_refused = (0..slots.layout.size).any(|rank| outcomes(rank) == 0);
         }
         if way == Way::Staged || self.is_refused {
@@ -83,31 +96,34 @@ impl KernelCopy {
         Ok(())
     }
 
-    /// Says whether the whole output has been written.
+    /// Returns the time that it took.
+    fn copy_own(slots: CallSlots<'_>, buffers: &Buffers, gather: Gather) -> Duration {
+        let (Layout { rank, size, .. }, bytes, start) = (slots.layout, buffers.bytes(), Instant::now());
+        let (from, to) =
+            (block(buffers.input, gather.block_for(*rank), buffers), block(buffers.output, *rank, buffers));
+        let streams = streams_own_block(bytes * (gather.input_blocks(*size) + size));
+        // SAFETY: the buffers hold what `Buffers` says, and overlap only in an all-gather in place, where
+        // `from` is `to`.
+        unsafe { copy_to_output(from, to, bytes, streams) };
+        start.elapsed()
+    }
+
+    /// Says whether all peers' blocks of the output have been written.
     fn read_peers(
         slots: CallSlots<'_>,
         offers: impl Fn(usize) -> Offer,
         buffers: &Buffers,
         gather: Gather,
     ) -> bool {
-        let (rank, bytes) = (slots.layout.rank, buffers.bytes());
-        let source = |input| block(input, if gather == Gather::All { 0 } else { rank }, buffers);
-        let target = |owner| block(buffers.output, owner, buffers);
-        // SAFETY: the buffers hold what `Buffers` says, and overlap only in an all-gather in place. Its
-        // input is then the rank's own block of the output, which is not written.
-        unsafe {
-            copy_to_output(
-                source(buffers.input),
-                target(rank),
-                bytes,
-                streams_output(bytes * slots.layout.size),
-            );
-            slots.peers().all(|peer| {
-                let Offer { process: [pid, namespace], proof, input, .. } = offers(peer);
-                namespace == offers(rank).process[1]
-                    && read(pid as i32, proof, source(input), target(peer), bytes)
-            })
-        }
+        let rank = slots.layout.rank;
+        slots.peers().all(|peer| {
+            let Offer { process: [pid, namespace], proof, input, .. } = offers(peer);
+            let (from, to) =
+                (block(input, gather.block_for(rank), buffers), block(buffers.output, peer, buffers));
+            // SAFETY: the output holds what `Buffers` says, and a peer's block of it is no part of the input.
+            namespace == offers(rank).process[1]
+                && unsafe { read(pid as i32, proof, from, to, buffers.bytes()) }
+        })
     }
 }
 

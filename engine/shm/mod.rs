@@ -123,13 +123,12 @@ impl ShmEngine {
         if let Some(pair) = self.pair(call, buffers) {
             return pair.gather(buffers, gather == Gather::AllToAll);
         }
-        let (input_blocks, own_block) = if gather == Gather::All { (1, 0) } else { (size, rank) };
-        self.route(call, buffers, [input_blocks, size], false, |route| match route {
+        self.route(call, buffers, [gather.input_blocks(size), size], false, |route| match route {
             Route::Staged(staged, kernel_copy) if choice::tries_kernel_copy(buffers.bytes(), size) => {
                 kernel_copy.gather(staged, buffers, gather)
             }
             Route::Staged(staged, _) => staged.gather(buffers, gather),
-            Route::Direct(direct) => direct.gather(buffers, own_block),
+            Route::Direct(direct) => direct.gather(buffers, gather.block_for(rank)),
         })
     }
 }

@@ -91,14 +91,18 @@ impl PeerBuffers {
 }
 
 /// Returns once no rank uses another's buffers any more. Fails if a rank has revoked its own.
-pub(super) fn finish(slots: CallSlots<'_>, steps: &mut Steps) -> Result<()> {
+/// `meanwhile` runs once this rank has said that it is done, and so must not use a peer's buffers.
+pub(super) fn finish(slots: CallSlots<'_>, steps: &mut Steps, meanwhile: impl FnOnce()) -> Result<()> {
     // Pairs with the fence in `revoke`: if we worked on revoked buffers, we see the flag.
     fence(SeqCst);
     if slots.layout.revoked().load(Relaxed) != 0 {
         // Their owner is failing the ring, and this wait ends with its error.
         return slots.call.wait(|| Ok(false));
     }
-    slots.synchronize(steps.take(1))
+    let step = steps.take(1);
+    slots.publish(step);
+    meanwhile();
+    slots.wait_for_peers(step)
 }
 
 /// Ends peers' access to this rank's output after a failure, since a slow peer may still write it.

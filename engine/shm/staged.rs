@@ -21,6 +21,18 @@ pub(super) enum Gather {
     AllToAll,
 }
 
+impl Gather {
+    /// The length of the input on a ring of `size`, in blocks.
+    pub(super) fn input_blocks(self, size: usize) -> usize {
+        if self == Self::All { 1 } else { size }
+    }
+
+    /// The index of the input's block that `rank` gets.
+    pub(super) fn block_for(self, rank: usize) -> usize {
+        if self == Self::All { 0 } else { rank }
+    }
+}
+
 /// One call in progress.
 pub(super) struct Staged<'a> {
     pub(super) steps: &'a mut Steps,
