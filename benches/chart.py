@@ -28,7 +28,7 @@ def main() -> None:
             speedups = [float(row[MPI_COLUMN]) / float(row[column]) for row in rows]
             places = [index + shift for index in range(len(rows))]
             panel.bar(places, speedups, BAR_WIDTH, label=label, color=color)
-        panel.axhline(1, color="black", linewidth=0.8, label="the fastest of four MPIs")
+        panel.axhline(1, color="black", linewidth=0.8, label="the fastest of five MPIs")
         panel.set_xticks(range(len(rows)), [row[1] for row in rows], fontsize=7)
         panel.set(title=operator, xlabel="bytes")
         panel.spines[["top", "right"]].set_visible(False)

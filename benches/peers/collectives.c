@@ -5,10 +5,13 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <time.h>
 
 #define BATCHES 7
 #define BATCH_MICROSECONDS 5600.0
+#define PAGE 4096
+#define HUGE_PAGE (2 << 20)
 
 enum op { ALL_REDUCE, ALL_GATHER, ALL_TO_ALL, REDUCE_SCATTER, BROADCAST, BARRIER };
 static const char *names[] = {"all_reduce", "all_gather", "all_to_all", "reduce_scatter", "broadcast", "barrier"};
@@ -71,14 +74,22 @@ static int by_value(const void *left, const void *right) {
     return *(const double *)left < *(const double *)right ? -1 : 1;
 }
 
+/* Large buffers get huge pages, as those of ringops and numpy do. The kernel copies them faster. */
+static float *allocate(size_t count) {
+    size_t bytes = count * sizeof(float), page = bytes < HUGE_PAGE ? PAGE : HUGE_PAGE;
+    size_t room = (bytes / page + 1) * page;
+    float *start = aligned_alloc(page, room);
+    if (page == HUGE_PAGE) madvise(start, room, MADV_HUGEPAGE);
+    return start;
+}
+
 static double median_time(size_t bytes) {
     uint32_t parts = op == ALL_REDUCE || op == BROADCAST ? 1 : ranks;
     block = op == BARRIER ? 0 : bytes < 4 * parts ? 1 : bytes / 4 / parts;
     inputs = op == ALL_GATHER ? block : block * parts;
     outputs = op == REDUCE_SCATTER ? block : block * parts;
-    size_t room = (block * parts / 1024 + 1) * (size_t)4096;
-    input = aligned_alloc(4096, room);
-    output = op == BROADCAST ? input : aligned_alloc(4096, room);
+    input = allocate(inputs);
+    output = op == BROADCAST ? input : allocate(outputs);
 
     double spent[2], means[BATCHES];
     batch(1, spent);

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times ringops beside Open MPI and MPICH on this host, and prints a Markdown table.
+"""Times ringops beside Open MPI, MPICH and Intel MPI on this host, and prints a Markdown table.
 
 Name each MPI by its compiler, such as mpicc.openmpi or PREFIX/bin/mpicc; its mpiexec lies beside
 it. Everything runs in a network namespace that has only loopback.
@@ -28,7 +28,10 @@ SHARED_MEMORY_ONLY = {
     "PRTE_MCA_prte_if_include": "lo",
     "MPIR_CVAR_CH4_NETMOD": "ucx",
     "UCX_TLS": "self,sm",
+    "I_MPI_FABRICS": "shm",
 }
+HYDRA_FLAGS = ["-launcher", "fork", "-hosts", "127.0.0.1", "-iface", "lo"]
+INTEL_CROWDED = {"I_MPI_PIN": "0", "I_MPI_THREAD_YIELD": "2", "I_MPI_SPIN_COUNT": "1"}
 # Staging instead of copies by the kernel, and a heap that keeps its pages.
 TUNING = {
     "OMPI_MCA_smsc": "^cma",
@@ -80,21 +83,26 @@ def mpi(options: argparse.Namespace, name: str, program: Path) -> Iterator[Entra
     launcher = str(compiler.with_name(compiler.name.replace("mpicc", "mpiexec")))
     source, libraries = Path(__file__).with_name("collectives.c"), compiler.parent.parent / "lib"
     build = [name, "-O3", "-march=native", str(source), f"-Wl,-rpath,{libraries}", "-o", str(program)]
-    output_of(build, {"OMPI_CC": "cc", "MPICH_CC": "cc"})
     crowded = options.nproc > len(os.sched_getaffinity(0))
-    if "HYDRA" not in output_of([launcher, "--version"], {}):
-        flags = ["--allow-run-as-root", "--oversubscribe"]
+    settings = SHARED_MEMORY_ONLY | {"I_MPI_ROOT": str(libraries.parent)}
+    output_of(build, settings | {"OMPI_CC": "cc", "MPICH_CC": "cc"})
+    banner, binding = output_of([launcher, "--version"], {}), ["--bind-to", "none" if crowded else "core"]
+    if "Intel" in banner:
+        flags = HYDRA_FLAGS
+        settings |= INTEL_CROWDED if crowded else {"I_MPI_PIN_DOMAIN": "1"}
+    elif "HYDRA" not in banner:
+        flags = ["--allow-run-as-root", "--oversubscribe", *binding]
+        settings["OMPI_MCA_mpi_yield_when_idle"] = str(int(crowded))
     elif crowded:
         return  # MPICH's packages never yield, so each step would cost a time slice.
     else:
-        flags = ["-launcher", "fork", "-hosts", "127.0.0.1", "-iface", "lo"]
-    start = [launcher, *flags, "--bind-to", "none" if crowded else "core", "-n", str(options.nproc)]
+        flags = HYDRA_FLAGS + binding
+    start = [launcher, *flags, "-n", str(options.nproc)]
 
     def command(op: str, sizes: list[str]) -> list[str]:
         counts = [int(size.rstrip("KM")) * UNITS.get(size[-1], 1) for size in sizes]
         return [*start, str(program), op, options.mode, *map(str, counts)]
 
-    settings = SHARED_MEMORY_ONLY | {"OMPI_MCA_mpi_yield_when_idle": str(int(crowded))}
     yield Entrant(name, ("default", "tuned"), command, settings)
     yield Entrant(f"{name} tuned", ("tuned",), command, settings | TUNING)
 
