@@ -3,6 +3,7 @@
 mod support;
 
 use std::io::{BufRead, BufReader};
+use std::process::Child;
 use std::time::Duration;
 
 use ringops::{DType, Place, Reduction, Runtime, RuntimeOptions, Tensor};
@@ -221,6 +222,13 @@ fn gather_until_failure(options: RuntimeOptions, memory: Memory, announced_after
         }
     }
     input.fill(-1.0);
+    println!("spoiled");
+    // The kernel can read that input only while this process lives.
+    std::io::stdin().lines().for_each(drop);
+}
+
+fn await_line(rank: &mut Child, text: &str) {
+    assert!(BufReader::new(rank.stdout.as_mut().unwrap()).lines().any(|line| line.unwrap() == text));
 }
 
 #[test]
@@ -238,11 +246,12 @@ fn nor_does_one_that_resumes_before_the_kernels_copy() {
 fn stop_and_resume(rank: fn(RuntimeOptions), delay: Duration) {
     let Some(mut ranks) = processes::spawn(2, false, rank) else { return };
     let (mut slow, mut quick) = (ranks.pop().unwrap(), ranks.pop().unwrap());
-    assert!(BufReader::new(slow.stdout.as_mut().unwrap()).lines().any(|line| line.unwrap() == "lending"));
+    await_line(&mut slow, "lending");
     std::thread::sleep(delay);
     kill_process(Pid::from_child(&slow), Signal::STOP).unwrap();
-    let gave_up = quick.wait().unwrap();
+    await_line(&mut quick, "spoiled");
     kill_process(Pid::from_child(&slow), Signal::CONT).unwrap();
     let resumed = slow.wait_with_output().unwrap();
-    assert!(gave_up.success() && resumed.status.success(), "{}", String::from_utf8_lossy(&resumed.stderr));
+    assert!(resumed.status.success(), "{}", String::from_utf8_lossy(&resumed.stderr));
+    assert!(quick.wait().unwrap().success());
 }

@@ -85,7 +85,12 @@ impl KernelCopy {
             start -= early_copy.unwrap_or_default();
             let has_read = Self::read_peers(slots, offers, buffers, gather);
             let outcomes = slots.post(steps.take(0), u64::from(has_read));
-            let late_copy = || _ = (!is_early).then(|| Self::copy_own(slots, buffers, gather));
+            let late_copy = || {
+                if !is_early {
+                    slots.layout.wakeup().notify_all();
+                    Self::copy_own(slots, buffers, gather);
+                }
+            };
             peer_buffers::finish(slots, steps, late_copy).inspect_err(revoke)?;
             self.is_refused = (0..slots.layout.size).any(|rank| outcomes(rank) == 0);
         }
