@@ -10,7 +10,6 @@ import atexit
 import os
 import pickle
 import signal
-import socket
 import sys
 import traceback
 
@@ -19,27 +18,11 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["RINGOPS_SHOW_SOURCE"] = "0"
 
 import pytest
+from ports import free_port, release_ports  # noqa: F401
 
 import ringops.paddle  # noqa: F401
 
 TIMEOUT = 240
-
-_reservations = []
-
-
-def free_port():
-    """Until the test ends, the kernel gives it to nobody else, but a server that asks for it can listen."""
-    _reservations.append(reservation := socket.socket())
-    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    reservation.bind(("127.0.0.1", 0))
-    return reservation.getsockname()[1]
-
-
-@pytest.fixture(autouse=True)
-def release_ports():
-    yield
-    while _reservations:
-        _reservations.pop().close()
 
 
 def environments(nproc):

@@ -12,7 +12,6 @@ The function stands at the top level of a test module, and its arguments and res
 import os
 import pickle
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -22,6 +21,7 @@ import uuid
 from pathlib import Path
 
 import pytest
+from ports import free_port, release_ports  # noqa: F401
 
 import ringops
 
@@ -29,23 +29,6 @@ RANK_MAIN = str(Path(__file__).with_name("rank_main.py"))
 PACKAGE_HOME = str(Path(ringops.__file__).parent.parent)
 # A message that quoted a test would hold the very words that the test looks for.
 os.environ["RINGOPS_SHOW_SOURCE"] = "0"
-
-_reservations = []
-
-
-def free_port():
-    """Until the test ends, the kernel gives it to nobody else, but a server that asks for it can listen."""
-    _reservations.append(reservation := socket.socket())
-    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    reservation.bind(("127.0.0.1", 0))
-    return reservation.getsockname()[1]
-
-
-@pytest.fixture(autouse=True)
-def release_ports():
-    yield
-    while _reservations:
-        _reservations.pop().close()
 
 
 def press_control_c_during(call):
