@@ -12,6 +12,7 @@ import torch.distributed as dist
 import ringops.torch  # noqa: F401
 
 TIMEOUT = timedelta(seconds=float(os.environ.get("RINGOPS_TEST_TIMEOUT", "60")))
+SHORT = timedelta(seconds=0.5)
 LAYOUTS = ["dense", "transposed", "sliced", "offset"]
 GPU_ENGINES = {"peer": {}, "nccl": {"RINGOPS_GPU_ENGINE": "nccl-loopback"}}
 
@@ -87,6 +88,11 @@ class Rig:
 def same(actual, expected, context=""):
     options = {"rtol": 0, "atol": 0, "check_device": False}
     torch.testing.assert_close(actual, expected, msg=lambda text: f"{context}: {text}", **options)
+
+
+def sums(rig, group=None):
+    dist.all_reduce(data := rig.tensor((5,)), group=group)
+    same(data, rig.of_all((5,)).sum(0))
 
 
 def run_checks(checks, device):
