@@ -5,6 +5,7 @@ use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock};
+use std::thread;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use rustix::process::Pid;
@@ -250,9 +251,23 @@ impl RankTable {
 
     /// How many of this host's ranks share a core, rounded up.
     pub(super) fn ranks_per_core(&self) -> usize {
+        let (ranks, cores) = self.local_ranks_and_cores();
+        ranks.div_ceil(cores)
+    }
+
+    /// How many threads this one may keep busy, itself included, without taking a core from another rank.
+    pub(crate) fn share_of_cores(&self) -> usize {
+        let (ranks, cores) = self.local_ranks_and_cores();
+        let allowed = sched_getaffinity(None).unwrap_or_default().count() as usize;
+        // If it is lower, it is a container's quota, which is for all the ranks.
+        let available = thread::available_parallelism().map_or(1, usize::from);
+        ((if available < allowed { available } else { cores }) / ranks).min(allowed).max(1)
+    }
+
+    fn local_ranks_and_cores(&self) -> (usize, usize) {
         let cores: usize =
             self.head().cores.iter().map(|word| word.load(Relaxed).count_ones() as usize).sum();
-        self.hosts.ranks_on(self.hosts.of(self.rank)).count().div_ceil(cores.max(1))
+        (self.hosts.ranks_on(self.hosts.of(self.rank)).count(), cores.max(1))
     }
 
     pub(crate) fn admit(&self, rank: usize, identity: ProcessId) {

@@ -110,6 +110,24 @@ fn outputs_that_bypass_the_caches() {
     run_rounds(3, &[Memory::Private, Memory::Arena], &[700_001]);
 }
 
+/// Ranks are processes, since one call at a time has a process's helpers. They need not have equally many.
+#[test]
+fn helper_threads_leave_every_result_the_same() {
+    for (size, block) in [(2, (1 << 20) + 3), (3, 180_001)] {
+        processes::run(size, false, |options| {
+            let runtime = &options.timeout(TIMEOUT).start().unwrap();
+            let helpers = [7, 2, 1][runtime.rank()];
+            ringops::internal::testing::force_helpers(helpers);
+            for (number, memory) in [Memory::Private, Memory::Arena, Memory::Mixed].into_iter().enumerate() {
+                Round { runtime, memory, number }.run_collectives(block);
+            }
+            let name = |thread: std::fs::DirEntry| std::fs::read_to_string(thread.path().join("comm")).ok();
+            let names = std::fs::read_dir("/proc/self/task").unwrap().flatten().filter_map(name);
+            assert_eq!(names.filter(|name| name == "ringops-helper\n").count(), helpers);
+        });
+    }
+}
+
 /// A ring's first calls of a size take turns between staging and the kernel's copy.
 #[test]
 fn large_private_gathers_are_the_same_either_way() {

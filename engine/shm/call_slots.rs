@@ -1,7 +1,7 @@
 //! The slots as one collective call uses them: in each step, a rank publishes one and reads its peers'.
 
 use super::layout::Layout;
-use super::slot::Slot;
+use super::slot::{LINE, Slot};
 use crate::engine::{Buffers, Call};
 use crate::error::Result;
 use crate::shmem::Steps;
@@ -86,24 +86,49 @@ impl<'a> CallSlots<'a> {
     }
 }
 
-/// A range of bytes in a buffer.
+/// A range of bytes in a buffer, and its place in a slot.
 #[derive(Clone, Copy)]
 pub(super) struct Piece {
     offset: usize,
+    slot_offset: usize,
     pub(super) bytes: usize,
 }
 
 impl Piece {
+    #[inline]
+    pub(super) fn whole(bytes: usize) -> Self {
+        Self { offset: 0, slot_offset: 0, bytes }
+    }
+
     /// The `index`-th piece when `total` bytes are cut every `stride`; empty past the end.
     #[inline]
     pub(super) fn nth(index: usize, stride: usize, total: usize) -> Self {
-        let offset = total.min(index * stride);
-        Self { offset, bytes: stride.min(total - offset) }
+        Self { slot_offset: 0, ..Self::whole(total).part(index, stride) }
+    }
+
+    /// The same for this piece's bytes, which stay where they are in the slot.
+    #[inline]
+    pub(super) fn part(self, index: usize, stride: usize) -> Self {
+        let skipped = self.bytes.min(index * stride);
+        let bytes = stride.min(self.bytes - skipped);
+        Self { offset: self.offset + skipped, slot_offset: self.slot_offset + skipped, bytes }
+    }
+
+    /// The `index`-th of `count` parts, which meet on cache lines.
+    #[inline]
+    pub(super) fn share(self, index: usize, count: usize) -> Self {
+        self.part(index, self.bytes.div_ceil(count).next_multiple_of(LINE))
     }
 
     #[inline]
     pub(super) fn of(self, address: u64) -> *mut u8 {
         (address as *mut u8).wrapping_add(self.offset)
+    }
+
+    /// Its address in a slot whose data starts at `start`.
+    #[inline]
+    pub(super) fn in_slot(self, start: *mut u8) -> *mut u8 {
+        start.wrapping_add(self.slot_offset)
     }
 }
 

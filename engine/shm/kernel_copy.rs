@@ -55,9 +55,9 @@ impl Default for KernelCopy {
 impl KernelCopy {
     /// Runs the call in the way that has lately been faster.
     pub(super) fn gather(&mut self, staged: Staged<'_>, buffers: &Buffers, gather: Gather) -> Result<()> {
-        let Staged { steps, slots } = staged;
+        let Staged { steps, slots, helpers } = staged;
         if self.is_refused {
-            return Staged { steps, slots }.gather(buffers, gather);
+            return Staged { steps, slots, helpers }.gather(buffers, gather);
         }
         let bytes = buffers.bytes();
         let offer = Offer {
@@ -95,7 +95,7 @@ impl KernelCopy {
             self.is_refused = (0..slots.layout.size).any(|rank| outcomes(rank) == 0);
         }
         if way == Way::Staged || self.is_refused {
-            Staged { steps, slots }.gather(buffers, gather)?;
+            Staged { steps, slots, helpers }.gather(buffers, gather)?;
         }
         self.trials[gather as usize].record(bytes, way, start.elapsed());
         Ok(())

@@ -10,6 +10,7 @@ mod channels;
 mod choice;
 mod copy;
 mod direct;
+mod helpers;
 mod hints;
 mod kernel_copy;
 mod layout;
@@ -20,11 +21,14 @@ mod slot;
 mod staged;
 mod trials;
 
+use std::cell::OnceCell;
 use std::sync::Arc;
 
 use call_slots::CallSlots;
 use channels::Channels;
 use direct::Direct;
+pub(crate) use helpers::FORCED_HELPERS;
+use helpers::Helpers;
 use kernel_copy::KernelCopy;
 use layout::Layout;
 use pair::Pair;
@@ -53,8 +57,8 @@ unsafe impl Backend for ShmBackend {
     fn connect(&self, _: &Call<'_>, id: &[u8], rank: usize, size: usize) -> Result<Box<dyn Engine>> {
         let offset = id.try_into().map_err(|_| error!(Invalid, "the ring's id is not the shm engine's"))?;
         let layout = Layout::open(&self.0, u64::from_le_bytes(offset), rank, size)?;
-        let (steps, committed, peer_buffers, kernel_copy, channels) = Default::default();
-        Ok(Box::new(ShmEngine { layout, steps, committed, peer_buffers, kernel_copy, channels }))
+        let (steps, committed, cores, peer_buffers, kernel_copy, channels) = Default::default();
+        Ok(Box::new(ShmEngine { layout, steps, committed, cores, peer_buffers, kernel_copy, channels }))
     }
 }
 
@@ -63,6 +67,8 @@ struct ShmEngine {
     steps: Steps,
     /// Whether the pages of the collectives' slots have been allocated.
     committed: bool,
+    /// This rank's share of the job's cores, from its first large call.
+    cores: OnceCell<usize>,
     peer_buffers: PeerBuffers,
     kernel_copy: Box<KernelCopy>,
     channels: Channels,
@@ -106,15 +112,17 @@ impl ShmEngine {
         let [input_bytes, output_bytes] = blocks.map(|blocks| blocks * buffers.bytes());
         self.commit()?;
         let (steps, slots) = (&mut self.steps, CallSlots { layout: &self.layout, call });
+        let cores = || *self.cores.get_or_init(|| call.monitor.table.share_of_cores());
+        let helpers = &Helpers::for_call(input_bytes.max(output_bytes), &self.layout.stager, cores);
         let own = RankBuffers { input: buffers.input, output: buffers.output };
         let bytes = [input_bytes, if peers_write { output_bytes } else { 0 }];
         let revoke = |_: &_| peer_buffers::revoke(slots, own, bytes[1]);
         if choice::prefers_direct(input_bytes.max(output_bytes), self.layout.size)
             && let Some(ranks) = self.peer_buffers.map_all(slots, steps, own, bytes).inspect_err(revoke)?
         {
-            return body(Route::Direct(Direct { steps, slots, ranks })).inspect_err(revoke);
+            return body(Route::Direct(Direct { steps, slots, helpers, ranks })).inspect_err(revoke);
         }
-        body(Route::Staged(Staged { steps, slots }, &mut self.kernel_copy))
+        body(Route::Staged(Staged { steps, slots, helpers }, &mut self.kernel_copy))
     }
 
     #[inline(always)]

@@ -2,11 +2,13 @@
 //!
 //! Safety, throughout: the ring layer has checked that the buffers hold what [`Buffers`] says; a
 //! [`Piece`] lies within its buffer and fits its slot; and [`Steps`] gives a slot one writer
-//! before its stamp and only readers after.
+//! before its stamp and only readers after. What [`Helpers`] run only reads the layout, and touches the
+//! bytes of its own part.
 
 use super::call_slots::{CallSlots, Piece};
 use super::choice::{broadcast_stride, reduces_everything, streams_broadcast, streams_output};
-use super::copy::copy_to_output;
+use super::copy::{Stager, copy_to_output};
+use super::helpers::{Helpers, Part};
 use super::layout::{Layout, SLOT_BYTES};
 use super::reducer::Reducer;
 use super::slot::LINE;
@@ -33,10 +35,14 @@ impl Gather {
     }
 }
 
+/// For a call that has nothing to do before its peers have come.
+const NOTHING: Option<fn(Piece)> = None;
+
 /// One call in progress.
 pub(super) struct Staged<'a> {
     pub(super) steps: &'a mut Steps,
     pub(super) slots: CallSlots<'a>,
+    pub(super) helpers: &'a Helpers<'a>,
 }
 
 /// How a slot is divided when a rank has a different block for each peer.
@@ -62,17 +68,19 @@ impl<'a> Blocks<'a> {
     }
 
     #[inline]
-    fn staged(self, from: usize, to: usize, step: u64) -> *mut u8 {
+    fn staged(self, piece: Piece, from: usize, to: usize, step: u64) -> *mut u8 {
         let start = self.slots.slot(from, step).data(self.stride * (self.slots.layout.size - 1));
-        start.wrapping_add((to - usize::from(to > from)) * self.stride)
+        piece.in_slot(start).wrapping_add((to - usize::from(to > from)) * self.stride)
     }
 
     #[inline]
-    fn fill(self, piece: Piece, step: u64) {
-        let Layout { rank, ref stager, .. } = *self.slots.layout;
+    fn fill(self, piece: Piece, step: u64, stager: &Stager) {
+        let rank = self.slots.layout.rank;
         for peer in self.slots.peers() {
             // SAFETY: see the module.
-            unsafe { stager.stage(self.input(piece, peer), self.staged(rank, peer, step), piece.bytes) }
+            unsafe {
+                stager.stage(self.input(piece, peer), self.staged(piece, rank, peer, step), piece.bytes)
+            }
         }
     }
 }
@@ -84,18 +92,23 @@ impl Staged<'_> {
     fn each_piece(
         self,
         (total, stride): (usize, usize),
-        fill: impl Fn(Piece, u64),
-        meanwhile: impl Fn(Piece),
+        fill: impl Fn(Piece, u64, &Stager),
+        meanwhile: Option<impl Fn(Piece)>,
         drain: impl Fn(Piece, u64),
     ) -> Result<()> {
-        let slots = self.slots;
+        let Self { slots, helpers, .. } = self;
+        let (fill, meanwhile, drain) = (&fill, meanwhile.as_ref(), &drain);
         let post = |piece, step| {
-            fill(piece, step);
+            // SAFETY: see the module.
+            unsafe { helpers.split(move |part| fill(part.of(piece), step, part.stager)) };
             slots.publish(step);
         };
-        let collect = |piece, step| {
-            meanwhile(piece);
-            slots.wait_for_peers(step).map(|()| drain(piece, step))
+        // SAFETY: see the module.
+        let collect = |piece, step| unsafe {
+            if let Some(meanwhile) = meanwhile {
+                helpers.split(move |part| meanwhile(part.of(piece)));
+            }
+            slots.wait_for_peers(step).map(|()| helpers.split(move |part| drain(part.of(piece), step)))
         };
         let piece = |index| Piece::nth(index, stride, total);
         let pieces = total.div_ceil(stride.max(1)).max(1);
@@ -109,20 +122,20 @@ impl Staged<'_> {
     #[inline]
     pub(super) fn broadcast(self, buffers: &Buffers, root: usize) -> Result<()> {
         let (slots, total) = (self.slots, buffers.bytes());
-        let (is_root, stager) = (slots.layout.rank == root, &slots.layout.stager);
-        let staged = |step| slots.slot(root, step).data(total);
-        let fill = |piece: Piece, step| {
+        let is_root = slots.layout.rank == root;
+        let staged = |piece: Piece, step| piece.in_slot(slots.slot(root, step).data(total));
+        let fill = |piece: Piece, step, stager: &Stager| {
             if is_root {
                 // SAFETY: see the module.
-                unsafe { stager.stage(piece.of(buffers.input), staged(step), piece.bytes) }
+                unsafe { stager.stage(piece.of(buffers.input), staged(piece, step), piece.bytes) }
             }
         };
         let drain = |piece: Piece, step| {
-            let from = if is_root { piece.of(buffers.input) } else { staged(step) };
+            let from = if is_root { piece.of(buffers.input) } else { staged(piece, step) };
             // SAFETY: see the module.
             unsafe { copy_to_output(from, piece.of(buffers.output), piece.bytes, streams_broadcast(total)) }
         };
-        self.each_piece((total, broadcast_stride(total)), fill, |_| {}, drain)
+        self.each_piece((total, broadcast_stride(total)), fill, NOTHING, drain)
     }
 
     #[inline]
@@ -136,15 +149,17 @@ impl Staged<'_> {
     #[inline]
     fn all_gather(self, buffers: &Buffers) -> Result<()> {
         let (slots, block) = (self.slots, buffers.bytes());
-        let Layout { rank, ref stager, .. } = *slots.layout;
-        let staged = |rank, step| slots.slot(rank, step).data(block);
+        let rank = slots.layout.rank;
+        let staged = |piece: Piece, rank, step| piece.in_slot(slots.slot(rank, step).data(block));
         let place = placer(slots, buffers);
         self.each_piece(
             (block, SLOT_BYTES),
             // SAFETY: see the module.
-            |piece, step| unsafe { stager.stage(piece.of(buffers.input), staged(rank, step), piece.bytes) },
-            |piece| place(piece.of(buffers.input), piece, rank),
-            |piece, step| slots.peers().for_each(|peer| place(staged(peer, step), piece, peer)),
+            |piece, step, stager| unsafe {
+                stager.stage(piece.of(buffers.input), staged(piece, rank, step), piece.bytes)
+            },
+            Some(|piece: Piece| place(piece.of(buffers.input), piece, rank)),
+            |piece, step| slots.peers().for_each(|peer| place(staged(piece, peer, step), piece, peer)),
         )
     }
 
@@ -154,9 +169,11 @@ impl Staged<'_> {
         let (blocks, place, rank) = (Blocks::new(slots, buffers), placer(slots, buffers), slots.layout.rank);
         self.each_piece(
             (blocks.block, blocks.stride),
-            |piece, step| blocks.fill(piece, step),
-            |piece| place(blocks.input(piece, rank), piece, rank),
-            |piece, step| slots.peers().for_each(|peer| place(blocks.staged(peer, rank, step), piece, peer)),
+            |piece, step, stager| blocks.fill(piece, step, stager),
+            Some(|piece| place(blocks.input(piece, rank), piece, rank)),
+            |piece, step| {
+                slots.peers().for_each(|peer| place(blocks.staged(piece, peer, rank, step), piece, peer))
+            },
         )
     }
 
@@ -164,41 +181,48 @@ impl Staged<'_> {
     pub(super) fn reduce_scatter(self, buffers: &Buffers, reducer: Reducer) -> Result<()> {
         let (blocks, rank) = (Blocks::new(self.slots, buffers), self.slots.layout.rank);
         let drain = |piece: Piece, step| {
-            let source =
-                |from| if from == rank { blocks.input(piece, rank) } else { blocks.staged(from, rank, step) };
+            let source = |from| {
+                if from == rank { blocks.input(piece, rank) } else { blocks.staged(piece, from, rank, step) }
+            };
             // SAFETY: see the module.
             unsafe {
                 reducer.reduce(source, piece.of(buffers.output), piece.bytes, streams_output(blocks.block))
             }
         };
-        self.each_piece((blocks.block, blocks.stride), |piece, step| blocks.fill(piece, step), |_| {}, drain)
+        self.each_piece(
+            (blocks.block, blocks.stride),
+            |piece, step, stager| blocks.fill(piece, step, stager),
+            NOTHING,
+            drain,
+        )
     }
 
     #[inline]
     pub(super) fn reduce(self, buffers: &Buffers, reducer: Reducer, root: Option<usize>) -> Result<()> {
         let (slots, total) = (self.slots, buffers.bytes());
-        let Layout { rank, size, ref stager, .. } = *slots.layout;
+        let Layout { rank, size, .. } = *slots.layout;
         let wants_result = root.is_none_or(|root| root == rank);
         if !reduces_everything(total, size) {
             return self.reduce_shares(buffers, reducer, wants_result);
         }
-        let staged = |rank, step| slots.slot(rank, step).data(total);
-        let fill = |piece: Piece, step| {
+        let staged = |piece: Piece, rank, step| piece.in_slot(slots.slot(rank, step).data(total));
+        let fill = |piece: Piece, step, stager: &Stager| {
             if root != Some(rank) && size > 1 {
                 // SAFETY: see the module.
-                unsafe { stager.stage(piece.of(buffers.input), staged(rank, step), piece.bytes) }
+                unsafe { stager.stage(piece.of(buffers.input), staged(piece, rank, step), piece.bytes) }
             }
         };
         // In place, the output's lines have just been read.
         let streams = streams_output(total) && buffers.input != buffers.output;
         let drain = |piece: Piece, step| {
-            let source = |from| if from == rank { piece.of(buffers.input) } else { staged(from, step) };
+            let source =
+                |from| if from == rank { piece.of(buffers.input) } else { staged(piece, from, step) };
             if wants_result {
                 // SAFETY: see the module.
                 unsafe { reducer.reduce(source, piece.of(buffers.output), piece.bytes, streams) }
             }
         };
-        self.each_piece((total, SLOT_BYTES), fill, |_| {}, drain)
+        self.each_piece((total, SLOT_BYTES), fill, NOTHING, drain)
     }
 
     /// The data is cut into rounds, and each round into a share for each rank. In one step a slot
@@ -207,31 +231,47 @@ impl Staged<'_> {
     #[inline(never)]
     fn reduce_shares(self, buffers: &Buffers, reducer: Reducer, wants_result: bool) -> Result<()> {
         let (slots, total) = (self.slots, buffers.bytes());
-        let Layout { rank, size, ref stager, .. } = *slots.layout;
+        let Layout { rank, size, .. } = *slots.layout;
         let stride = total.div_ceil(size).next_multiple_of(LINE).min(SLOT_BYTES / size / LINE * LINE);
         let (rounds, streams) = (total.div_ceil(stride * size), streams_output(total));
         let share = |round: usize, owner: usize| Piece::nth(round * size + owner, stride, total);
-        let staged =
-            |from, owner: usize, step| slots.slot(from, step).data(SLOT_BYTES).wrapping_add(owner * stride);
-        for (round, step) in (0..=rounds).zip(self.steps.take(rounds + 1)..) {
+        let staged = |piece: Piece, from, owner: usize, step| {
+            piece.in_slot(slots.slot(from, step).data(SLOT_BYTES)).wrapping_add(owner * stride)
+        };
+        // SAFETY: see the module.
+        let fill = |part: Part<'_>, round: usize, step| unsafe {
             for peer in slots.peers() {
-                let piece = share(round, peer);
-                // SAFETY: see the module.
-                unsafe { stager.stage(piece.of(buffers.input), staged(rank, peer, step), piece.bytes) }
+                let piece = part.of(share(round, peer));
+                part.stager.stage(piece.of(buffers.input), staged(piece, rank, peer, step), piece.bytes);
             }
-            if let Some(own) = round.checked_sub(1).map(|round| share(round, rank)) {
-                let source =
-                    |from| if from == rank { own.of(buffers.input) } else { staged(from, rank, step - 1) };
-                // SAFETY: see the module.
-                unsafe { reducer.reduce(source, staged(rank, rank, step), own.bytes, false) }
+            if let Some(own) = round.checked_sub(1).map(|round| part.of(share(round, rank))) {
+                let source = |from| {
+                    if from == rank { own.of(buffers.input) } else { staged(own, from, rank, step - 1) }
+                };
+                reducer.reduce(source, staged(own, rank, rank, step), own.bytes, false);
             }
-            slots.synchronize(step)?;
-            for owner in (0..size).filter(|_| round > 0 && wants_result) {
-                let piece = share(round - 1, owner);
+        };
+        let drain = |part: Part<'_>, round, step| {
+            for owner in 0..size {
+                let piece = part.of(share(round, owner));
                 // SAFETY: see the module.
                 unsafe {
-                    copy_to_output(staged(owner, owner, step), piece.of(buffers.output), piece.bytes, streams)
+                    copy_to_output(
+                        staged(piece, owner, owner, step),
+                        piece.of(buffers.output),
+                        piece.bytes,
+                        streams,
+                    )
                 }
+            }
+        };
+        for (round, step) in (0..=rounds).zip(self.steps.take(rounds + 1)..) {
+            // SAFETY: see the module.
+            unsafe { self.helpers.split(|part| fill(part, round, step)) };
+            slots.synchronize(step)?;
+            if round > 0 && wants_result {
+                // SAFETY: see the module.
+                unsafe { self.helpers.split(|part| drain(part, round - 1, step)) };
             }
         }
         Ok(())
