@@ -7,7 +7,6 @@ import os
 import shlex
 import shutil
 import subprocess
-import sys
 import sysconfig
 from pathlib import Path
 from types import ModuleType
@@ -15,6 +14,7 @@ from types import ModuleType
 import paddle
 
 from .._errors import IoError, UnavailableError
+from .._notices import print_notice
 
 _SOURCES = Path(__file__).with_name("_shim")
 _FLAGS = [
@@ -78,9 +78,7 @@ def _compile(library: Path) -> None:
             f"the Paddle backend is compiled at its first use, but {headers} has no Python.h; "
             "install Python's headers, such as Debian's python3-dev"
         )
-    print(
-        f"ringops: compiling the backend for Paddle {paddle.__version__}, once", file=sys.stderr, flush=True
-    )
+    print_notice(f"compiling the backend for Paddle {paddle.__version__}, once")
     home, partial = Path(paddle.__file__).parent, library.with_suffix(f".{os.getpid()}.partial")
     folders = [_SOURCES, home / "include", home / "include/third_party", headers]
     # The libraries are found by name when the shim is loaded, since Paddle has loaded them.

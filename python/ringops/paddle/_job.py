@@ -12,6 +12,7 @@ import paddle
 
 from .._errors import Error, InvalidError
 from .._native import Runtime
+from .._notices import print_notice
 from ._build import load_shim
 from ._group import Group
 from ._order import in_flight
@@ -40,7 +41,7 @@ def joined() -> Runtime:
     variables = [(name, text) for name, text in os.environ.items() if name.startswith(_PASSED_ON)]
     runtime = Runtime.launched(variables, default_timeout())
     if _EXEC_VARIABLE in os.environ and paddle.distributed.get_rank() == 0:
-        print("ringops: Paddle's groups run on ringops; --keep-gloo leaves them on Gloo", file=sys.stderr)
+        print_notice("Paddle's groups run on ringops; --keep-gloo leaves them on Gloo")
     atexit.register(_leave, runtime, os.getpid(), getattr(sys, "last_value", None))
     return runtime
 
@@ -113,8 +114,7 @@ def _leave(runtime: Runtime, pid: int, earlier_exception: object) -> None:
     if uncaught is not earlier_exception:
         runtime.abort(f"rank {rank} ended with {type(uncaught).__name__}: {uncaught}")
     elif failure := _settle():
-        message = f"rank {rank} never waited for a call that failed: {type(failure).__name__}: {failure}"
-        print(f"ringops: {message}", file=sys.stderr, flush=True)
+        print_notice(f"rank {rank} never waited for a call that failed: {type(failure).__name__}: {failure}")
         Runtime.fail_at_exit()
     for group in _groups.values():
         group.ring.close()

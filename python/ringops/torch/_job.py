@@ -18,6 +18,7 @@ from torch.distributed.constants import default_pg_timeout
 
 from .._errors import Error, InvalidError
 from .._native import Runtime
+from .._notices import print_notice
 from ._order import Call, in_flight_of
 from ._work import CpuWork
 
@@ -141,10 +142,7 @@ class Job:
             os._exit(1)
 
     def _report(self, error: Error) -> None:
-        message = (
-            f"ringops: rank {self.rank} never waited for a call that failed: {type(error).__name__}: {error}"
-        )
-        print(message, file=sys.stderr, flush=True)
+        print_notice(f"rank {self.rank} never waited for a call that failed: {type(error).__name__}: {error}")
 
 
 def _settle(calls: Sequence[Call], channels: Sequence[Closable]) -> None:

@@ -6,7 +6,6 @@ so each step is one native call with few allocations.
 
 import atexit
 import os
-import sys
 from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import NamedTuple, ParamSpec, TypeVar
@@ -18,6 +17,7 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from .._errors import Error, InvalidError
 from .._native import Kernels, Runtime
+from .._notices import print_notice
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -114,9 +114,7 @@ def _report_at_exit(kernels: Kernels, pid: int) -> None:
     try:
         kernels.take_fault()
     except Error as error:
-        print(
-            f"ringops: a call on the GPU failed: {type(error).__name__}: {error}", file=sys.stderr, flush=True
-        )
+        print_notice(f"a call on the GPU failed: {type(error).__name__}: {error}")
         Runtime.fail_at_exit()
 
 
