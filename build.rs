@@ -51,23 +51,27 @@ fn build_gloo_bridge() -> Result<(), String> {
     built.map_err(|cause| format!("the feature `gloo` needs a C++ compiler and libgloo-dev: {cause}"))
 }
 
-/// Compiles the auditor for the command to carry, and has nccl/library.rs linked as a shared library.
-/// Only glibc takes an auditor, so elsewhere its file is empty.
+/// Compiles the auditors for the command to carry, and has nccl/library.rs linked as a shared library.
+/// Only glibc takes an auditor, so elsewhere their files are empty.
 fn build_for_exec(out: &Path) -> Result<(), Box<dyn Error>> {
-    let (auditor, exports) = (out.join("auditor.so"), out.join("exports.map"));
+    let auditors = [("main.rs", out.join("auditor.so")), ("share_gpu.rs", out.join("share_gpu.so"))];
     if env::var("CARGO_CFG_TARGET_ENV")? != "gnu"
         || env::var("CARGO_CFG_TARGET_FEATURE")?.contains("crt-static")
     {
-        return Ok(fs::write(auditor, [])?);
+        return Ok(auditors.iter().try_for_each(|(_, library)| fs::write(library, []))?);
     }
     println!("cargo::rerun-if-changed=nccl/auditor\ncargo::rerun-if-changed=nccl/functions.rs");
-    let mut rustc = Command::new(env::var("RUSTC")?);
-    rustc.args(["--edition=2024", "--crate-type=cdylib", "--crate-name=auditor", "--cap-lints=allow"]);
-    rustc.args(["-Copt-level=2", "-Clto", "-Cpanic=abort", "-Cstrip=symbols", "nccl/auditor/main.rs"]);
-    rustc.args(env::var("RUSTC_LINKER").map(|linker| format!("-Clinker={linker}")));
-    if !rustc.arg("--target").arg(env::var("TARGET")?).arg("-o").arg(auditor).status()?.success() {
-        return Err("cannot compile nccl/auditor".into());
+    for (source, library) in auditors {
+        let mut rustc = Command::new(env::var("RUSTC")?);
+        rustc.args(["--edition=2024", "--crate-type=cdylib", "--crate-name=auditor", "--cap-lints=allow"]);
+        rustc.args(["-Copt-level=2", "-Clto", "-Cpanic=abort", "-Cstrip=symbols"]);
+        rustc.args(env::var("RUSTC_LINKER").map(|linker| format!("-Clinker={linker}")));
+        rustc.arg(Path::new("nccl/auditor").join(source)).arg("--target").arg(env::var("TARGET")?);
+        if !rustc.arg("-o").arg(library).status()?.success() {
+            return Err(format!("cannot compile nccl/auditor/{source}").into());
+        }
     }
+    let exports = out.join("exports.map");
     fs::write(&exports, "{ global: ringops_check_nccl; local: *; };")?;
     let exports = format!("-Wl,--version-script={}", exports.display());
     for argument in ["-shared", "-Wl,--defsym=ringops_check_nccl=main", &exports] {

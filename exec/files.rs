@@ -26,8 +26,10 @@ const PYTHON_FOLDER: &str = "python";
 const WHEEL_LIBRARIES: &str = "ringops.libs";
 const AUDITOR: (&str, &[u8]) =
     ("ringops-auditor.so", include_bytes!(concat!(env!("OUT_DIR"), "/auditor.so")));
-const CONTENTS: [(&str, &[u8]); 2] =
-    [AUDITOR, ("python/sitecustomize.py", include_bytes!("sitecustomize.py"))];
+const GPU_AUDITOR: (&str, &[u8]) =
+    ("ringops-share-gpu.so", include_bytes!(concat!(env!("OUT_DIR"), "/share_gpu.so")));
+const CONTENTS: [(&str, &[u8]); 3] =
+    [AUDITOR, GPU_AUDITOR, ("python/sitecustomize.py", include_bytes!("sitecustomize.py"))];
 
 pub(crate) struct Files {
     folder: PathBuf,
@@ -76,6 +78,11 @@ impl Files {
     /// The library for `LD_AUDIT`, if this platform takes one.
     pub(crate) fn auditor(&self) -> Option<PathBuf> {
         (!AUDITOR.1.is_empty()).then(|| self.folder.join(AUDITOR.0))
+    }
+
+    /// The same for the one that shows a GPU as several.
+    pub(crate) fn gpu_auditor(&self) -> Option<PathBuf> {
+        (!GPU_AUDITOR.1.is_empty()).then(|| self.folder.join(GPU_AUDITOR.0))
     }
 
     /// A copy of the Python package's extension that loads in a process without Python.

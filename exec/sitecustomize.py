@@ -29,8 +29,11 @@ def _import_or_warn(name: str, consequence: str) -> "ModuleType | None":
         return None
 
 
-def _switch_gloo(c10d: "Any") -> None:
-    if os.environ.get("RINGOPS_EXEC_KEEP_GLOO"):
+def _switch_backends(c10d: "Any") -> None:
+    names = set() if os.environ.get("RINGOPS_EXEC_KEEP_GLOO") else {"gloo"}
+    if _shown_gpus():
+        names.add("nccl")
+    if not names:
         return
     import functools
     import inspect
@@ -39,17 +42,31 @@ def _switch_gloo(c10d: "Any") -> None:
 
     @functools.lru_cache(maxsize=None)  # noqa: UP033
     def load_switch() -> "Any":
-        return _import_or_warn("ringops.torch._exec", "groups stay on Gloo, unchecked")
+        consequence = "groups keep torch's backends" if "nccl" in names else "groups stay on Gloo, unchecked"
+        return _import_or_warn("ringops.torch._exec", consequence)
 
     @functools.wraps(make_group)
     def make_switched_group(*arguments: "Any", **named: "Any") -> "Any":
         call = inspect.signature(make_group).bind(*arguments, **named)
         asked = call.arguments["backend"]
-        uses_gloo = "gloo" in str(c10d.BackendConfig(asked) if asked == "undefined" else asked)
-        switch = uses_gloo and load_switch()
-        return switch.make_group(make_group, call) if switch else make_group(*arguments, **named)
+        backends = str(c10d.BackendConfig(asked) if asked == "undefined" else asked)
+        switch = any(name in backends for name in names) and load_switch()
+        return switch.make_group(make_group, call, names) if switch else make_group(*arguments, **named)
 
     c10d._new_process_group_helper = make_switched_group
+
+
+def _shown_gpus() -> int:
+    """0 unless the job runs with `--share-gpu`."""
+    return int(os.environ.get("RINGOPS_EXEC_SHARE_GPU", "0"))
+
+
+def _show_one_gpu_as_several(cuda: "Any") -> None:
+    """torch counts and watches GPUs through NVML, which knows only the real ones."""
+    if _shown_gpus():
+        count, find = cuda._device_count_nvml, cuda._get_nvml_device_index
+        cuda._device_count_nvml = lambda: _shown_gpus() if count() > 0 else count()
+        cuda._get_nvml_device_index = lambda device: find(0)
 
 
 def _switch_paddle(paddle: "Any") -> None:
@@ -62,7 +79,8 @@ def _switch_paddle(paddle: "Any") -> None:
 
 # What to do with a module once the program has imported it.
 _AFTER_IMPORT: "dict[str, Callable[[ModuleType], object]]" = {
-    "torch.distributed.distributed_c10d": _switch_gloo,
+    "torch.distributed.distributed_c10d": _switch_backends,
+    "torch.cuda": _show_one_gpu_as_several,
     "paddle": _switch_paddle,
 }
 

@@ -1,7 +1,9 @@
-//! The dynamic symbols of a 64-bit library that the loader has mapped.
+//! What the auditors know of the loader: the dynamic symbols of a 64-bit library that it has mapped.
 
-use core::ffi::{CStr, c_char, c_int};
+use core::ffi::{CStr, c_char, c_int, c_long, c_uint};
 use core::slice;
+
+pub const MAIN_NAMESPACE: c_long = 0;
 
 const DT_NULL: usize = 0;
 const DT_STRTAB: usize = 5;
@@ -17,6 +19,11 @@ const PROT_FALLBACK: c_int =
 unsafe extern "C" {
     safe fn getpagesize() -> c_int;
     fn mprotect(page: usize, bytes: usize, protection: c_int) -> c_int;
+}
+
+/// The first version of the loader's interface has all that is used here. On ARM, glibc takes only its newest.
+pub fn audit_version(newest: c_uint) -> c_uint {
+    if cfg!(target_arch = "aarch64") { newest } else { 1 }
 }
 
 /// The public start of the loader's `struct link_map`. Only the loader makes one.
@@ -99,6 +106,7 @@ impl<'a> Symbols<'a> {
         })
     }
 
+    #[allow(dead_code, reason = "only one of the auditors asks")]
     pub fn has(&self, name: &str) -> bool {
         self.find(name).is_some()
     }

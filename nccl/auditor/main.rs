@@ -15,10 +15,9 @@ use core::ptr;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicPtr, AtomicUsize};
 
-use elf::{LinkMap, Symbols};
+use elf::{LinkMap, MAIN_NAMESPACE, Symbols};
 use functions::{Buffer, Comm, Functions, Opaque, Status, Stream, UniqueId, with_functions};
 
-const MAIN_NAMESPACE: c_long = 0;
 const RTLD_NOW: c_int = 2;
 /// Variables that may name a library of checks, each with its entry point. The first that loads is taken.
 const LIBRARIES: [(&CStr, &CStr); 2] = [
@@ -100,10 +99,9 @@ extern "C" fn absent() {
     abort()
 }
 
-/// The first version of the loader's interface has all that is used here. On ARM, glibc takes only its newest.
 #[unsafe(no_mangle)]
 extern "C" fn la_version(newest: c_uint) -> c_uint {
-    if cfg!(target_arch = "aarch64") { newest } else { 1 }
+    elf::audit_version(newest)
 }
 
 /// The loader holds its lock meanwhile. Returning 0 asks for no news of the library's bindings.
