@@ -4,14 +4,16 @@
 
 use std::cell::Cell;
 use std::ptr;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 /// Smaller pieces are staged through the caches without measuring.
-const MEASURED_FROM: usize = 16 << 10;
+const MEASURED_FROM: usize = 4 << 10;
 /// The two ways of staging are compared once in this many pieces.
 const PIECES_PER_TRIAL: u32 = 128;
 /// Streaming slows the reader, so the writer must gain this factor.
 const STREAMING_HANDICAP: f32 = 1.3;
+/// What the reader of a streamed piece waits for memory, however small the piece is.
+const STREAMING_DELAY: Duration = Duration::from_nanos(600);
 
 /// Copies into slots through the caches or past them, whichever is faster at present.
 ///
@@ -50,7 +52,8 @@ impl Stager {
             if streams { copy_to_output(from, to, bytes, true) } else { arch::fill_lines(from, to, bytes) }
         }
         if let Some(start) = start {
-            self.costs[usize::from(streams)].set(start.elapsed().as_secs_f32() / bytes as f32);
+            let time = start.elapsed() + if streams { STREAMING_DELAY } else { Duration::ZERO };
+            self.costs[usize::from(streams)].set(time.as_secs_f32() / bytes as f32);
         }
         let advice = self.costs[0].get() > STREAMING_HANDICAP * self.costs[1].get();
         if is_last && self.advice.replace(advice) == advice {

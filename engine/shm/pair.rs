@@ -29,7 +29,9 @@ impl Pair<'_> {
         let (own, theirs) = (slots.slot(self.rank(), *step), slots.slot(self.rank() ^ 1, *step));
         if let Some(index) = sent {
             // SAFETY: see the module.
-            unsafe { copy_to_output(block(buffers.input, index, buffers), own.data(bytes), bytes, false) };
+            unsafe {
+                slots.layout.stager.stage(block(buffers.input, index, buffers), own.data(bytes), bytes)
+            };
         }
         own.stamp.publish(*step, slots.digest(), slots.call.shapes.get().0);
         slots.layout.hints.demote(own, if sent.is_some() { bytes } else { 0 });
