@@ -36,8 +36,8 @@ class Block(nn.Module):
         )
         attended = F.scaled_dot_product_attention(query, key, value, is_causal=True)
         hidden = hidden + self.out(attended.transpose(1, 2).flatten(2))
-        update: Tensor = self.down(F.gelu(self.up(self.feed_norm(hidden))))
-        return hidden + update
+        output: Tensor = hidden + self.down(F.gelu(self.up(self.feed_norm(hidden))))
+        return output
 
 
 def main() -> None:

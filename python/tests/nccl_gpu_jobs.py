@@ -3,6 +3,7 @@
 `python nccl_gpu_jobs.py NAME` runs a function as rank RANK of 2. Its results are lines that start with "used".
 """
 
+import contextlib
 import hashlib
 import os
 import pickle
@@ -101,6 +102,31 @@ def torch_death():
         os.kill(os.getpid(), signal.SIGKILL)
     dist.all_reduce(values)
     use(values.cpu().numpy())
+
+
+def torch_on_own_gpu():
+    """For any number of ranks, on as many GPUs."""
+    import torch
+    import torch.distributed as dist
+
+    size, own = int(os.environ["WORLD_SIZE"]), torch.device("cuda", RANK)
+    assert torch.cuda.device_count() == size
+    torch.cuda.set_device(RANK)
+    dist.init_process_group("cpu:gloo,cuda:nccl")
+    values, other = torch.arange(8.0).cuda() + RANK, torch.device("cuda", (RANK + 1) % size)
+    assert values.device == own and torch.cuda.device_count() == size
+    assert (values.to(other) * 2).to(own).equal(values * 2)
+    assert torch.from_dlpack(values).device == own and torch.cuda.utilization() >= 0
+    for mistake in lambda: values + values.to(other), lambda: torch.cuda.set_device(size):
+        with contextlib.suppress(RuntimeError):
+            mistake()
+            sys.exit("separate GPUs would have refused it")
+    layers = torch.nn.Conv1d(1, 2, 3), torch.nn.SyncBatchNorm(2), torch.nn.Flatten(), torch.nn.Linear(12, 3)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers).to(RANK), [RANK])
+    torch.compile(lambda output: output.sin().sum())(model(values.expand(2, 1, 8))).backward()
+    dist.barrier(device_ids=[RANK])
+    use(layers[0].weight.grad.cpu().numpy())
+    dist.destroy_process_group()
 
 
 def cupy_right(is_wrong=False):

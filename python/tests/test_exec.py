@@ -133,6 +133,26 @@ def test_a_group_that_cannot_be_served_stays_on_gloo(start):
     assert "['torch.distributed.distributed_c10d', 'ringops.torch._group']" in output
 
 
+def test_groups_on_nccl_are_served_only_on_a_shared_gpu(start):
+    script = """
+        import contextlib, torch.distributed as dist
+
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        for backend in "nccl", "cpu:gloo,cuda:nccl":
+            # torch's own needs a GPU.
+            with contextlib.suppress(RuntimeError, ValueError):
+                group = dist.new_group(backend=backend)
+                print(dist.get_backend(group), "is", type(group).__module__)
+    """
+    shared, plain = (
+        start(*EXEC, *option, sys.executable, "-c", textwrap.dedent(script))
+        for option in (["--share-gpu"], [])
+    )
+    output = finish(shared)
+    assert output.count('groups on "nccl" run on ringops') == 1 and output.count("nccl is ringops") == 2
+    assert "nccl is ringops" not in finish(plain)
+
+
 @pytest.mark.slow
 def test_without_the_package_groups_stay_on_gloo(start):
     script = [sys.executable, "-c", "import sys; sys.modules['ringops'] = None\n" + SUMS, 200]

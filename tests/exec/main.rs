@@ -2,6 +2,7 @@
 
 mod command;
 mod nccl;
+mod share_gpu;
 
 use std::path::Path;
 use std::process::{Command, Output};

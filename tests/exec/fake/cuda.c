@@ -89,6 +89,8 @@ int cuDeviceGetCount(int *count) { return *count = 8, 0; }
 int cuDeviceGet(int *device, int index) { return *device = index, 0; }
 int cuDevicePrimaryCtxRetain(size_t *handle, int device) { return *handle = 1 + device, 0; }
 int cuDevicePrimaryCtxRelease_v2(int device) { return 0; }
+// Its handle tells which GPU was asked.
+int cuMemCreate(int *handle, size_t bytes, const int *properties, long flags) { return *handle = properties[3], 0; }
 int cuCtxGetCurrent(void **handle) { return *handle = context, 0; }
 int cuCtxSetCurrent(void *handle) { return context = handle, 0; }
 int cuGetErrorName(int status, const char **text) { return *text = "FAKE", 0; }
