@@ -9,17 +9,6 @@ use ringops::{Place, load_tensors};
 
 use crate::support::{place_arguments, values};
 
-const JOBS: [&str; 8] = [
-    "fleet_dp_adam_clip_gelu_dynamic",
-    "fleet_pp_momentum_mse",
-    "fleet_sharding_momentum_decay",
-    "fleet_tp_rmsprop_layers",
-    "fleet_arcface_momentum",
-    "engine_sharding_adamw_schedule",
-    "engine_tp_adamw_clip_tanh",
-    "pir_partialfc_momentum",
-];
-
 fn train(name: &str, unified: bool, options: &str) {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/training").join(name);
     let extension = if folder.join("main0.json").exists() { "json" } else { "pdmodel" };
@@ -57,21 +46,25 @@ fn train(name: &str, unified: bool, options: &str) {
     assert_eq!(compared, all, "{name}");
 }
 
-fn train_all(place: Place) {
-    for name in JOBS {
-        for (unified, option) in [(true, ""), (false, ""), (true, "--no-optimize")] {
-            train(name, unified, &format!("{} {option}", place_arguments(place)));
-        }
+fn train_every_way(name: &str, place: Place) {
+    for (unified, option) in [(true, ""), (false, ""), (true, "--no-optimize")] {
+        train(name, unified, &format!("{} {option}", place_arguments(place)));
     }
 }
 
-#[test]
-fn saved_jobs_train_as_paddle_does_unsharded() {
-    train_all(Place::Cpu);
+macro_rules! saved_jobs {
+    ($($job:ident),+) => {
+        crate::on_each_device! {$(fn $job(place) { train_every_way(stringify!($job), place) })+}
+    };
 }
 
-#[test]
-#[ignore = "needs a GPU"]
-fn gpu_saved_jobs_train_as_paddle_does_unsharded() {
-    train_all(Place::Cuda(0));
-}
+saved_jobs!(
+    fleet_dp_adam_clip_gelu_dynamic,
+    fleet_pp_momentum_mse,
+    fleet_sharding_momentum_decay,
+    fleet_tp_rmsprop_layers,
+    fleet_arcface_momentum,
+    engine_sharding_adamw_schedule,
+    engine_tp_adamw_clip_tanh,
+    pir_partialfc_momentum
+);
