@@ -16,6 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.multiprocessing.spawn import spawn
 
 import ringops.torch  # noqa: F401
@@ -44,9 +45,11 @@ def all_reduce(size: int, is_async: bool, group: dist.ProcessGroup) -> Step:
     return step
 
 
-def ddp(width: int, layers: int, group: dist.ProcessGroup) -> Step:
+def ddp(width: int, layers: int, group: dist.ProcessGroup, communicates: bool = True) -> Step:
     layer = nn.TransformerEncoderLayer(width, 4, 4 * width, dropout=0, batch_first=True)
     model = nn.parallel.DistributedDataParallel(nn.TransformerEncoder(layer, layers), process_group=group)
+    if not communicates:
+        model.register_comm_hook(None, noop_hook)
     optimizer, batch = torch.optim.SGD(model.parameters(), lr=0.01), torch.randn(4, 32, width)
 
     def step() -> float:
@@ -66,21 +69,28 @@ def slowest_mean(step: Step, repeats: int) -> float:
     return float(seconds)
 
 
-def run_rank(rank: int, size: int, store: Path) -> None:
-    torch.set_num_threads(1)
+def run_rank(rank: int, size: int, threads: int, store: Path) -> None:
+    torch.set_num_threads(threads)
     dist.init_process_group("ringops", f"file://{store}", rank=rank, world_size=size)
     groups: list[Any] = [dist.new_group(backend=backend) for backend in ("gloo", "ringops")]
     cases = {f"All-reduce, {name}": partial(all_reduce, bytes, False) for name, bytes in SIZES.items()}
     cases["All-reduce with `async_op`, 1 KiB"] = partial(all_reduce, SIZES["1 KiB"], True)
     cases["DDP step, 0.1 million parameters"] = partial(ddp, 64, 2)
     cases["DDP step, 13 million parameters"] = partial(ddp, 512, 4)
-    lines = ["| Call | Gloo, µs | ringops, µs | Gloo / ringops |", "|---|---:|---:|---:|"]
+    lines = [
+        "| Call | Gloo, µs | ringops, µs | Gloo / ringops | No communication, µs |",
+        "|---|--:|--:|--:|--:|",
+    ]
     for name, case in cases.items():
         steps = [case(group) for group in groups]
+        if case.func is ddp:
+            # No backend can make the step quicker than this.
+            steps.append(case(groups[0], False))
         repeats = [max(round(BATCH_SECONDS / slowest_mean(step, 3)), 1) for step in steps]
         rounds = [list(map(slowest_mean, steps, repeats)) for _ in range(ROUNDS)]
-        gloo, ours = (median(times) * 1e6 for times in zip(*rounds, strict=True))
-        lines.append(f"| {name} | {gloo:,.0f} | {ours:,.0f} | {gloo / ours:.2f}x |")
+        gloo, ours, *bound = (median(times) * 1e6 for times in zip(*rounds, strict=True))
+        least = f"{bound[0]:,.0f}" if bound else ""
+        lines.append(f"| {name} | {gloo:,.0f} | {ours:,.0f} | {gloo / ours:.2f}x | {least} |")
     if rank == 0:
         print("\n".join(lines))
     dist.destroy_process_group()
@@ -89,9 +99,11 @@ def run_rank(rank: int, size: int, store: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nproc", type=int, default=2)
-    size = parser.parse_args().nproc
+    parser.add_argument("--threads", type=int, default=1, help="torch's threads in each rank")
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        spawn(run_rank, (size, Path(folder, "store")), size)  # type: ignore[no-untyped-call]
+        arguments = options.nproc, options.threads, Path(folder, "store")
+        spawn(run_rank, arguments, options.nproc)  # type: ignore[no-untyped-call]
 
 
 if __name__ == "__main__":
