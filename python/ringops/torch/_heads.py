@@ -57,23 +57,35 @@ def is_mixed_by(head: Head, group: dist.ProcessGroup | None) -> bool:
     return is_sharded(head) and len(members(head.group) & members(group)) > 1
 
 
-def for_state_dict(head: Head, rows: Tensor) -> Tensor:
-    """This rank's rows, as part of a tensor with all classes, unless it is alone or its group has ended."""
+def _place(head: Head, is_per_rank: bool) -> tuple[range, int]:
+    """This rank's rows, and how many all ranks have."""
+    if not is_per_rank:
+        return head.classes, head.num_classes
+    peers = head._peers()
+    return range(peers.rank, peers.rank + 1), peers.size
+
+
+def for_state_dict(head: Head, rows: Tensor, is_per_rank: bool = False) -> Tensor:
+    """This rank's rows, as part of a tensor with a row for each class, or for each rank.
+
+    They stay plain if the rank is alone or its group has ended.
+    """
     with suppress(InvalidError, ValueError):
         if is_sharded(head) and (group := head._peers().group) is not None:
             from ._class_shards import ClassShards
 
-            return ClassShards.of(rows, head.classes, head.num_classes, group)
+            return ClassShards.of(rows, *_place(head, is_per_rank), group)
     return rows
 
 
-def from_state_dict(head: Head, rows: Tensor) -> Tensor | None:
-    """This rank's rows of a tensor with all classes. None if it is a plain shard, which does not know its classes."""
-    if rows.ndim == 0 or len(rows) != head.num_classes:
+def from_state_dict(head: Head, rows: Tensor, is_per_rank: bool = False) -> Tensor | None:
+    """This rank's rows of a tensor with all ranks'. None if it is a plain shard, which does not know its place."""
+    own, total = _place(head, is_per_rank)
+    if rows.ndim == 0 or len(rows) != total:
         return None
     if not is_dtensor(rows):
-        own = rows[head.classes.start : head.classes.stop]
-        return own.clone() if is_sharded(head) else own
+        part = rows[own.start : own.stop]
+        return part.clone() if is_sharded(head) else part
     from ._class_shards import own_rows
 
-    return own_rows(rows, head.classes)
+    return own_rows(rows, own)

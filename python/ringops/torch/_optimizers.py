@@ -18,6 +18,8 @@ from ._kernels import untraced
 
 # In a state dict, it tells whose rows a head's state has.
 FIRST_CLASS = "first_class"
+# Adafactor's one row of means over the classes, which differs between the ranks.
+_PER_RANK = "col_var"
 
 _watched: WeakSet[Optimizer] = WeakSet()
 
@@ -107,9 +109,11 @@ def _has_own_rows(head: Head, value: object) -> bool:
 def _after_state_dict(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
     for key, head in _entries(optimizer, state_dict):
         state = state_dict["state"][key]
-        rows = {name: value for name, value in state.items() if _has_own_rows(head, value)}
+        rows = {
+            name: value for name, value in state.items() if name == _PER_RANK or _has_own_rows(head, value)
+        }
         if rows and is_sharded(head):
-            shards = {name: for_state_dict(head, value) for name, value in rows.items()}
+            shards = {name: for_state_dict(head, value, name == _PER_RANK) for name, value in rows.items()}
             state_dict["state"][key] = state | shards | {FIRST_CLASS: head.classes.start}
 
 
@@ -126,9 +130,9 @@ def _own_state(head: Head, stored: dict[str, Any]) -> dict[str, Any]:
             continue
         # Earlier releases let SGD's momentum be sparse.
         value = value.to_dense() if value.is_sparse else value
-        own = from_state_dict(head, value)
+        own = from_state_dict(head, value, name == _PER_RANK and len(value) > 1)
         is_foreign = first not in (None, head.classes.start) or len(value) != len(head.classes)
-        if own is None and is_foreign and (len(value) > 1 or len(head.classes) == 1):
+        if own is None and is_foreign and (len(value) > 1 or (len(head.classes) == 1 and name != _PER_RANK)):
             raise InvalidError(
                 f"the optimizer's {name} has {len(value)} classes{'' if first is None else f' from {first} on'}, "
                 f"and this rank needs {head.classes}; load each rank's own state dict, or use "

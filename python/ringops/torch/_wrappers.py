@@ -3,9 +3,12 @@
 import functools
 import gc
 import sys
+from collections.abc import Iterator
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.model_averaging import utils as averaging
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
@@ -17,6 +20,26 @@ from ._heads import Head, holders, is_mixed_by, is_sharded, members
 def watch_all_wrappers() -> None:
     """A wrapper registers its module before it broadcasts the parameters."""
     register_module_module_registration_hook(_on_wrapping)
+    # `PostLocalSGDOptimizer` and every averager end here.
+    average = averaging.average_parameters
+    refusal = "averaging the model would mix centres of different classes; average only the backbone"
+
+    @functools.wraps(average)
+    def average_replicas(params: Iterator[nn.Parameter], process_group: Any) -> None:
+        is_member = process_group is not dist.GroupMember.NON_GROUP_MEMBER
+        if is_member and (others := _replicas(list(params), process_group, refusal)):
+            average(iter(others), process_group)
+
+    averaging.average_parameters = average_replicas
+
+
+def _replicas(parameters: list[nn.Parameter], group: Any, refusal: str) -> list[nn.Parameter]:
+    """Those that are the same on the group's ranks. A head may be left out only if the group is its own."""
+    mixed = [head for head in holders(parameters) if is_mixed_by(head, group)]
+    if any(members(head.group) != members(group) for head in mixed):
+        raise InvalidError(refusal)
+    weights = {id(head.weight) for head in mixed}
+    return [each for each in parameters if id(each) not in weights]
 
 
 def _on_wrapping(wrapper: Any, name: str, module: nn.Module | None) -> None:
@@ -25,14 +48,13 @@ def _on_wrapping(wrapper: Any, name: str, module: nn.Module | None) -> None:
 
 
 def _leave_out_of_ddp(ddp: Any, module: nn.Module) -> None:
-    mixed = [head for head in holders(ddp._module_parameters) if is_mixed_by(head, ddp.process_group)]
-    if not mixed:
+    refusal = "DDP would average centres of different classes; wrap only the backbone in it"
+    others = _replicas(ddp._module_parameters, ddp.process_group, refusal)
+    weights = set(map(id, ddp._module_parameters)) - set(map(id, others))
+    if not weights:
         return
-    weights = {id(head.weight) for head in mixed}
-    others = [each for each in ddp._module_parameters if id(each) not in weights]
-    is_same_group = all(members(head.group) == members(ddp.process_group) for head in mixed)
-    if not is_same_group or not any(each.requires_grad for each in others):
-        raise InvalidError("DDP would average centres of different classes; wrap only the backbone in it")
+    if not any(each.requires_grad for each in others):
+        raise InvalidError(refusal)
     ddp._module_parameters = others
     for name, parameter in module.named_parameters(remove_duplicate=False):
         if id(parameter) in weights:

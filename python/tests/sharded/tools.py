@@ -218,6 +218,39 @@ def across_ranks_distributed_checkpoints_keep_every_class(rig):
             assert_same_state(loaded, saved)
 
 
+def across_ranks_adafactor_keeps_each_rank_s_means(rig):
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict
+
+    def stepped():
+        head = rig.head(draw_centres().detach())
+        step(rig, head, optimizer := torch.optim.Adafactor(head.parameters()), rig.batch(CLASSES, WIDTH))
+        return head, optimizer
+
+    saved, where = stepped(), {"checkpoint_id": rig.folder / "adafactor", "process_group": rig.group}
+    dcp.save(saved[1].state_dict()["state"], **where)
+    other = stepped()
+    from_files = other[1].state_dict()
+    dcp.load(from_files["state"], **where)
+    full = get_optimizer_state_dict(*saved, options=StateDictOptions(full_state_dict=True))["state"]["weight"]
+    for state in from_files["state"][0], stored(full), stored(saved[1].state_dict())["state"][0]:
+        head, optimizer = stepped()
+        optimizer.load_state_dict(from_files | {"state": {0: state}})
+        assert all(map(torch.equal, rows_of(head, optimizer)[1:], rows_of(*saved)[1:]))
+
+
+def across_ranks_averaging_a_model_leaves_the_head_out(rig):
+    from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
+
+    model = Model(rig, draw_centres()[:120])
+    loss_of(rig, model, *rig.batch(120, WIDTH)).backward()
+    centres, wanted = model.head.weight.clone(), model.backbone.weight + (rig.size - 1) / 2
+    model.backbone.weight.data += rig.rank
+    PeriodicModelAverager(2, process_group=rig.group).average_parameters(model.parameters())
+    close(model.backbone.weight, wanted)
+    assert torch.equal(model.head.weight, centres)
+
+
 def broadcast(rig):
     """On the default group, the only one that torch broadcasts a state dict on."""
     from torch.distributed.checkpoint import state_dict
