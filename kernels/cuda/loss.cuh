@@ -9,8 +9,6 @@
 
 // As in loss.rs. It is fixed, so that a row's result does not depend on how many rows there are.
 constexpr int SEGMENT_BYTES = 16384;
-// The 16-byte loads that a thread has in flight.
-constexpr int LOADS = 4;
 // As in loss.rs: the threads of `loss_reduce`, and the most of `train`.
 constexpr int LARGEST_BLOCK = 1024;
 
@@ -218,20 +216,36 @@ template <typename T> struct Pack {
     union {
         uint4 bits;
         T values[SIZE];
+        uint32 words[4];
     };
+
+    __device__ void round_from(const Wide<T> (&wide)[SIZE]) {
+#pragma unroll
+        for (int i = 0; i < SIZE; ++i) values[i] = T(wide[i]);
+    }
 };
 
-// One warp's part of a row or, if WHOLE, one block's row. Whatever the row's own address, its
+#if __CUDA_ARCH__ >= 800
+// A single conversion takes a turn of the unit that `exponential` keeps busy, and that of a pair does not.
+template <> __device__ void Pack<bfloat16>::round_from(const float (&wide)[SIZE]) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(words[i]) : "f"(wide[2 * i + 1]), "f"(wide[2 * i]));
+}
+#endif
+
+// One warp's part of a row or, if WHOLE, the row of all a block's warps but the first. Whatever the row's own address, its
 // segments meet on cache lines. Most elements lie in aligned packs. The rest are loose: those before
 // the first pack and after the last, and those of the pack with the label's column.
 template <typename T, bool WHOLE> struct Segment {
     static constexpr int SIZE = Pack<T>::SIZE;
+    // The 16-byte loads that a thread has in flight. A whole row has no other block beside it to hide them.
+    static constexpr int LOADS = WHOLE ? 8 : 4;
     int64 body;                // The column of the first pack. The other members count from it.
     int begin, end, packs;
     int label_pack;            // Negative if no pack has the label's column.
 
-    __device__ static int lanes() { return WHOLE ? blockDim.x : WARP; }
-    __device__ static int lane() { return WHOLE ? threadIdx.x : threadIdx.x % WARP; }
+    __device__ static int lanes() { return WHOLE ? blockDim.x - WARP : WARP; }
+    __device__ static int lane() { return WHOLE ? threadIdx.x - WARP : threadIdx.x % WARP; }
 
     __device__ Segment(const T *row, int64 classes, int64 index, int64 column, bool packed) {
         int64 length = WHOLE ? classes : int64(SEGMENT_BYTES / sizeof(T));
@@ -299,6 +313,7 @@ template <typename T, bool WHOLE> struct Segment {
 
     // Follows the recipe. `to` may be `from`, which holds logits if EXPONENTIATE, else Softmax. A
     // whole row has just been scanned, so it starts at the end, which is still in the nearest cache.
+    // Its label's column is left to the caller.
     template <bool EXPONENTIATE, bool EXTENDED>
     __device__ void write(const Shard &shard, const Recipe &recipe, const T *from, T *to) const {
         using W = Wide<T>;
@@ -307,20 +322,25 @@ template <typename T, bool WHOLE> struct Segment {
         W shift = W(recipe.shift), factor = W(recipe.factor), slant = W(recipe.slant), offset = W(recipe.offset);
         auto map = [&](T value) {
             W z = scaled(W(value)), share = EXPONENTIATE ? exponential(z - shift) : W(value);
-            W result = EXTENDED ? (share * factor + weighted(share, z - shift) * slant + offset) * scaled.slope(z)
-                                : share * factor;
-            return T(column == IGNORED ? W(0) : result);
+            return EXTENDED ? (share * factor + weighted(share, z - shift) * slant + offset) * scaled.slope(z)
+                            : share * factor;
         };
         each_pack<WHOLE>(from, [&](int index, const Pack<T> &pack) {
-            Pack<T> result;
+            W wide[SIZE];
 #pragma unroll
-            for (int i = 0; i < SIZE; ++i) result.values[i] = map(pack.values[i]);
+            for (int i = 0; i < SIZE; ++i) wide[i] = map(pack.values[i]);
+            Pack<T> result;
+            result.round_from(wide);
+            if (column == IGNORED) result.bits = {};
             uint4 *place = reinterpret_cast<uint4 *>(to + body) + index;
             // What has been written must not push out of the cache what is still to be read.
             if (WHOLE) __stcs(place, result.bits);
             else *place = result.bits;
         });
-        each_loose([&](int64 at) { to[at] = at == column ? rounded<T>(recipe.at_column) : map(from[at]); });
+        each_loose([&](int64 at) {
+            if (at != column) to[at] = T(column == IGNORED ? W(0) : map(from[at]));
+            else if (!WHOLE) to[at] = rounded<T>(recipe.at_column);
+        });
     }
 };
 
@@ -353,14 +373,19 @@ __device__ Kept finish_row(
     return kept;
 }
 
+// The factor of a row's softmax in its gradient.
+__device__ double row_weight(const Shard &shard, int64 row, const Upstream &upstream) {
+    double weight = shard.load(shard.loss_dtype, upstream.losses, row * upstream.stride) * shard.scale;
+    return upstream.divisor ? weight / *upstream.divisor : weight;
+}
+
 // The recipe for a row's gradient: from `kept` and `logits` or, unless it is null, from `softmax`.
 // Then `logits` may be null where no margin needs them.
 __device__ Recipe derive_row(
     const Shard &shard, int64 row, const void *logits, const void *softmax, Kept kept, const Upstream &upstream
 ) {
     if (kept.log_sum == void_row()) return {IGNORED};
-    double weight = shard.load(shard.loss_dtype, upstream.losses, row * upstream.stride) * shard.scale;
-    if (upstream.divisor) weight /= *upstream.divisor;
+    double weight = row_weight(shard, row, upstream);
     Recipe recipe = {shard.checked_column(row), softmax ? 0 : shard.as_streamed(kept.log_sum)};
     // The extras add p * (extra + slant * (z - log_sum)) + offset, where p is the softmax.
     double extra = 0, slant = 0;

@@ -18,7 +18,7 @@ const MASS_BYTES: usize = 32;
 const RECIPE_BYTES: usize = 48;
 /// The most of a row that a thread of `train` takes, until the block is the largest. The rows of all
 /// running blocks must stay in the caches between the passes.
-const BYTES_PER_THREAD: usize = 192;
+const BYTES_PER_THREAD: usize = 384;
 
 const NULL: u64 = 0;
 
@@ -237,7 +237,7 @@ pub(in crate::kernels) unsafe fn train(
         [&launcher.parameters, &UpstreamParameters::from(upstream), &logits, &losses, &log_sums];
     let kernel = Kernel { source: &LOSS_TRAIN, parts: &launcher.streaming("loss_train") };
     // SAFETY: the caller has checked the views.
-    unsafe { launcher.blocks(kernel, shard.rows(), threads.clamp(WARP, LARGEST_BLOCK), &arguments) }
+    unsafe { launcher.blocks(kernel, shard.rows(), threads.clamp(2 * WARP, LARGEST_BLOCK), &arguments) }
 }
 
 pub(in crate::kernels) unsafe fn rescale(

@@ -2,33 +2,59 @@
 // faster in the separate steps.
 #include "loss.cuh"
 
-// Not inlined, so that its float64 arithmetic is compiled once and costs `train`'s loops no registers.
-__device__ __noinline__ Recipe train_row(
-    const Shard &shard, const Upstream &upstream, const void *logits, WideMass mass, void *losses, double *log_sums
+// What the other columns' gradients depend on, besides their own mass.
+struct RowFacts {
+    int64 column;  // IGNORED for a bad label too.
+    double target, weight;
+};
+
+// These two are not inlined, so that their float64 arithmetic is compiled once and costs the loops no registers.
+__device__ __noinline__ RowFacts read_row(const Shard &shard, const Upstream &upstream, const void *logits) {
+    int64 row = blockIdx.x, column = shard.is_out_of_range(row) ? IGNORED : shard.column(row);
+    double target = column < 0 ? 0 : shard.target(shard.load(shard.dtype, logits, row * shard.classes + column));
+    return {column, target, row_weight(shard, row, upstream)};
+}
+
+// Writes the loss, what is kept, and the gradient in the label's column.
+__device__ __noinline__ void finish_label(
+    const Shard &shard, const Upstream &upstream, void *logits, WideMass mass, void *losses, double *log_sums
 ) {
     int64 row = blockIdx.x;
     Kept kept = finish_row(shard, row, summarise_row(shard, row, logits, mass), false, losses, log_sums);
-    return derive_row(shard, row, logits, nullptr, kept, upstream);
+    Recipe recipe = derive_row(shard, row, logits, nullptr, kept, upstream);
+    int64 column = shard.column(row);
+    if (column >= 0) shard.store(shard.dtype, logits, row * shard.classes + column, recipe.at_column);
 }
 
 // Both passes of a lone rank, with a block for each row. The gradient replaces the logits.
+//
+// The work in float64 takes a third as long as both passes, so it has the first warp to itself and runs beside them.
 template <typename T>
 __device__ void train(const Shard &shard, const Upstream &upstream, T *logits, void *losses, double *log_sums) {
+    using W = Wide<T>;
     __shared__ WideMass masses[LARGEST_BLOCK / WARP];
-    __shared__ Recipe recipe;
+    __shared__ RowFacts facts;
     T *row = logits + blockIdx.x * shard.classes;
     int64 column = shard.column(blockIdx.x);
     Segment<T, true> segment(row, shard.classes, 0, column, true);
-    WideMass mass = segment.template scan<false>(shard, row, column);
-    if (threadIdx.x % WARP == 0) masses[threadIdx.x / WARP] = mass;
+    int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
+    if (threadIdx.x == 0) facts = read_row(shard, upstream, logits);
+    WideMass part = warp == 0 ? WideMass::none() : segment.template scan<false>(shard, row, column);
+    if (lane == 0) masses[warp] = part;
     __syncthreads();
-    if (threadIdx.x < WARP) {
-        mass = threadIdx.x < blockDim.x / WARP ? masses[threadIdx.x] : WideMass::none();
+    bool has_part = lane > 0 && lane < blockDim.x / WARP;
+    if (warp == 0) {
+        WideMass mass = has_part ? masses[lane] : WideMass::none();
         mass.merge_warp();
-        if (threadIdx.x == 0) recipe = train_row(shard, upstream, logits, mass, losses, log_sums);
+        if (lane == 0) finish_label(shard, upstream, logits, mass, losses, log_sums);
+        return;
     }
-    __syncthreads();
-    segment.template write<true, false>(shard, recipe, row, row);
+    // The label takes the first warp's place.
+    Mass<W, false> mass = Mass<W, false>::none();
+    if (has_part) mass = {W(masses[lane].max), W(masses[lane].sum)};
+    if (lane == 0 && facts.column >= 0) mass.add(W(facts.target));
+    mass.merge_warp();
+    segment.template write<true, false>(shard, {facts.column, mass.max, W(facts.weight) / mass.sum}, row, row);
 }
 
 // `values` is aligned for packs.

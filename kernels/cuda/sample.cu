@@ -2,13 +2,14 @@
 //   describe  this rank's header, for the ranks to exchange (only with several ranks)
 //   sort      sorts each tile of labels
 //   merge     joins WAYS sorted runs into one, until one is left
-//   tally     keeps the distinct labels, checks them and the headers, and places each shard's
-//   fill      writes the negatives
-//   finish    remaps the labels; writes the positives and replaces those that `fill` drew
+//   fill      writes the negatives (only for a large sample)
+//   finish    remaps the labels; writes the positives, and the negatives or what replaces those of `fill`
+// A launch takes the host longer than most of these take the GPU. So the block that ends the sorting goes on to
+// `tally`, which keeps the distinct labels, checks them and the headers, and places each shard's.
 // kernels/cpu/sample.rs explains the draw, and gives the same results.
 #include "random.cuh"
 
-// These two are also in sample.rs. `describe`, `sort` and `tally` run TILE threads a block.
+// These two are also in sample.rs. `describe`, `sort` and `merge` run TILE threads a block.
 constexpr int TILE = 1024;
 constexpr int WAYS = 8;
 
@@ -32,12 +33,23 @@ struct Faults {
 // remapped to -1, which no loss accepts.
 struct Totals {
     int64 positives, distinct;
+    uint64 merged_blocks;  // Of the last `merge`.
 };
 
 struct Span {
     int64 start;   // The shard's first class.
     int64 first;   // The index of its first positive among the distinct labels.
     int64 offset;  // The index of its first sample among all ranks' samples.
+};
+
+// `TallyParameters` in sample.rs.
+struct Tally {
+    Job job;
+    const Header *headers;  // Null for one rank.
+    Span *spans;            // One for each rank, and one more.
+    Totals *totals;
+    int64 *distinct;
+    Faults faults;
 };
 
 // The first index in 0..count for which `before` is false; it is true for all earlier ones.
@@ -110,54 +122,6 @@ template <typename T> __device__ void describe(Job job, const T *labels, Header 
     if (threadIdx.x == 0) *header = {job.num_classes, job.num_samples, job.batch, int64(digest)};
 }
 
-// A bitonic sort with a label in each thread, and a block for each tile.
-template <typename T> __device__ void sort(int64 batch, const T *labels, int64 *sorted) {
-    __shared__ int64 tile[TILE];
-    int thread = threadIdx.x;
-    int64 position = int64(blockIdx.x) * TILE + thread;
-    int64 label = position < batch ? int64(labels[position]) : LARGEST;
-#pragma unroll
-    for (int width = 2; width <= TILE; width <<= 1) {
-#pragma unroll
-        for (int step = width >> 1; step > 0; step >>= 1) {
-            int64 other;
-            if (step < 32) {
-                other = __shfl_xor_sync(WARP, label, step);
-            } else {
-                tile[thread] = label;
-                __syncthreads();
-                other = tile[thread ^ step];
-                __syncthreads();
-            }
-            bool keeps_less = ((thread & width) == 0) == ((thread & step) == 0);
-            if ((other < label) == keeps_less) label = other;
-        }
-    }
-    if (position < batch) sorted[position] = label;
-}
-
-// Each label finds its place by searching all runs of its group side by side; among equal labels,
-// those that come earlier stay earlier. `run` is a power of two.
-extern "C" __global__ void sample_merge(int64 batch, int64 run, const int64 *from, int64 *to) {
-    GRID_LOOP(position, batch) {
-        int64 label = from[position], group = position & ~(run * WAYS - 1);
-        int64 before[WAYS] = {};
-        for (int64 step = run; step > 0; step >>= 1) {
-#pragma unroll
-            for (int way = 0; way < WAYS; way++) {
-                int64 probe = group + way * run + before[way] + step - 1;
-                bool exists = before[way] + step <= run && probe < batch;
-                int64 other = from[exists ? probe : position];
-                if (exists && (other < label || (other == label && probe < position))) before[way] += step;
-            }
-        }
-        int64 place = group;
-#pragma unroll
-        for (int way = 0; way < WAYS; way++) place += before[way];
-        to[place] = label;
-    }
-}
-
 // Copies the first of each run of equal labels, and returns their number to the whole block.
 __device__ int64 keep_distinct(int64 batch, const int64 *sorted, int64 *distinct) {
     constexpr int ROWS = 8;  // A warp takes this many rows of 32 labels at a time.
@@ -224,19 +188,20 @@ __device__ bool place_shards(const Job &job, const Header *headers, Span *spans,
     return true;
 }
 
-// One block. `headers` is null for one rank. `spans` has an entry for each rank, and one more.
-extern "C" __global__ void __launch_bounds__(TILE)
-    sample_tally(Job job, const Header *headers, const int64 *sorted, int64 *distinct, Span *spans, Totals *totals,
-                 Faults faults) {
+// One block.
+__device__ __noinline__ void tally(const Tally &plan, const int64 *sorted) {
+    const Job &job = plan.job;
+    Span *spans = plan.spans;
+    int64 *distinct = plan.distinct;
     int64 count = keep_distinct(job.batch, sorted, distinct);
     bool valid = true;
     if (threadIdx.x == 0) {
-        *totals = {0, 0};
-        valid = place_shards(job, headers, spans, faults);
+        *plan.totals = {};
+        valid = place_shards(job, plan.headers, spans, plan.faults);
         if (valid && count > 0) {
             int64 least = distinct[0], most = distinct[count - 1], total = spans[job.nranks].start;
             valid = least >= 0 && most < total;
-            if (!valid) faults.label_out_of_range.report(least < 0 ? least : most, total);
+            if (!valid) plan.faults.label_out_of_range.report(least < 0 ? least : most, total);
         }
     }
     if (!__syncthreads_and(valid)) return;
@@ -253,7 +218,71 @@ extern "C" __global__ void __launch_bounds__(TILE)
         spans[rank].offset = offset;
         offset += max(spans[rank + 1].first - spans[rank].first, job.num_samples);
     }
-    *totals = {spans[job.rank + 1].first - spans[job.rank].first, count};
+    *plan.totals = {spans[job.rank + 1].first - spans[job.rank].first, count};
+}
+
+// A bitonic sort with a label in each thread, and a block for each tile.
+template <typename T> __device__ void sort(const Tally &plan, const T *labels, int64 *sorted) {
+    __shared__ int64 tile[TILE];
+    int thread = threadIdx.x;
+    int64 batch = plan.job.batch, position = int64(blockIdx.x) * TILE + thread;
+    int64 label = position < batch ? int64(labels[position]) : LARGEST;
+#pragma unroll
+    for (int width = 2; width <= TILE; width <<= 1) {
+#pragma unroll
+        for (int step = width >> 1; step > 0; step >>= 1) {
+            int64 other;
+            if (step < 32) {
+                other = __shfl_xor_sync(WARP, label, step);
+            } else {
+                tile[thread] = label;
+                __syncthreads();
+                other = tile[thread ^ step];
+                __syncthreads();
+            }
+            bool keeps_less = ((thread & width) == 0) == ((thread & step) == 0);
+            if ((other < label) == keeps_less) label = other;
+        }
+    }
+    if (position < batch) sorted[position] = label;
+    if (position == 0) plan.totals->merged_blocks = 0;
+    if (gridDim.x > 1) return;
+    __syncthreads();
+    tally(plan, sorted);
+}
+
+// A label finds its place by searching all runs of its group side by side; among equal labels,
+// those that come earlier stay earlier. `run` is a power of two.
+__device__ void merge_label(int64 position, int64 batch, int64 run, const int64 *from, int64 *to) {
+    int64 label = from[position], group = position & ~(run * WAYS - 1);
+    int64 before[WAYS] = {};
+    for (int64 step = run; step > 0; step >>= 1) {
+#pragma unroll
+        for (int way = 0; way < WAYS; way++) {
+            int64 probe = group + way * run + before[way] + step - 1;
+            bool exists = before[way] + step <= run && probe < batch;
+            int64 other = from[exists ? probe : position];
+            if (exists && (other < label || (other == label && probe < position))) before[way] += step;
+        }
+    }
+    int64 place = group;
+#pragma unroll
+    for (int way = 0; way < WAYS; way++) place += before[way];
+    to[place] = label;
+}
+
+// A block places `share` labels, at most TILE. In the last merge, `from` is the tally's `distinct`.
+extern "C" __global__ void __launch_bounds__(TILE)
+    sample_merge(const __grid_constant__ Tally plan, int64 share, int64 run, const int64 *from, int64 *to) {
+    int64 batch = plan.job.batch, position = blockIdx.x * share + threadIdx.x;
+    if (threadIdx.x < share && position < batch) merge_label(position, batch, run, from, to);
+    if (run * WAYS < batch) return;
+    __threadfence();
+    __syncthreads();
+    bool is_last = threadIdx.x == 0 && atomicAdd(&plan.totals->merged_blocks, 1ull) == gridDim.x - 1;
+    if (!__syncthreads_or(is_last)) return;
+    __threadfence();
+    tally(plan, to);
 }
 
 // `sampled` has at least `num_samples` elements.
@@ -268,29 +297,40 @@ __device__ int64 remap(int64 label, const Span *spans, int64 nranks, const int64
     return span.offset - span.first + partition_point(count, [=](int64 at) { return distinct[at] < label; });
 }
 
-// The first `batch` items remap a label each, and the next place a positive each. `sampled` has
-// `length` elements, at least `num_samples`.
+// The first `batch` items remap a label each, and the next place a positive each. Unless `is_filled`, the
+// rest draw a negative each. `sampled` has `length` elements, at least `num_samples`.
 template <typename T>
-__device__ void finish(Job job, Key key, const Totals *totals, const Span *spans, const int64 *distinct,
-                       const T *labels, T *remapped, T *sampled, int64 length) {
-    int64 count = totals->distinct, positives = totals->positives, free = job.num_classes - positives;
+__device__ void finish(const Tally &plan, Key key, const T *labels, T *remapped, T *sampled, int64 length,
+                       bool is_filled) {
+    const Job &job = plan.job;
+    int64 count = plan.totals->distinct, positives = plan.totals->positives, free = job.num_classes - positives;
     Permutation permutation(key, free);
-    GRID_LOOP(item, job.batch + min(positives, length)) {
+    int64 placed = min(positives, length);
+    GRID_LOOP(item, job.batch + (is_filled ? placed : max(placed, job.num_samples))) {
         if (item < job.batch) {
-            remapped[item] = T(count > 0 ? remap(labels[item], spans, job.nranks, distinct, count) : -1);
+            remapped[item] = T(count > 0 ? remap(labels[item], plan.spans, job.nranks, plan.distinct, count) : -1);
             continue;
         }
-        int64 index = item - job.batch, start = spans[job.rank].start;
-        const int64 *own = distinct + spans[job.rank].first;
+        // After a fault the spans are not set, but then there are no positives to look at.
+        int64 index = item - job.batch, start = plan.spans[job.rank].start;
+        const int64 *own = plan.distinct + plan.spans[job.rank].first;
+        // What is drawn in place of a positive: the free class with `below` free ones under it, which lies
+        // past every positive with no more.
+        auto replacement = [=](int64 positive_index) {
+            int64 below = free - 1 - positive_index;
+            return below + partition_point(positives, [=](int64 at) { return own[at] - start - at <= below; });
+        };
+        if (index >= positives) {
+            int64 drawn = permutation.apply<false>(index - positives);
+            int64 found = partition_point(positives, [=](int64 at) { return own[at] - start < drawn; });
+            sampled[index] = T(found < positives && own[found] - start == drawn ? replacement(found) : drawn);
+            continue;
+        }
         int64 positive = own[index] - start;
         sampled[index] = T(positive);
-        if (positive >= free) continue;
+        if (!is_filled || positive >= free) continue;
         int64 drawn_at = positives + int64(permutation.apply<true>(positive));
-        if (drawn_at >= job.num_samples) continue;
-        // The free class with this many free ones below it lies past every positive with no more.
-        int64 below = free - 1 - index;
-        int64 passed = partition_point(positives, [=](int64 at) { return own[at] - start - at <= below; });
-        sampled[drawn_at] = T(below + passed);
+        if (drawn_at < job.num_samples) sampled[drawn_at] = T(replacement(index));
     }
 }
 
@@ -298,16 +338,16 @@ __device__ void finish(Job job, Key key, const Totals *totals, const Span *spans
     extern "C" __global__ void __launch_bounds__(TILE) sample_describe_##T(Job job, const T *labels, Header *header) { \
         describe(job, labels, header); \
     } \
-    extern "C" __global__ void __launch_bounds__(TILE) sample_sort_##T(int64 batch, const T *labels, int64 *sorted) { \
-        sort(batch, labels, sorted); \
+    extern "C" __global__ void __launch_bounds__(TILE) \
+        sample_sort_##T(const __grid_constant__ Tally plan, const T *labels, int64 *sorted) { \
+        sort(plan, labels, sorted); \
     } \
     extern "C" __global__ void sample_fill_##T(Job job, Key key, const Totals *totals, T *sampled) { \
         fill(job, key, totals, sampled); \
     } \
-    extern "C" __global__ void sample_finish_##T(Job job, Key key, const Totals *totals, const Span *spans, \
-                                                 const int64 *distinct, const T *labels, T *remapped, T *sampled, \
-                                                 int64 length) { \
-        finish(job, key, totals, spans, distinct, labels, remapped, sampled, length); \
+    extern "C" __global__ void sample_finish_##T(Tally plan, Key key, const T *labels, T *remapped, T *sampled, \
+                                                 int64 length, int64 is_filled) { \
+        finish(plan, key, labels, remapped, sampled, length, is_filled); \
     }
 
 KERNELS(int32)

@@ -1,6 +1,8 @@
 //! Launches the kernels of `sample.cu`, which describes them.
 
-use super::each::launch_each;
+use std::iter;
+
+use super::each::{WARP, launch_each};
 use super::sources::SAMPLE;
 use crate::device::Stream;
 use crate::device::cuda::{Argument, CudaDevice, Fault, Grid, Kernel};
@@ -12,8 +14,13 @@ use crate::tensor::{TensorView, TensorViewMut};
 /// As in `sample.cu`.
 const TILE: usize = 1024;
 const WAYS: usize = 8;
-const TOTALS_WORDS: usize = 2;
+const TOTALS_WORDS: usize = 3;
 const SPAN_WORDS: usize = 3;
+
+/// A batch is merged by about this many blocks, unless it has more tiles. Few labels on each are placed sooner.
+const MERGING_BLOCKS: usize = 128;
+/// Up to this many samples, a search among the positives for each costs less than a launch of `fill`.
+const MOST_SEARCHED: usize = 1 << 17;
 
 const ONE_TILE: Grid = Grid { blocks: (1, 1), threads: TILE as u32, shared_bytes: 0 };
 
@@ -35,6 +42,18 @@ impl Job {
         let (batch, most_classes) = (labels.numel(), Shard::MOST_CLASSES);
         Self { num_classes, num_samples, batch, rank, nranks, most_classes }
     }
+}
+
+/// `Tally` in `sample.cu`.
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+struct TallyParameters {
+    job: Job,
+    headers: u64,
+    spans: u64,
+    totals: u64,
+    distinct: u64,
+    faults: [Fault; 5],
 }
 
 /// The scratch holds the totals, the spans, and two buffers of labels.
@@ -75,10 +94,8 @@ fn faults(gpu: &CudaDevice) -> [Fault; 5] {
 
 /// What the labels determine, whatever the draw. It lies in the scratch.
 pub(crate) struct Tally<'a> {
-    job: Job,
+    parameters: TallyParameters,
     totals: TensorView<'a>,
-    spans: u64,
-    distinct: u64,
 }
 
 impl<'a> Tally<'a> {
@@ -95,27 +112,26 @@ impl<'a> Tally<'a> {
         let (gpu, job, batch) = (CudaDevice::behind(stream)?, Job::new(shard, &labels), labels.numel());
         let totals = scratch.take_front(TOTALS_WORDS)?.into_view();
         let spans = scratch.take_front(SPAN_WORDS * (shard.nranks + 1))?.view().address();
-        let mut sorted = scratch.take_front(batch)?.view().address();
-        let mut spare = scratch.view().address();
-        let headers = headers.map_or(0, |headers| headers.address());
+        let (sorted, distinct) = (scratch.take_front(batch)?.view().address(), scratch.view().address());
+        let (headers, faults) = (headers.map_or(0, |headers| headers.address()), faults(gpu));
+        let parameters = TallyParameters { job, headers, spans, totals: totals.address(), distinct, faults };
+        let runs = iter::successors(Some(TILE), |run| Some(run * WAYS)).take_while(|&run| run < batch);
+        // The buffers take turns, so that the last merge ends in `sorted`.
+        let (mut from, mut to) =
+            if runs.clone().count() % 2 == 0 { (sorted, distinct) } else { (distinct, sorted) };
+        let blocks = |share| Grid { blocks: (batch.div_ceil(share).max(1) as u32, 1), ..ONE_TILE };
+        let share = batch.div_ceil(MERGING_BLOCKS).next_multiple_of(WARP).min(TILE);
 
         // SAFETY: the caller vouches for the views, and both buffers hold the batch as int64.
         unsafe {
-            if batch > 0 {
-                let tiles = Grid { blocks: (batch.div_ceil(TILE) as u32, 1), ..ONE_TILE };
-                let name = ["sample_sort", labels.dtype().name()];
-                launch(stream, &name, tiles, &[&batch, &labels.address(), &sorted])?;
+            let name = ["sample_sort", labels.dtype().name()];
+            launch(stream, &name, blocks(TILE), &[&parameters, &labels.address(), &from])?;
+            for run in runs {
+                launch(stream, &["sample_merge"], blocks(share), &[&parameters, &share, &run, &from, &to])?;
+                (from, to) = (to, from);
             }
-            let mut run = TILE;
-            while run < batch {
-                launch_each(stream, &SAMPLE, &["sample_merge"], batch, &[&batch, &run, &sorted, &spare])?;
-                (sorted, spare, run) = (spare, sorted, run * WAYS);
-            }
-            let arguments: [&dyn Argument; 7] =
-                [&job, &headers, &sorted, &spare, &spans, &totals.address(), &faults(gpu)];
-            launch(stream, &["sample_tally"], ONE_TILE, &arguments)?;
         }
-        Ok(Self { job, totals, spans, distinct: spare })
+        Ok(Self { parameters, totals })
     }
 
     /// Waits for the stream, and returns the number of this shard's positives.
@@ -137,21 +153,25 @@ impl<'a> Tally<'a> {
         sampled: TensorViewMut<'_>,
     ) -> Result<()> {
         let dtype = labels.dtype().name();
-        let Self { job, spans, distinct, .. } = self;
-        let (totals, labels, remapped) = (self.totals.address(), labels.address(), remapped.view().address());
+        let parameters @ TallyParameters { job, totals, .. } = &self.parameters;
+        let (labels, remapped) = (labels.address(), remapped.view().address());
         let (sampled, length) = (sampled.view().address(), sampled.view().numel());
+        let fills = job.num_samples > MOST_SEARCHED;
+        let items = job.batch + if fills { job.batch } else { length };
         // SAFETY: the caller vouches for the views, and `new` queued the work that fills the scratch.
         unsafe {
-            launch_each(
-                stream,
-                &SAMPLE,
-                &["sample_fill", dtype],
-                job.num_samples,
-                &[job, &key, &totals, &sampled],
-            )?;
-            let arguments: [&dyn Argument; 9] =
-                [job, &key, &totals, spans, distinct, &labels, &remapped, &sampled, &length];
-            launch_each(stream, &SAMPLE, &["sample_finish", dtype], 2 * job.batch, &arguments)
+            if fills {
+                launch_each(
+                    stream,
+                    &SAMPLE,
+                    &["sample_fill", dtype],
+                    job.num_samples,
+                    &[job, &key, totals, &sampled],
+                )?;
+            }
+            let arguments: [&dyn Argument; 7] =
+                [parameters, &key, &labels, &remapped, &sampled, &length, &u64::from(fills)];
+            launch_each(stream, &SAMPLE, &["sample_finish", dtype], items, &arguments)
         }
     }
 }

@@ -165,6 +165,8 @@ fn edge_cases() -> Vec<Case> {
         Case::scattered(&[5000], 5000, 2000),
         Case::scattered(&[40, 17, 8, 300], 8, 100),
         Case::scattered(&[1_000_003], 300_000, 512),
+        Case::scattered(&[200_000], 1 << 17, 40_000),
+        Case::scattered(&[200_000], (1 << 17) + 1, 40_000),
         Case::scattered(&[400_000], 2, 300_000),
         Case::scattered(&[(1 << 32) + 5, 1 << 48, 1000], 1000, 700),
     ];
