@@ -7,11 +7,12 @@ so each step is one native call with few allocations.
 import atexit
 import os
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 from torch._compile import _disable_dynamo
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
@@ -26,6 +27,9 @@ _Result = TypeVar("_Result")
 Margin = tuple[float, float, float, float]
 # label_smoothing, z_loss, and softcap or 0.
 Extras = tuple[float, float, float]
+
+# Takes the shape, the strides and the dtype.
+Allocate = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
 
 FLOATS = {
     torch.float16: "float16",
@@ -86,13 +90,25 @@ def _of(tensor: Tensor) -> Kernels:
     return _open(None)
 
 
+def allocator(like: Tensor) -> Allocate:
+    """For tensors on the same device. Where it can, it takes the way of compiled code, at a third of the time."""
+    if like.is_cuda and like.get_device() == torch._C._cuda_getDevice():
+        return _empty_strided_cuda  # type: ignore[no-any-return]
+    return partial(allocate_as, like)
+
+
+def allocate_as(like: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return like.new_empty_strided(shape, strides, dtype=dtype)
+
+
 def _lend(tensor: Tensor | None) -> object:
     """DLPack would drop a lazy negation. Resolving one copies, so a tensor that is written has none."""
     return None if tensor is None else to_dlpack(tensor.resolve_neg() if tensor.is_neg() else tensor)
 
 
 def _lend_shard(shard: LossShard) -> object:
-    return shard.loss, shard.extras, _lend(shard.labels), shard.rank, _lend(shard.class_counts)
+    loss, extras, labels, rank, counts = shard
+    return loss, extras, _lend(labels), rank, None if counts is None else to_dlpack(counts)
 
 
 def has_fault(device: torch.device) -> bool:
@@ -127,10 +143,10 @@ def describe(shard: SampleShard, labels: Tensor) -> Tensor:
 
 def sample(shard: SampleShard, seed: int, labels: Tensor, headers: Tensor | None) -> tuple[Tensor, Tensor]:
     """The remapped labels and the sampled classes."""
-    kernels, batch = _of(labels), labels.numel()
+    kernels, allocate, batch, dtype = _of(labels), allocator(labels), labels.numel(), labels.dtype
     room = max(shard.num_samples, min(batch, shard.num_classes))
-    remapped, sampled = labels.new_empty(batch), labels.new_empty(room)
-    scratch = labels.new_empty(kernels.sample_scratch_words(shard, batch), dtype=torch.int64)
+    remapped, sampled = allocate((batch,), (1,), dtype), allocate((room,), (1,), dtype)
+    scratch = allocate((kernels.sample_scratch_words(shard, batch),), (1,), torch.int64)
     count = kernels.sample(
         shard,
         seed,
@@ -145,7 +161,7 @@ def sample(shard: SampleShard, seed: int, labels: Tensor, headers: Tensor | None
 
 def _loss_scratch(kernels: Kernels, shard: LossShard, logits: Tensor) -> object:
     words = kernels.loss_scratch_words(FLOATS[logits.dtype], shard.labels.numel(), logits.size(-1))
-    return to_dlpack(logits.new_empty(words, dtype=torch.int64))
+    return to_dlpack(allocator(logits)((words,), (1,), torch.int64))
 
 
 def _summary_words(shard: LossShard) -> int:

@@ -174,7 +174,8 @@ def _agreed_forward(
                 if is_early:
                     _kernels.loss_gradient(shard, logits, kept[rows], losses_grad, None, logits)
         except (InvalidError, MismatchError) as error:
-            if rows.start and " in row " in str(error):
+            # All but the labels has passed with the first chunk.
+            if rows.start:
                 raise type(error)(f"{error}\nRow 0 of this chunk is token {rows.start}.") from None
             raise
         products.add(rows, logits)

@@ -3,6 +3,7 @@
 An operator's dispatch takes longer than a small loss does, so eager calls go round it.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from .._errors import InvalidError
 from . import _kernels
 from ._arguments import Loss, checked_labels, flat_group, is_dtensor, own_classes, peers_of_flat
 from ._autograd import first_order
-from ._kernels import FLOATS, LossShard, loss_dtype
+from ._kernels import FLOATS, Allocate, LossShard, loss_dtype
 from ._peers import Peers
 
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -44,16 +45,24 @@ def agreed_cross_entropy(logits: Tensor, labels: Tensor, loss: Loss, peers: Peer
 
 
 def _agree(labels: Tensor, loss: Loss, peers: Peers) -> None:
+    if peers.size == 1:
+        return peers.raise_earlier_fault()
     call = "vocab_parallel_cross_entropy" if isinstance(loss.kind, int) else "margin_cross_entropy"
-    peers.agree(call, {"the number of labels": labels.numel(), **loss.described()} if peers.size > 1 else {})
+    peers.agree(call, {"the number of labels": labels.numel(), **loss.described()})
 
 
-def _outputs(logits: Tensor, rows: int, loss: Loss) -> tuple[Tensor, Tensor]:
-    shape = logits.shape[:-1] if loss.reduction == "none" else ()
-    kept = _kernels.kept_size(rows, loss.extras, loss.reduction)
-    return logits.new_empty(shape, dtype=loss_dtype(logits.dtype)), logits.new_empty(
-        kept, dtype=torch.float64
-    )
+def _outputs(allocate: Allocate, logits: Tensor, rows: int, loss: Loss) -> tuple[Tensor, Tensor]:
+    kept = allocate((_kernels.kept_size(rows, loss.extras, loss.reduction),), (1,), torch.float64)
+    dtype = loss_dtype(logits.dtype)
+    return logits.new_empty(logits.shape[:-1], dtype=dtype) if loss.reduction == "none" else allocate(
+        (), (), dtype
+    ), kept
+
+
+def _has_bad_label(shard: LossShard) -> bool:
+    labels, counts = shard.labels.long(), shard.class_counts
+    counted = labels[labels != shard.loss] if isinstance(shard.loss, int) else labels
+    return counts is not None and bool(((counted < 0) | (counted >= counts.sum())).any())
 
 
 def all_summaries(shard: LossShard, logits: Tensor, peers: Peers) -> Tensor | None:
@@ -62,9 +71,9 @@ def all_summaries(shard: LossShard, logits: Tensor, peers: Peers) -> Tensor | No
         return None
     try:
         own = _kernels.summarise(shard, logits)
-    except InvalidError as error:
+    except InvalidError:
         # Ranks that lack this bad label are waiting. They will find that the labels differ.
-        if "out of range" in str(error):
+        if _has_bad_label(shard):
             peers.gather(_kernels.labels_as_summaries(shard))
         raise
     return peers.gather(own)
@@ -77,7 +86,7 @@ def _forward(
     counts = peers.class_counts(logits.size(-1))
     shard = LossShard(loss.kind, loss.extras, labels, peers.rank, counts)
     summaries = all_summaries(shard, logits, peers)
-    result, kept = _outputs(logits, labels.numel(), loss)
+    result, kept = _outputs(_kernels.allocator(logits), logits, labels.numel(), loss)
     _kernels.finish(shard, loss.reduction, logits, summaries, result, kept)
     return result, kept, counts
 
@@ -89,7 +98,7 @@ def entropies_in(kept: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
 def _backward(
     shard: LossShard, logits: Tensor, kept: Tensor, result_grad: Tensor, entropies_grad: Tensor | None
 ) -> Tensor:
-    logits_grad = torch.empty_like(logits)
+    logits_grad = _kernels.allocator(logits)(tuple(logits.shape), logits.stride(), logits.dtype)
     entropies_grad = None if entropies_grad is None else entropies_grad.contiguous()
     _kernels.loss_gradient(shard, logits, kept, result_grad.contiguous(), entropies_grad, logits_grad)
     return logits_grad
@@ -154,7 +163,7 @@ def _operator(
 @_operator.register_fake
 def _(logits: Tensor, labels: Tensor, *settings: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     loss = Loss.of_flat(*settings[:-1])
-    result, kept = _outputs(logits, labels.numel(), loss)
+    result, kept = _outputs(partial(_kernels.allocate_as, logits), logits, labels.numel(), loss)
     entropies = result.new_empty(logits.shape[:-1] if loss.has_entropy else 0)
     return result, entropies, kept, packed_counts(None, 0, kept)
 

@@ -65,11 +65,10 @@ class Peers:
 
         It does not wait for the GPU. If any rank's GPU has found a fault by now, all ranks raise it here.
         """
-        has_fault = _kernels.has_fault(self.device)
         if self.group is None:
-            if has_fault:
-                self._raise_fault(self.rank)
+            self.raise_earlier_fault()
             return [own]
+        has_fault = _kernels.has_fault(self.device)
         notes = _notes.exchange([call, list(shared.values()), own, has_fault], self.group, self.device)
         if any(faults := [note[3] for note in notes]):
             self._raise_fault(faults.index(True))
@@ -82,6 +81,11 @@ class Peers:
                         f"{call}: {name} is {first} on rank 0 of the group and {value} on rank {rank}"
                     )
         return [note[2] for note in notes]
+
+    def raise_earlier_fault(self) -> None:
+        """All that `agree` does on a lone rank."""
+        if _kernels.has_fault(self.device):
+            self._raise_fault(self.rank)
 
     def _raise_fault(self, finder: int) -> None:
         try:
