@@ -21,11 +21,6 @@ pub fn gpu_host_steps(runtime: &Runtime) -> u64 {
     runtime.calc_stream().device().and_then(CudaDevice::of).map_or(0, CudaDevice::host_steps)
 }
 
-/// From now on, this process's large calls through shared memory take `count` helper threads, whatever the cores.
-pub fn force_helpers(count: usize) {
-    crate::engine::shm::FORCED_HELPERS.store(count, std::sync::atomic::Ordering::Relaxed);
-}
-
 /// A Markdown row for each built-in operator: name, summary, inputs, outputs and attributes.
 pub fn operator_rows() -> String {
     let row = |def: &OpDef| {

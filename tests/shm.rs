@@ -115,15 +115,29 @@ fn outputs_that_bypass_the_caches() {
 fn helper_threads_leave_every_result_the_same() {
     for (size, block) in [(2, (1 << 20) + 3), (3, 180_001)] {
         processes::run(size, false, |options| {
+            let helpers = [7, 2, 1][std::env::var("RANK").unwrap().parse::<usize>().unwrap()];
+            processes::set_helper_threads(&helpers.to_string());
             let runtime = &options.timeout(TIMEOUT).start().unwrap();
-            let helpers = [7, 2, 1][runtime.rank()];
-            ringops::internal::testing::force_helpers(helpers);
             for (number, memory) in [Memory::Private, Memory::Arena, Memory::Mixed].into_iter().enumerate() {
                 Round { runtime, memory, number }.run_collectives(block);
             }
             let name = |thread: std::fs::DirEntry| std::fs::read_to_string(thread.path().join("comm")).ok();
             let names = std::fs::read_dir("/proc/self/task").unwrap().flatten().filter_map(name);
             assert_eq!(names.filter(|name| name == "ringops-helper\n").count(), helpers);
+        });
+    }
+}
+
+#[test]
+fn a_bad_number_of_helper_threads_is_named() {
+    for text in ["8", "two"] {
+        processes::run(1, false, |options| {
+            processes::set_helper_threads(text);
+            let error = options.start().unwrap().world().err().unwrap().to_string();
+            assert!(
+                error.contains(&format!("RINGOPS_HELPER_THREADS is `{text}`, not a number from 0 to 7")),
+                "{error}"
+            );
         });
     }
 }

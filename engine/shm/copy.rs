@@ -8,6 +8,8 @@ use std::time::{Duration, Instant};
 
 /// Smaller pieces are staged through the caches without measuring.
 const MEASURED_FROM: usize = 4 << 10;
+/// Pieces from this size on may do better the other way than smaller ones.
+const LARGE_FROM: usize = 32 << 10;
 /// The two ways of staging are compared once in this many pieces.
 const PIECES_PER_TRIAL: u32 = 128;
 /// Streaming slows the reader, so the writer must gain this factor.
@@ -21,7 +23,11 @@ const STREAMING_DELAY: Duration = Duration::from_nanos(600);
 /// line back from the reader costs more than writing to memory. A scheduler or a hypervisor can
 /// move a rank at any time, so the writer keeps measuring.
 #[derive(Default)]
-pub(super) struct Stager {
+pub(super) struct Stager([SizeClass; 2]);
+
+/// What is known of the pieces under [`LARGE_FROM`], or of the others.
+#[derive(Default)]
+struct SizeClass {
     streams: Cell<bool>,
     pieces: Cell<u32>,
     /// Seconds per byte through the caches and past them, at the last trial.
@@ -38,12 +44,14 @@ impl Stager {
             if bytes < MEASURED_FROM {
                 ptr::copy_nonoverlapping(from, to, bytes);
             } else {
-                self.stage_large(from, to, bytes);
+                self.0[usize::from(bytes >= LARGE_FROM)].stage(from, to, bytes);
             }
         }
     }
+}
 
-    unsafe fn stage_large(&self, from: *const u8, to: *mut u8, bytes: usize) {
+impl SizeClass {
+    unsafe fn stage(&self, from: *const u8, to: *mut u8, bytes: usize) {
         let turn = self.pieces.replace((self.pieces.get() + 1) % PIECES_PER_TRIAL);
         let (is_trial, is_last) = (turn >= PIECES_PER_TRIAL - 2, turn == PIECES_PER_TRIAL - 1);
         let (streams, start) = (self.streams.get() != is_last, is_trial.then(Instant::now));

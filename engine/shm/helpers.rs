@@ -1,50 +1,49 @@
 //! Threads that share a large call's copies and sums, on cores that the job would leave idle.
 //!
 //! They only move data. The caller's thread does all signalling and waiting, so ranks need not agree on
-//! how many they have. It takes back a part that no helper has begun, so a helper without a core delays nothing.
+//! how many they have. It takes back a part that no helper has begun, and so never waits for one to wake.
 
-use std::fs::File;
-use std::io::Read;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicPtr, AtomicU8, AtomicUsize};
-use std::sync::{LazyLock, Mutex, MutexGuard};
+use std::hint::{self, black_box};
+use std::process;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
-use std::{hint, ptr};
 
 use super::call_slots::Piece;
 use super::copy::Stager;
+use super::handover::Handover;
+use super::idle_cores::{BYTES_PER_THREAD, HelperChoice};
+use crate::monitor::RankTable;
 
-/// With more, a thread's part of a slot takes less time than handing it over.
-const MOST_THREADS: usize = 8;
-/// A thread takes about as long to wake as to copy this.
-const BYTES_PER_THREAD: usize = 1 << 20;
 /// How long a helper waits for its next part before it sleeps.
 const SPIN_FOR: Duration = Duration::from_micros(100);
-
-const IDLE: u8 = 0;
-const POSTED: u8 = 1;
-const TAKEN: u8 = 2;
 
 /// Does the part with an index.
 type Job<'a> = &'a dyn Fn(usize, &Stager);
 
+#[derive(Default)]
 #[repr(align(128))]
 struct Mailbox {
-    state: AtomicU8,
+    handover: Handover,
     job: AtomicPtr<Job<'static>>,
 }
 
-static MAILBOXES: [Mailbox; MOST_THREADS - 1] =
-    [const { Mailbox { state: AtomicU8::new(IDLE), job: AtomicPtr::new(ptr::null_mut()) } }; _];
-/// The threads of the first mailboxes. One call at a time has them.
-static THREADS: Mutex<Vec<Thread>> = Mutex::new(Vec::new());
-/// For tests: unless it is 0, every large call has this many helpers, whatever the cores.
-pub(crate) static FORCED_HELPERS: AtomicUsize = AtomicUsize::new(0);
+/// A process's helpers. One call at a time has them.
+struct Pool {
+    /// A forked child inherits the list, but none of the threads.
+    process: u32,
+    threads: Vec<(Thread, Arc<Mailbox>)>,
+    /// How many had room when that was last asked, and when the last call ended.
+    last: Option<(usize, Instant)>,
+}
+
+static POOL: Mutex<Pool> = Mutex::new(Pool { process: 0, threads: Vec::new(), last: None });
 
 /// The helpers of one call, of which there may be none.
 pub(super) struct Helpers<'a> {
-    threads: Option<MutexGuard<'static, Vec<Thread>>>,
+    pool: Option<MutexGuard<'static, Pool>>,
     count: usize,
     /// The calling thread's.
     stager: &'a Stager,
@@ -66,31 +65,43 @@ impl Part<'_> {
 }
 
 impl<'a> Helpers<'a> {
-    /// For a call whose larger buffer has `bytes`. `cores` gives this rank's share of the job's.
+    /// For a call whose larger buffer has `bytes`.
     #[inline]
-    pub(super) fn for_call(bytes: usize, stager: &'a Stager, cores: impl FnOnce() -> usize) -> Self {
-        let mut helpers = Self { threads: None, count: 0, stager };
+    pub(super) fn for_call(
+        bytes: usize,
+        stager: &'a Stager,
+        choice: &HelperChoice,
+        table: &RankTable,
+    ) -> Self {
+        let mut helpers = Self { pool: None, count: 0, stager };
         if bytes >= 2 * BYTES_PER_THREAD {
-            helpers.enlist((bytes / BYTES_PER_THREAD).min(MOST_THREADS).min(cores()) - 1);
+            helpers.enlist(choice.most(bytes, table), choice);
         }
         helpers
     }
 
     #[inline(never)]
-    fn enlist(&mut self, wanted: usize) {
-        let wanted = match FORCED_HELPERS.load(Relaxed) {
-            0 if wanted == 0 => return,
-            0 => wanted.min(idle_cores().unwrap_or(0)),
-            forced => forced.min(MAILBOXES.len()),
-        };
-        let Ok(mut threads) = THREADS.try_lock() else { return };
-        for index in threads.len()..wanted {
-            match thread::Builder::new().name("ringops-helper".into()).spawn(move || serve(index)) {
-                Ok(started) => threads.push(started.thread().clone()),
-                Err(_) => break,
-            }
+    fn enlist(&mut self, most: usize, choice: &HelperChoice) {
+        // A thread inherits that mode, and a result must not depend on which thread has which part.
+        if most == 0 || flushes_subnormals() {
+            return;
         }
-        (self.count, self.threads) = (wanted.min(threads.len()), Some(threads));
+        let Ok(mut pool) = POOL.try_lock() else { return };
+        if pool.process != process::id() {
+            *pool = Pool { process: process::id(), threads: Vec::new(), last: None };
+        }
+        // Helpers that still spin would take their own cores for busy.
+        let recent = pool.last.filter(|&(room, ended)| room > 0 && ended.elapsed() < 2 * SPIN_FOR);
+        pool.last = Some(recent.unwrap_or_else(|| (choice.room(), Instant::now())));
+        let wanted = pool.last.map_or(0, |(room, _)| room.min(most));
+        for index in pool.threads.len()..wanted {
+            let mailbox = Arc::<Mailbox>::default();
+            let (theirs, builder) =
+                (Arc::clone(&mailbox), thread::Builder::new().name("ringops-helper".into()));
+            let Ok(started) = builder.spawn(move || serve(index + 1, &theirs)) else { break };
+            pool.threads.push((started.thread().clone(), mailbox));
+        }
+        (self.count, self.pool) = (wanted.min(pool.threads.len()), Some(pool));
     }
 
     /// Runs `work` for each thread's part, and returns when all are done.
@@ -109,41 +120,42 @@ impl<'a> Helpers<'a> {
 
     #[inline(never)]
     unsafe fn run(&self, job: Job<'_>) {
-        let mailboxes = &MAILBOXES[..self.count];
-        for mailbox in mailboxes {
+        let helpers = self.pool.as_ref().map_or(&[][..], |pool| &pool.threads[..self.count]);
+        for (_, mailbox) in helpers {
             mailbox.job.store((&raw const job).cast_mut().cast(), Relaxed);
-            mailbox.state.store(POSTED, Release);
+            mailbox.handover.post();
         }
-        self.threads.iter().flat_map(|threads| &threads[..self.count]).for_each(Thread::unpark);
+        helpers.iter().for_each(|(thread, _)| thread.unpark());
         job(0, self.stager);
-        for (index, mailbox) in mailboxes.iter().enumerate() {
-            if mailbox.claim(IDLE) {
-                job(index + 1, self.stager);
+        for (index, (_, mailbox)) in (1..).zip(helpers) {
+            if mailbox.handover.take_back() {
+                job(index, self.stager);
             }
         }
-        for mailbox in mailboxes {
-            while !spin_until(|| mailbox.state.load(Acquire) == IDLE) {
+        for (_, mailbox) in helpers {
+            while !spin_until(|| mailbox.handover.is_idle()) {
                 thread::yield_now();
             }
         }
     }
 }
 
-impl Mailbox {
-    /// Says whether this thread has got the part that was posted.
-    fn claim(&self, state: u8) -> bool {
-        self.state.load(Relaxed) == POSTED
-            && self.state.compare_exchange(POSTED, state, Acquire, Relaxed).is_ok()
+impl Drop for Helpers<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some((_, ended)) = self.pool.as_mut().and_then(|pool| pool.last.as_mut()) {
+            *ended = Instant::now();
+        }
     }
 }
 
-fn serve(index: usize) {
-    let (mailbox, stager) = (&MAILBOXES[index], Stager::default());
+fn serve(index: usize, mailbox: &Mailbox) {
+    let stager = Stager::default();
     loop {
-        if spin_until(|| mailbox.claim(TAKEN)) {
-            // SAFETY: the job lives until this mailbox is idle, and may run here by the contract of `split`.
-            unsafe { (*mailbox.job.load(Relaxed))(index + 1, &stager) };
-            mailbox.state.store(IDLE, Release);
+        if spin_until(|| mailbox.handover.take()) {
+            // SAFETY: the job lives until the handover is idle, and may run here by the contract of `split`.
+            unsafe { (*mailbox.job.load(Relaxed))(index, &stager) };
+            mailbox.handover.finish();
         } else {
             thread::park();
         }
@@ -166,21 +178,8 @@ fn spin_until(ready: impl Fn() -> bool) -> bool {
     }
 }
 
-/// How many of the host's cores have nothing to run at this moment.
-fn idle_cores() -> Option<usize> {
-    // SAFETY: it only returns a number.
-    static ONLINE: LazyLock<usize> =
-        LazyLock::new(|| unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.max(1) as usize);
-    let mut line = [0; 128];
-    let length = File::open("/proc/loadavg").ok()?.read(&mut line).ok()?;
-    let (running, _) = str::from_utf8(&line[..length]).ok()?.split(' ').nth(3)?.split_once('/')?;
-    Some(ONLINE.saturating_sub(running.parse().ok()?))
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn the_kernel_tells_how_many_cores_are_idle() {
-        assert!(super::idle_cores().is_some());
-    }
+/// Whether this thread takes tiny inputs or results for 0, as after `torch.set_flush_denormal(True)`.
+fn flushes_subnormals() -> bool {
+    let tiny = black_box(f32::from_bits(1));
+    (tiny + tiny).to_bits() != 2
 }

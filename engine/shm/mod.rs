@@ -10,8 +10,10 @@ mod channels;
 mod choice;
 mod copy;
 mod direct;
+mod handover;
 mod helpers;
 mod hints;
+mod idle_cores;
 mod kernel_copy;
 mod layout;
 mod pair;
@@ -21,14 +23,13 @@ mod slot;
 mod staged;
 mod trials;
 
-use std::cell::OnceCell;
 use std::sync::Arc;
 
 use call_slots::CallSlots;
 use channels::Channels;
 use direct::Direct;
-pub(crate) use helpers::FORCED_HELPERS;
 use helpers::Helpers;
+use idle_cores::HelperChoice;
 use kernel_copy::KernelCopy;
 use layout::Layout;
 use pair::Pair;
@@ -57,8 +58,9 @@ unsafe impl Backend for ShmBackend {
     fn connect(&self, _: &Call<'_>, id: &[u8], rank: usize, size: usize) -> Result<Box<dyn Engine>> {
         let offset = id.try_into().map_err(|_| error!(Invalid, "the ring's id is not the shm engine's"))?;
         let layout = Layout::open(&self.0, u64::from_le_bytes(offset), rank, size)?;
-        let (steps, committed, cores, peer_buffers, kernel_copy, channels) = Default::default();
-        Ok(Box::new(ShmEngine { layout, steps, committed, cores, peer_buffers, kernel_copy, channels }))
+        let helpers = HelperChoice::from_env()?;
+        let (steps, committed, peer_buffers, kernel_copy, channels) = Default::default();
+        Ok(Box::new(ShmEngine { layout, steps, committed, helpers, peer_buffers, kernel_copy, channels }))
     }
 }
 
@@ -67,8 +69,7 @@ struct ShmEngine {
     steps: Steps,
     /// Whether the pages of the collectives' slots have been allocated.
     committed: bool,
-    /// This rank's share of the job's cores, from its first large call.
-    cores: OnceCell<usize>,
+    helpers: HelperChoice,
     peer_buffers: PeerBuffers,
     kernel_copy: Box<KernelCopy>,
     channels: Channels,
@@ -112,12 +113,12 @@ impl ShmEngine {
         let [input_bytes, output_bytes] = blocks.map(|blocks| blocks * buffers.bytes());
         self.commit()?;
         let (steps, slots) = (&mut self.steps, CallSlots { layout: &self.layout, call });
-        let cores = || *self.cores.get_or_init(|| call.monitor.table.share_of_cores());
-        let helpers = &Helpers::for_call(input_bytes.max(output_bytes), &self.layout.stager, cores);
+        let larger = input_bytes.max(output_bytes);
+        let helpers = &Helpers::for_call(larger, &self.layout.stager, &self.helpers, &call.monitor.table);
         let own = RankBuffers { input: buffers.input, output: buffers.output };
         let bytes = [input_bytes, if peers_write { output_bytes } else { 0 }];
         let revoke = |_: &_| peer_buffers::revoke(slots, own, bytes[1]);
-        if choice::prefers_direct(input_bytes.max(output_bytes), self.layout.size)
+        if choice::prefers_direct(larger, self.layout.size)
             && let Some(ranks) = self.peer_buffers.map_all(slots, steps, own, bytes).inspect_err(revoke)?
         {
             return body(Route::Direct(Direct { steps, slots, helpers, ranks })).inspect_err(revoke);

@@ -31,6 +31,23 @@ def test_paddles_autograd_sees_what_a_call_overwrites(launch):
     launch(check_autograd, 2, "paddle", python=os.environ["PADDLE_PYTHON"])
 
 
+def sums_of_subnormals():
+    import torch
+
+    ring, sums = ringops.world(), []
+    for flushes in False, True, False:
+        torch.set_flush_denormal(flushes)
+        data = torch.arange(1, 1 + (1 << 20), dtype=torch.int32) + ring.rank
+        ring.all_reduce(data.view(torch.float32))
+        sums.append((int(data.count_nonzero()), int(data[-1])))
+    return sums
+
+
+def test_a_sum_has_the_callers_floating_point_mode_whatever_its_helper_threads(launch):
+    exact = 1 << 20, (2 << 20) + 1
+    assert launch(sums_of_subnormals, 2, env={"RINGOPS_HELPER_THREADS": "3"}) == [[exact, (0, 0), exact]] * 2
+
+
 def everyday_arrays():
     ring = ringops.world()
     rank, peer = ring.rank, 1 - ring.rank

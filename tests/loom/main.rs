@@ -8,6 +8,8 @@
 mod cells;
 #[path = "../../error.rs"]
 mod error;
+#[path = "../../engine/shm/handover.rs"]
+mod handover;
 #[path = "../../monitor/history.rs"]
 mod history;
 #[path = "../../monitor/lanes.rs"]
@@ -17,6 +19,7 @@ mod signal;
 #[path = "../../monitor/stall_record.rs"]
 mod stall_record;
 
+mod helpers;
 mod payloads;
 mod records;
 mod signals;

@@ -13,7 +13,11 @@ const MEMBERS: [usize; 2] = [0, 1];
 
 fn on_processes(body: impl Fn(&Runtime)) {
     for unified in [true, false] {
-        processes::run(MEMBERS.len(), false, |options| body(&with_flag(options, unified).start().unwrap()));
+        processes::run(MEMBERS.len(), false, |options| {
+            // They belong to the process, and their number depends on the machine's idle cores.
+            processes::set_helper_threads("0");
+            body(&with_flag(options, unified).start().unwrap());
+        });
     }
 }
 

@@ -21,6 +21,13 @@ pub fn is_child() -> bool {
     env::var_os(CALL_VARIABLE).is_some()
 }
 
+/// For a child, before it starts its runtime.
+pub fn set_helper_threads(count: &str) {
+    assert!(is_child());
+    // SAFETY: a child runs one test, which has started no thread yet.
+    unsafe { env::set_var("RINGOPS_HELPER_THREADS", count) };
+}
+
 /// Starts `size` processes that run `body`, with piped input and output.
 ///
 /// In those processes, the matching call runs `body` and exits, and earlier ones return `None`.
