@@ -13,7 +13,7 @@ use super::report::{complain, warn};
 use super::signals::die_of;
 use crate::exec::{Files, run_to_end};
 use crate::monitor::{exec_marker, print_notice};
-use crate::nccl::SHARE_GPU_VARIABLE;
+use crate::nccl::shared_gpu;
 
 /// Tells the start-up hook of Python processes to leave Gloo alone.
 const KEEP_GLOO_VARIABLE: &str = "RINGOPS_EXEC_KEEP_GLOO";
@@ -49,7 +49,7 @@ impl Exec {
         check_nccl(&mut command, &files, extension)?;
         if let Some(count) = self.share_gpu {
             let auditor = files.gpu_auditor().context("--share-gpu needs a build of ringops for glibc")?;
-            add_auditor(command.env(SHARE_GPU_VARIABLE, count.to_string()), &auditor);
+            add_auditor(command.env(shared_gpu::VARIABLE, count.to_string()), &auditor);
         }
         if extension.is_some() {
             restore_locale(&mut command);

@@ -58,15 +58,15 @@ def _switch_backends(c10d: "Any") -> None:
 
 def _shown_gpus() -> int:
     """0 unless the job runs with `--share-gpu`."""
-    return int(os.environ.get("RINGOPS_EXEC_SHARE_GPU", "0"))
+    return int(os.environ.get("RINGOPS_EXEC_SHARE_GPU") or 0)
 
 
 def _show_one_gpu_as_several(cuda: "Any") -> None:
     """torch counts and watches GPUs through NVML, which knows only the real ones."""
-    if _shown_gpus():
+    if _shown_gpus() and hasattr(cuda, "_get_nvml_device_index"):
         count, find = cuda._device_count_nvml, cuda._get_nvml_device_index
         cuda._device_count_nvml = lambda: _shown_gpus() if count() > 0 else count()
-        cuda._get_nvml_device_index = lambda device: find(0)
+        cuda._get_nvml_device_index = cuda.memory._get_nvml_device_index = lambda device: find(0)
 
 
 def _switch_paddle(paddle: "Any") -> None:

@@ -16,7 +16,7 @@ use std::{ptr, slice, thread};
 
 use super::functions::{Comm, Opaque, Status, UniqueId};
 use super::rings::{self, Origin, PATIENCE, Ring};
-use super::{IN_PROGRESS, REMOTE_ERROR, SUCCESS, forward, group, intercept, is_accepted, site};
+use super::{IN_PROGRESS, REMOTE_ERROR, SUCCESS, forward, group, intercept, is_accepted, shared_gpu, site};
 use crate::bootstrap::RingId;
 use crate::device::lock;
 use crate::error::{Error, Result, error};
@@ -49,7 +49,11 @@ intercept! {
     ncclCommInitRankScalable(new: *mut Comm, size: c_int, rank: c_int, count: c_int, ids: *mut UniqueId, config: Opaque)
         |real| init(new, size, rank, ids.as_ref().filter(|_| count > 0), real);
     ncclCommInitAll(new: *mut Comm, size: c_int, gpus: *const c_int) |real| {
-        if size > 1 && !new.is_null() { init_all(new, size as usize, real) } else { real() }
+        if size < 2 || new.is_null() {
+            return real();
+        }
+        shared_gpu::explain_several_ranks();
+        init_all(new, size as usize, real)
     };
     ncclCommSplit(comm: Comm, color: c_int, key: c_int, new: *mut Comm, config: Opaque) |real| {
         let Some(parent) = find(comm).filter(|_| !new.is_null()) else { return real() };
@@ -185,6 +189,7 @@ unsafe fn init(
     id: Option<&UniqueId>,
     real: impl FnOnce() -> Status,
 ) -> Status {
+    shared_gpu::prepare();
     let Some(id) = id.filter(|_| size > 1 && (0..size).contains(&rank) && !new.is_null()) else {
         return real();
     };

@@ -9,19 +9,15 @@ mod communicators;
 mod functions;
 mod group;
 mod rings;
+pub(crate) mod shared_gpu;
 
 use std::cell::Cell;
 use std::sync::OnceLock;
-use std::{env, process};
 
 pub use functions::Functions;
 use functions::Status;
 
-use crate::engine::nccl::shared_gpu_environment;
 use crate::monitor::Site;
-
-/// Under `ringops exec --share-gpu`, the number of GPUs that the job sees.
-pub(crate) const SHARE_GPU_VARIABLE: &str = "RINGOPS_EXEC_SHARE_GPU";
 
 const SUCCESS: Status = 0;
 const REMOTE_ERROR: Status = 6;
@@ -47,13 +43,7 @@ thread_local! {
 #[inline(never)]
 pub fn check_nccl(real: &'static Functions, find_site: Option<fn() -> Site>) -> &'static Functions {
     let install = || {
-        if env::var_os(SHARE_GPU_VARIABLE).is_some() {
-            for (name, value) in shared_gpu_environment("ringops-exec", process::id() as usize) {
-                // SAFETY: it races only with C code that reads the environment on another thread. That
-                // cannot be ruled out, but NCCL is about to do the same for its configuration files.
-                unsafe { env::set_var(name, value) };
-            }
-        }
+        shared_gpu::prepare();
         let mut checked = *real;
         calls::install(&mut checked);
         communicators::install(&mut checked);

@@ -35,12 +35,15 @@ type Entry = unsafe extern "C" fn(real: *const Functions) -> *const Functions;
 unsafe extern "C" {
     safe fn abort() -> !;
     fn getenv(name: *const c_char) -> *const c_char;
+    fn strdup(text: *const c_char) -> *mut c_char;
     fn dprintf(file: c_int, format: *const c_char, ...) -> c_int;
     fn dlmopen(namespace: c_long, file: *const c_char, flags: c_int) -> *mut c_void;
     fn dlsym(library: *mut c_void, name: *const c_char) -> Option<Entry>;
     fn dlerror() -> *const c_char;
 }
 
+/// What those variables held at the start, or null. A program that sets its title overwrites them.
+static FILES: [AtomicPtr<c_char>; LIBRARIES.len()] = [const { AtomicPtr::new(ptr::null_mut()) }; _];
 /// NCCL's own functions, laid out as [`Functions`].
 static REAL: [AtomicUsize; size_of::<Functions>() / size_of::<usize>()] = [const { AtomicUsize::new(0) }; _];
 /// The copy of NCCL that is redirected. Any other runs unchecked.
@@ -78,8 +81,8 @@ fn load_checks() -> &'static Functions {
     // SAFETY: the strings end in 0, and the command names only libraries whose entry has this type.
     unsafe {
         let mut reason = NO_LIBRARY.as_ptr();
-        let entry = LIBRARIES.iter().find_map(|(variable, entry)| {
-            let file = Some(getenv(variable.as_ptr())).filter(|file| !file.is_null())?;
+        let entry = LIBRARIES.iter().zip(&FILES).find_map(|((_, entry), file)| {
+            let file = Some(file.load(Relaxed)).filter(|file| !file.is_null())?;
             let library = dlmopen(MAIN_NAMESPACE, file, RTLD_NOW);
             let entry = if library.is_null() { None } else { dlsym(library, entry.as_ptr()) };
             reason = if entry.is_none() { dlerror() } else { reason };
@@ -101,6 +104,13 @@ extern "C" fn absent() {
 
 #[unsafe(no_mangle)]
 extern "C" fn la_version(newest: c_uint) -> c_uint {
+    for ((variable, _), file) in LIBRARIES.iter().zip(&FILES) {
+        // SAFETY: the name ends in 0, as does a value.
+        unsafe {
+            let value = getenv(variable.as_ptr());
+            file.store(if value.is_null() { ptr::null_mut() } else { strdup(value) }, Relaxed);
+        }
+    }
     elf::audit_version(newest)
 }
 

@@ -8,6 +8,7 @@ mod elf;
 
 use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int, c_long, c_uint};
+use std::io::{self, Write};
 use std::sync::LazyLock;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -99,6 +100,7 @@ static RUNTIME: Library = Library {
         cudaDeviceGetDefaultMemPool: Ordinals(&[1]),
         cudaDeviceGetMemPool: Ordinals(&[1]),
         cudaDeviceSetMemPool: Ordinals(&[0]),
+        cudaKernelSetAttributeForDevice: Ordinals(&[3]),
         cudaDeviceGraphMemTrim: Ordinals(&[0]),
         cudaDeviceGetGraphMemAttribute: Ordinals(&[0]),
         cudaDeviceSetGraphMemAttribute: Ordinals(&[0]),
@@ -187,6 +189,8 @@ impl Change {
 
 #[unsafe(no_mangle)]
 extern "C" fn la_version(newest: c_uint) -> c_uint {
+    // A program that sets its title later overwrites the environment that this library sees.
+    LazyLock::force(&COUNT);
     elf::audit_version(newest)
 }
 
@@ -195,12 +199,18 @@ extern "C" fn la_version(newest: c_uint) -> c_uint {
 unsafe extern "C" fn la_objopen(map: *mut LinkMap, namespace: c_long, _cookie: *mut usize) -> c_uint {
     // SAFETY: the loader has just mapped this library.
     let opened = unsafe { &*map };
-    let is_it =
-        |library: &&Library| opened.file_name().starts_with(library.name) && library.map.load(Relaxed) == 0;
+    let is_it = |library: &&Library| opened.file_name().starts_with(library.name);
     if namespace == MAIN_NAMESPACE
         && let Some(library) = [&RUNTIME, &DRIVER].into_iter().find(is_it)
         && let Some(symbols) = Symbols::of(opened)
     {
+        if library.map.load(Relaxed) != 0 {
+            let name = String::from_utf8_lossy(opened.file_name());
+            let notice =
+                format!("ringops: {name} sees only real GPUs, since another copy was loaded first\n");
+            let _ = io::stderr().write_all(notice.as_bytes());
+            return 0;
+        }
         library.map.store(map.addr(), Relaxed);
         for hook in library.hooks {
             // SAFETY: the stub passes on all of the function's arguments, and no thread can use the library yet.

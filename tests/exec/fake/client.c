@@ -1,6 +1,8 @@
 // Two processes sum 1 and 2. With an argument, the second asks for the maximum instead.
 
 #include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -16,7 +18,10 @@ int ncclAllReduce(void *input, void *output, size_t count, int dtype, int op, vo
 int ncclOfALaterRelease(int first, double second);
 int cuStreamSynchronize(void *stream);
 
-int main(int count, char **arguments) {
+int main(int count, char **arguments, char **variables) {
+    // As setting a title does: the program's environment moves, and the old one is overwritten.
+    clearenv();
+    for (char *old; (old = *variables); variables++) putenv(strdup(old)), memset(old, 0, strlen(old));
     ncclUniqueId id;
     void *comm;
     int status = ncclGetUniqueId(&id), rank = fork() == 0;

@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 int cudaGetDeviceCount(int *count);
 int cudaSetDevice(int gpu);
@@ -14,10 +15,12 @@ int cuDeviceGet(int *device, int index);
 
 static void *find_current(void *gpu) { return cudaGetDevice(gpu), NULL; }
 
-int main(int count, char **arguments) {
+int main(int count, char **arguments, char **variables) {
     int gpu = atoi(arguments[1]), current, elsewhere, attribute, device, memory, pointer[8], properties[8] = {1, 0, 1, gpu};
     int (*create)(int *, size_t, const int *, long);
     pthread_t thread;
+    // As setting a title does.
+    for (; *variables; variables++) memset(*variables, 0, strlen(*variables));
     cudaGetDeviceCount(&count);
     if (cudaSetDevice(gpu)) return printf("no GPU %d of %d\n", gpu, count), 0;
     cudaGetDevice(&current);
