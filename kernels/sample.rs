@@ -57,6 +57,7 @@ pub struct Sampler<'a> {
     tally: Tally<'a>,
 }
 
+#[allow(clippy::large_enum_variant, reason = "it lives on the stack for one call, which must not allocate")]
 enum Tally<'a> {
     Cpu(cpu::sample::Tally<'a>, Level),
     Cuda(cuda::sample::Tally<'a>),

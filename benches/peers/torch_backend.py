@@ -73,7 +73,9 @@ def run_rank(rank: int, size: int, threads: int, store: Path) -> None:
     torch.set_num_threads(threads)
     dist.init_process_group("ringops", f"file://{store}", rank=rank, world_size=size)
     groups: list[Any] = [dist.new_group(backend=backend) for backend in ("gloo", "ringops")]
-    cases = {f"All-reduce, {name}": partial(all_reduce, bytes, False) for name, bytes in SIZES.items()}
+    cases: dict[str, Any] = {
+        f"All-reduce, {name}": partial(all_reduce, bytes, False) for name, bytes in SIZES.items()
+    }
     cases["All-reduce with `async_op`, 1 KiB"] = partial(all_reduce, SIZES["1 KiB"], True)
     cases["DDP step, 0.1 million parameters"] = partial(ddp, 64, 2)
     cases["DDP step, 13 million parameters"] = partial(ddp, 512, 4)

@@ -150,12 +150,16 @@ def test_a_step_does_not_wait_for_the_gpu():
 def test_a_bad_label_on_a_gpu_gives_nan_and_no_gradient_and_fails_the_next_call():
     (logits, calls, _), good = gpu_calls(), torch.arange(8, device="cuda")
     for call, bad in product(calls, [-1, 1000]):
-        loss = call(good.index_fill(0, good[4:5], bad))
+        # The first call loads the kernels. Then the GPU lags, or a loss could already report its sampler's fault.
+        assert call(good).isfinite()
+        labels = good.index_fill(0, good[4:5], bad)
+        torch.cuda._sleep(4 * 10**8)
+        loss = call(labels)
         (grad,) = torch.autograd.grad(loss, logits)
         assert loss.isnan() and grad.isfinite().all() and not grad[4].any()
         with pytest.raises(InvalidError, match=f"earlier call.*label {bad} .*out of range"):
             call(good)
-        assert call(good).isfinite()
+    assert call(good).isfinite()
 
 
 @pytest.mark.gpu

@@ -8,6 +8,7 @@ import os
 import shutil
 import struct
 from contextlib import nullcontext, suppress
+from functools import partial
 from itertools import count, product
 from pathlib import Path
 from unittest import mock
@@ -292,3 +293,21 @@ def test_a_step_on_a_gpu_runs_in_the_order_of_the_current_stream():
             return head.weight.cpu()
 
     assert torch.equal(step(torch.cuda.Stream()), step(torch.cuda.default_stream()))
+
+
+def test_a_sampling_head_is_recomputed_under_selective_checkpointing():
+    from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+
+    def keep_random_draws(context, operator, *arguments, **options):
+        is_random = torch.Tag.nondeterministic_seeded in operator.tags
+        return CheckpointPolicy.MUST_SAVE if is_random else CheckpointPolicy.PREFER_RECOMPUTE
+
+    def checkpointed(*inputs):
+        contexts = partial(create_selective_checkpoint_contexts, keep_random_draws)
+        return checkpoint(head, *inputs, use_reentrant=False, context_fn=contexts)
+
+    head, features, grads = PartialFC(4, 50, sample_rate=0.2), torch.randn(2, 4, requires_grad=True), []
+    for call in head, checkpointed:
+        torch.manual_seed(3)
+        grads += torch.autograd.grad(call(features, LABELS), features)
+    assert torch.equal(*grads)

@@ -102,7 +102,7 @@ def checked_margin(margin1: float, margin2: float, margin3: float, scale: float)
 
 def checked_labels(labels: Tensor, shape: torch.Size, device: torch.device) -> Tensor:
     """One label for each place in `shape`, contiguous. They may have one more axis, of length 1."""
-    labels = whole(labels)
+    labels = labels if type(labels) is Tensor else whole(labels)
     if labels.dtype not in _INTEGERS:
         raise InvalidError(f"labels are int32 or int64, not {labels.dtype}")
     if labels.shape != shape and labels.shape != (*shape, 1):

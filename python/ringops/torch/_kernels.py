@@ -79,26 +79,29 @@ def _on_stream(gpu: int, stream: int) -> Kernels:
     return _open(gpu).on(stream)
 
 
-def _of(tensor: Tensor) -> Kernels:
+def _with_allocator(tensor: Tensor) -> tuple[Kernels, Allocate]:
+    """Where it can, the allocator is that of compiled code, which takes a third of the time."""
     if tensor.is_cuda:
         gpu = tensor.get_device()
-        return _on_stream(gpu, torch._C._cuda_getCurrentRawStream(gpu))
+        kernels = _on_stream(gpu, torch._C._cuda_getCurrentRawStream(gpu))
+        return kernels, _empty_strided_cuda if gpu == torch._C._cuda_getDevice() else partial(
+            _allocate_on, gpu
+        )
     if not tensor.is_cpu:
         raise InvalidError(
             f"the tensors are on {tensor.device}, and the kernels run only on the CPU or a CUDA GPU"
         )
-    return _open(None)
+    return _open(None), partial(_allocate_on, "cpu")
 
 
-def allocator(like: Tensor) -> Allocate:
-    """For tensors on the same device. Where it can, it takes the way of compiled code, at a third of the time."""
-    if like.is_cuda and like.get_device() == torch._C._cuda_getDevice():
-        return _empty_strided_cuda  # type: ignore[no-any-return]
-    return partial(allocate_as, like)
+def _of(tensor: Tensor) -> Kernels:
+    return _with_allocator(tensor)[0]
 
 
-def allocate_as(like: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    return like.new_empty_strided(shape, strides, dtype=dtype)
+def _allocate_on(
+    device: int | str, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
+) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
 def _lend(tensor: Tensor | None) -> object:
@@ -111,9 +114,10 @@ def _lend_shard(shard: LossShard) -> object:
     return loss, extras, _lend(labels), rank, None if counts is None else to_dlpack(counts)
 
 
-def has_fault(device: torch.device) -> bool:
-    """Whether a kernel that has run so far found a fault in its data. The CPU's kernels raise at once."""
-    return device.type == "cuda" and _open(device.index).has_fault()
+@cache
+def fault_check(device: torch.device) -> Callable[[], bool]:
+    """It says whether a kernel that has run so far found a fault in its data. The CPU's kernels raise at once."""
+    return _open(device.index if device.type == "cuda" else None).has_fault
 
 
 def raise_fault(device: torch.device) -> None:
@@ -143,7 +147,7 @@ def describe(shard: SampleShard, labels: Tensor) -> Tensor:
 
 def sample(shard: SampleShard, seed: int, labels: Tensor, headers: Tensor | None) -> tuple[Tensor, Tensor]:
     """The remapped labels and the sampled classes."""
-    kernels, allocate, batch, dtype = _of(labels), allocator(labels), labels.numel(), labels.dtype
+    (kernels, allocate), batch, dtype = _with_allocator(labels), labels.numel(), labels.dtype
     room = max(shard.num_samples, min(batch, shard.num_classes))
     remapped, sampled = allocate((batch,), (1,), dtype), allocate((room,), (1,), dtype)
     scratch = allocate((kernels.sample_scratch_words(shard, batch),), (1,), torch.int64)
@@ -151,17 +155,12 @@ def sample(shard: SampleShard, seed: int, labels: Tensor, headers: Tensor | None
         shard,
         seed,
         _lend(labels),
-        _lend(headers),
+        None if headers is None else to_dlpack(headers),
         to_dlpack(scratch),
         to_dlpack(remapped),
         to_dlpack(sampled),
     )
     return remapped, sampled if count == room else sampled[:count]
-
-
-def _loss_scratch(kernels: Kernels, shard: LossShard, logits: Tensor) -> object:
-    words = kernels.loss_scratch_words(FLOATS[logits.dtype], shard.labels.numel(), logits.size(-1))
-    return to_dlpack(allocator(logits)((words,), (1,), torch.int64))
 
 
 def _summary_words(shard: LossShard) -> int:
@@ -173,55 +172,66 @@ def labels_as_summaries(shard: LossShard) -> Tensor:
     return shard.labels.reshape(-1).long().repeat_interleave(_summary_words(shard))
 
 
-def summarise(shard: LossShard, logits: Tensor) -> Tensor:
-    """What `finish` needs to know of each rank's columns."""
-    kernels = _of(logits)
-    summaries = logits.new_empty(shard.labels.numel() * _summary_words(shard), dtype=torch.int64)
-    scratch = _loss_scratch(kernels, shard, logits)
-    kernels.summarise(_lend_shard(shard), _lend(logits), scratch, to_dlpack(summaries))
-    return summaries
-
-
 def kept_size(rows: int, extras: Extras | None, reduction: str) -> int:
     """Each row's log-sum, with extras followed by its entropy. A reduction adds its divisor and the losses."""
     return rows * (1 if extras is None else 2) + (0 if reduction == "none" else 1 + rows)
 
 
-def finish(
-    shard: LossShard, reduction: str, logits: Tensor, summaries: Tensor | None, result: Tensor, kept: Tensor
-) -> None:
-    """Writes the loss or losses, and what `loss_gradient` needs. A lone rank needs no `summaries`."""
-    kernels = _of(logits)
-    kernels.finish(
-        _lend_shard(shard),
-        _IS_MEAN[reduction],
-        _lend(logits),
-        _loss_scratch(kernels, shard, logits),
-        _lend(summaries),
-        to_dlpack(result),
-        to_dlpack(kept),
-    )
+class LossSteps:
+    """The steps of a loss on logits like these, on the stream that is current now. They share one scratch."""
 
+    __slots__ = "_kernels", "_scratch", "allocate"
 
-def loss_gradient(
-    shard: LossShard,
-    logits: Tensor,
-    kept: Tensor,
-    result_grad: Tensor,
-    entropies_grad: Tensor | None,
-    logits_grad: Tensor,
-) -> None:
-    """`logits_grad` may be `logits`, and one `result_grad` may stand for all rows."""
-    kernels = _of(logits)
-    kernels.loss_gradient(
-        _lend_shard(shard),
-        _lend(logits),
-        _loss_scratch(kernels, shard, logits),
-        to_dlpack(kept),
-        _lend(result_grad),
-        _lend(entropies_grad),
-        to_dlpack(logits_grad),
-    )
+    def __init__(self, logits: Tensor, rows: int) -> None:
+        self._kernels, self.allocate = _with_allocator(logits)
+        words = self._kernels.loss_scratch_words(FLOATS[logits.dtype], rows, logits.size(-1))
+        self._scratch = to_dlpack(self.allocate((words,), (1,), torch.int64))
+
+    def summarise(self, shard: LossShard, logits: Tensor) -> Tensor:
+        """What `finish` needs to know of each rank's columns."""
+        summaries = self.allocate((shard.labels.numel() * _summary_words(shard),), (1,), torch.int64)
+        self._kernels.summarise(_lend_shard(shard), _lend(logits), self._scratch, to_dlpack(summaries))
+        return summaries
+
+    def finish(
+        self,
+        shard: LossShard,
+        reduction: str,
+        logits: Tensor,
+        summaries: Tensor | None,
+        result: Tensor,
+        kept: Tensor,
+    ) -> None:
+        """Writes the loss or losses, and what `gradient` needs. A lone rank needs no `summaries`."""
+        self._kernels.finish(
+            _lend_shard(shard),
+            _IS_MEAN[reduction],
+            _lend(logits),
+            self._scratch,
+            None if summaries is None else to_dlpack(summaries),
+            to_dlpack(result),
+            to_dlpack(kept),
+        )
+
+    def gradient(
+        self,
+        shard: LossShard,
+        logits: Tensor,
+        kept: Tensor,
+        result_grad: Tensor,
+        entropies_grad: Tensor | None,
+        logits_grad: Tensor,
+    ) -> None:
+        """`logits_grad` may be `logits`, and one `result_grad` may stand for all rows."""
+        self._kernels.loss_gradient(
+            _lend_shard(shard),
+            _lend(logits),
+            self._scratch,
+            to_dlpack(kept),
+            _lend(result_grad.contiguous()),
+            None if entropies_grad is None else _lend(entropies_grad.contiguous()),
+            to_dlpack(logits_grad),
+        )
 
 
 def train(shard: LossShard, logits: Tensor, losses_grad: Tensor, losses: Tensor, kept: Tensor) -> None:

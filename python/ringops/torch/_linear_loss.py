@@ -15,7 +15,7 @@ from .._errors import InvalidError, MismatchError
 from . import _kernels
 from ._arguments import Loss, peers_of_flat
 from ._autograd import first_order
-from ._kernels import LossShard, loss_dtype
+from ._kernels import LossShard, LossSteps, loss_dtype
 from ._logit_loss import all_summaries, entropies_in, packed_counts, unpacked_counts
 from ._peers import Peers
 
@@ -169,10 +169,11 @@ def _agreed_forward(
             if is_early and counts is None and loss.extras is None:
                 _kernels.train(shard, logits, losses_grad, losses[rows], kept[rows])
             else:
-                summaries = all_summaries(shard, logits, peers)
-                _kernels.finish(shard, "none", logits, summaries, losses[rows], kept[rows])
+                steps = LossSteps(logits, len(logits))
+                summaries = all_summaries(steps, shard, logits, peers)
+                steps.finish(shard, "none", logits, summaries, losses[rows], kept[rows])
                 if is_early:
-                    _kernels.loss_gradient(shard, logits, kept[rows], losses_grad, None, logits)
+                    steps.gradient(shard, logits, kept[rows], losses_grad, None, logits)
         except (InvalidError, MismatchError) as error:
             # All but the labels has passed with the first chunk.
             if rows.start:
@@ -200,8 +201,10 @@ def _backward(
     products = _Products(layer, wanted)
     for rows, logits in products.chunks():
         shard = LossShard(loss.kind, loss.extras, layer.labels[rows], rank, counts)
-        own_entropies = None if entropies_grad is None else entropies_grad[rows].contiguous()
-        _kernels.loss_gradient(shard, logits, kept[rows], losses_grad[rows], own_entropies, logits)
+        own_entropies = None if entropies_grad is None else entropies_grad[rows]
+        LossSteps(logits, len(logits)).gradient(
+            shard, logits, kept[rows], losses_grad[rows], own_entropies, logits
+        )
         products.add(rows, logits)
     return products.gradients(peers)
 

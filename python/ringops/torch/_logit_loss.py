@@ -3,7 +3,6 @@
 An operator's dispatch takes longer than a small loss does, so eager calls go round it.
 """
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from .._errors import InvalidError
 from . import _kernels
 from ._arguments import Loss, checked_labels, flat_group, is_dtensor, own_classes, peers_of_flat
 from ._autograd import first_order
-from ._kernels import FLOATS, Allocate, LossShard, loss_dtype
+from ._kernels import FLOATS, LossShard, LossSteps, loss_dtype
 from ._peers import Peers
 
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -26,12 +25,13 @@ def cross_entropy(logits: Tensor, labels: Tensor, loss: Loss, group: ProcessGrou
             f"logits are floats with an axis of classes, not {logits.dtype} {list(logits.shape)}"
         )
     sharded, device = True, logits.device
-    if is_dtensor(logits):
+    is_plain = type(logits) in _PLAIN
+    if not is_plain and is_dtensor(logits):
         logits, group = own_classes("logits", logits, logits.ndim - 1, group, keeps_replicas=True)
-        sharded = group is not None
+        sharded, is_plain = group is not None, type(logits) in _PLAIN
     logits, labels = logits.contiguous(), checked_labels(labels, logits.shape[:-1], device)
     # A subclass may have no memory of its own.
-    if torch.compiler.is_compiling() or type(logits) not in _PLAIN or type(labels) is not Tensor:
+    if torch.compiler.is_compiling() or not is_plain or type(labels) is not Tensor:
         result, entropies, _, _ = _operator(logits, labels, *loss.flat(), flat_group(group, sharded))
         return (result, entropies) if loss.has_entropy else result
     peers = Peers(group, device, sharded)
@@ -51,26 +51,18 @@ def _agree(labels: Tensor, loss: Loss, peers: Peers) -> None:
     peers.agree(call, {"the number of labels": labels.numel(), **loss.described()})
 
 
-def _outputs(allocate: Allocate, logits: Tensor, rows: int, loss: Loss) -> tuple[Tensor, Tensor]:
-    kept = allocate((_kernels.kept_size(rows, loss.extras, loss.reduction),), (1,), torch.float64)
-    dtype = loss_dtype(logits.dtype)
-    return logits.new_empty(logits.shape[:-1], dtype=dtype) if loss.reduction == "none" else allocate(
-        (), (), dtype
-    ), kept
-
-
 def _has_bad_label(shard: LossShard) -> bool:
     labels, counts = shard.labels.long(), shard.class_counts
     counted = labels[labels != shard.loss] if isinstance(shard.loss, int) else labels
     return counts is not None and bool(((counted < 0) | (counted >= counts.sum())).any())
 
 
-def all_summaries(shard: LossShard, logits: Tensor, peers: Peers) -> Tensor | None:
+def all_summaries(steps: LossSteps, shard: LossShard, logits: Tensor, peers: Peers) -> Tensor | None:
     """Every rank's, for `finish`. A lone rank needs none."""
     if peers.size == 1:
         return None
     try:
-        own = _kernels.summarise(shard, logits)
+        own = steps.summarise(shard, logits)
     except InvalidError:
         # Ranks that lack this bad label are waiting. They will find that the labels differ.
         if _has_bad_label(shard):
@@ -80,14 +72,20 @@ def all_summaries(shard: LossShard, logits: Tensor, peers: Peers) -> Tensor | No
 
 
 def _forward(
-    logits: Tensor, labels: Tensor, loss: Loss, peers: Peers
+    steps: LossSteps, logits: Tensor, labels: Tensor, loss: Loss, peers: Peers
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """The result, what the backward pass needs of each row, and all ranks' numbers of classes."""
-    counts = peers.class_counts(logits.size(-1))
-    shard = LossShard(loss.kind, loss.extras, labels, peers.rank, counts)
-    summaries = all_summaries(shard, logits, peers)
-    result, kept = _outputs(_kernels.allocator(logits), logits, labels.numel(), loss)
-    _kernels.finish(shard, loss.reduction, logits, summaries, result, kept)
+    kind, extras, reduction, _ = loss
+    counts, dtype = peers.class_counts(logits.size(-1)), loss_dtype(logits.dtype)
+    shard = LossShard(kind, extras, labels, peers.rank, counts)
+    summaries = all_summaries(steps, shard, logits, peers)
+    result = (
+        logits.new_empty(logits.shape[:-1], dtype=dtype)
+        if reduction == "none"
+        else steps.allocate((), (), dtype)
+    )
+    kept = steps.allocate((_kernels.kept_size(labels.numel(), extras, reduction),), (1,), torch.float64)
+    steps.finish(shard, reduction, logits, summaries, result, kept)
     return result, kept, counts
 
 
@@ -95,23 +93,16 @@ def entropies_in(kept: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
     return kept.new_empty(shape, dtype=dtype).copy_(kept[1 : 2 * shape.numel() : 2].view(shape))
 
 
-def _backward(
-    shard: LossShard, logits: Tensor, kept: Tensor, result_grad: Tensor, entropies_grad: Tensor | None
-) -> Tensor:
-    logits_grad = _kernels.allocator(logits)(tuple(logits.shape), logits.stride(), logits.dtype)
-    entropies_grad = None if entropies_grad is None else entropies_grad.contiguous()
-    _kernels.loss_gradient(shard, logits, kept, result_grad.contiguous(), entropies_grad, logits_grad)
-    return logits_grad
-
-
 class _CrossEntropy(torch.autograd.Function):
     """Keeps the logits and a few numbers for each row. Its backward pass does not communicate."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, labels: Tensor, loss: Loss, peers: Peers) -> Any:
-        result, kept, counts = _forward(logits, labels, loss, peers)
+        steps = LossSteps(logits, labels.numel())
+        result, kept, counts = _forward(steps, logits, labels, loss, peers)
         ctx.save_for_backward(logits, labels, kept)
-        ctx.settings = loss, peers.rank, counts
+        # Autograd runs the backward pass on the same stream.
+        ctx.settings = steps, loss, peers.rank, counts
         return (result, entropies_in(kept, logits.shape[:-1], result.dtype)) if loss.has_entropy else result
 
     @staticmethod
@@ -119,9 +110,11 @@ class _CrossEntropy(torch.autograd.Function):
     def backward(
         ctx: Any, saved: Any, result_grad: Tensor, entropies_grad: Tensor | None = None
     ) -> tuple[Tensor, None, None, None]:
-        (logits, labels, kept), (loss, rank, counts) = saved, ctx.settings
+        (logits, labels, kept), (steps, loss, rank, counts) = saved, ctx.settings
         shard = LossShard(loss.kind, loss.extras, labels, rank, counts)
-        return _backward(shard, logits, kept, result_grad, entropies_grad), None, None, None
+        logits_grad = steps.allocate(tuple(logits.shape), logits.stride(), logits.dtype)
+        steps.gradient(shard, logits, kept, result_grad, entropies_grad, logits_grad)
+        return logits_grad, None, None, None
 
 
 def packed_counts(counts: Tensor | None, rank: int, like: Tensor) -> Tensor:
@@ -155,7 +148,9 @@ def _operator(
         peers_of_flat(group, logits.device),
     )
     _agree(labels, loss, peers)
-    result, kept, counts = _forward(logits.contiguous(), labels.contiguous(), loss, peers)
+    result, kept, counts = _forward(
+        LossSteps(logits, labels.numel()), logits.contiguous(), labels.contiguous(), loss, peers
+    )
     entropies = entropies_in(kept, logits.shape[:-1], result.dtype) if has_entropy else result.new_empty(0)
     return result, entropies, kept, packed_counts(counts, peers.rank, kept)
 
@@ -163,7 +158,12 @@ def _operator(
 @_operator.register_fake
 def _(logits: Tensor, labels: Tensor, *settings: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     loss = Loss.of_flat(*settings[:-1])
-    result, kept = _outputs(partial(_kernels.allocate_as, logits), logits, labels.numel(), loss)
+    result = logits.new_empty(
+        logits.shape[:-1] if loss.reduction == "none" else (), dtype=loss_dtype(logits.dtype)
+    )
+    kept = logits.new_empty(
+        _kernels.kept_size(labels.numel(), loss.extras, loss.reduction), dtype=torch.float64
+    )
     entropies = result.new_empty(logits.shape[:-1] if loss.has_entropy else 0)
     return result, entropies, kept, packed_counts(None, 0, kept)
 
@@ -187,7 +187,11 @@ def _backward_operator(
         peers_of_flat(group, logits.device),
     )
     shard = LossShard(loss.kind, loss.extras, labels.contiguous(), *unpacked_counts(counts, peers))
-    return _backward(shard, logits.contiguous(), kept, result_grad, entropies_grad if has_entropy else None)
+    steps, logits_grad = LossSteps(logits, labels.numel()), logits.new_empty(logits.shape)
+    steps.gradient(
+        shard, logits.contiguous(), kept, result_grad, entropies_grad if has_entropy else None, logits_grad
+    )
+    return logits_grad
 
 
 @_backward_operator.register_fake

@@ -20,6 +20,8 @@ from ._kernels import untraced
 FIRST_CLASS = "first_class"
 # Adafactor's one row of means over the classes, which differs between the ranks.
 _PER_RANK = "col_var"
+# State of any other shape has this in its name, and then the rank's classes.
+_OF_CLASSES = "_of_classes_"
 
 _watched: WeakSet[Optimizer] = WeakSet()
 
@@ -108,13 +110,20 @@ def _has_own_rows(head: Head, value: object) -> bool:
 
 def _after_state_dict(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
     for key, head in _entries(optimizer, state_dict):
-        state = state_dict["state"][key]
-        rows = {
-            name: value for name, value in state.items() if name == _PER_RANK or _has_own_rows(head, value)
-        }
-        if rows and is_sharded(head):
-            shards = {name: for_state_dict(head, value, name == _PER_RANK) for name, value in rows.items()}
-            state_dict["state"][key] = state | shards | {FIRST_CLASS: head.classes.start}
+        if is_sharded(head):
+            state = state_dict["state"][key]
+            placed = dict(_placed(head, name, value) for name, value in state.items())
+            has_shards = any(name == _PER_RANK or _has_own_rows(head, value) for name, value in state.items())
+            state_dict["state"][key] = placed | ({FIRST_CLASS: head.classes.start} if has_shards else {})
+
+
+def _placed(head: Head, name: str, value: object) -> tuple[str, object]:
+    """An entry of the state, in a form that no tool takes for the same on all ranks."""
+    if not isinstance(value, Tensor) or value.ndim == 0:
+        return name, value
+    if name == _PER_RANK or _has_own_rows(head, value):
+        return name, for_state_dict(head, value, name == _PER_RANK)
+    return f"{name}{_OF_CLASSES}{head.classes.start}_{head.classes.stop}", value
 
 
 def _before_load(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
@@ -125,12 +134,24 @@ def _before_load(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, 
 def _own_state(head: Head, stored: dict[str, Any]) -> dict[str, Any]:
     state = dict(stored)
     first = state.pop(FIRST_CLASS, None)
-    for name, value in state.items():
-        if not isinstance(value, Tensor) or value.ndim != 2:
+    for name, value in list(state.items()):
+        bare, _, classes = str(name).partition(_OF_CLASSES)
+        if classes and classes != f"{head.classes.start}_{head.classes.stop}":
+            raise InvalidError(
+                f"the optimizer's {name} is another rank's, and this one has {head.classes}; load each rank's own state dict"
+            )
+        if classes:
+            state[bare] = state.pop(name)
+        if classes or not isinstance(value, Tensor) or value.ndim != 2:
             continue
         # Earlier releases let SGD's momentum be sparse.
         value = value.to_dense() if value.is_sparse else value
-        own = from_state_dict(head, value, name == _PER_RANK and len(value) > 1)
+        is_per_rank = name == _PER_RANK and len(value) > 1
+        own = from_state_dict(head, value, is_per_rank)
+        if own is None and is_per_rank:
+            raise InvalidError(
+                f"the optimizer's {name} is from {len(value)} ranks, and loads only on as many"
+            )
         is_foreign = first not in (None, head.classes.start) or len(value) != len(head.classes)
         if own is None and is_foreign and (len(value) > 1 or (len(head.classes) == 1 and name != _PER_RANK)):
             raise InvalidError(

@@ -68,7 +68,7 @@ class Peers:
         if self.group is None:
             self.raise_earlier_fault()
             return [own]
-        has_fault = _kernels.has_fault(self.device)
+        has_fault = _kernels.fault_check(self.device)()
         notes = _notes.exchange([call, list(shared.values()), own, has_fault], self.group, self.device)
         if any(faults := [note[3] for note in notes]):
             self._raise_fault(faults.index(True))
@@ -84,7 +84,7 @@ class Peers:
 
     def raise_earlier_fault(self) -> None:
         """All that `agree` does on a lone rank."""
-        if _kernels.has_fault(self.device):
+        if _kernels.fault_check(self.device)():
             self._raise_fault(self.rank)
 
     def _raise_fault(self, finder: int) -> None:

@@ -1,7 +1,6 @@
 """The sampler and the losses over classes that are sharded across the ranks of a group."""
 
 import operator
-import threading
 from typing import Any
 
 import torch
@@ -25,20 +24,9 @@ from ._logit_loss import cross_entropy
 from ._peers import Peers
 
 
-class _Seed(threading.local):
-    """A place to draw into, since a new tensor would take longer than the draw."""
-
-    def __init__(self) -> None:
-        with torch.inference_mode(False):
-            self.tensor = torch.empty((), dtype=torch.int64, device="cpu")
-
-
-_SEED = _Seed()
-
-
 def draw_seed() -> int:
     """A seed from torch's generator for the CPU, so that `torch.manual_seed` decides it."""
-    return _SEED.tensor.random_(2**62).item()  # type: ignore[return-value]
+    return torch.randint(2**62, (), device="cpu").item()  # type: ignore[return-value]
 
 
 def sample(
@@ -64,6 +52,7 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
     return torch.get_autocast_dtype(kind) if is_on else None
 
 
+@untraced
 def class_center_sample(
     labels: Tensor,
     num_classes: int,
@@ -80,25 +69,10 @@ def class_center_sample(
     Returns the labels as indices into all ranks' samples, and this rank's sample: `num_samples` of
     its own classes, or all that the batch has if those are more.
     """
-    run = _untraced_sample if torch.compiler.is_compiling() else _checked_sample
-    return run(labels, num_classes, num_samples, group, seed)
-
-
-def _checked_sample(
-    labels: Tensor, num_classes: int, num_samples: int, group: ProcessGroup | None, seed: int | None
-) -> tuple[Tensor, Tensor]:
     num_classes, num_samples = operator.index(num_classes), operator.index(num_samples)
     peers = Peers(group, labels.device)
     labels = checked_labels(labels, labels.shape[:1], peers.device)
-    batch = labels.numel()
-    notes = peers.agree("class_center_sample", {"num_samples": num_samples}, (num_classes, batch))
-    # The kernels would find this too, but ranks with fewer labels would not wait to hear it.
-    for rank, (_, theirs) in enumerate(notes):
-        if theirs != notes[0][1]:
-            raise MismatchError(
-                f"class_center_sample: there are {notes[0][1]} labels on rank 0 of the group and {theirs} on rank {rank}"
-            )
-    fewest = min(notes)[0]
+    fewest = _fewest_classes(labels.numel(), num_classes, num_samples, peers)
     if not 0 < num_samples <= fewest:
         raise InvalidError(f"num_samples is {num_samples}, and must be from 1 to num_classes ({fewest})")
     return sample(
@@ -106,7 +80,20 @@ def _checked_sample(
     )
 
 
-_untraced_sample = untraced(_checked_sample)
+def _fewest_classes(batch: int, num_classes: int, num_samples: int, peers: Peers) -> int:
+    """Those of the rank with the fewest. It checks that all make the same call."""
+    if peers.size == 1:
+        peers.raise_earlier_fault()
+        return num_classes
+    notes = peers.agree("class_center_sample", {"num_samples": num_samples}, (num_classes, batch))
+    class_counts, batches = zip(*notes, strict=True)
+    # The kernels would find this too, but ranks with fewer labels would not wait to hear it.
+    for rank, theirs in enumerate(batches):
+        if theirs != batches[0]:
+            raise MismatchError(
+                f"class_center_sample: there are {batches[0]} labels on rank 0 of the group and {theirs} on rank {rank}"
+            )
+    return int(min(class_counts))
 
 
 def margin_cross_entropy(

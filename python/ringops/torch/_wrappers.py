@@ -3,7 +3,8 @@
 import functools
 import gc
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from types import FunctionType
 from typing import Any
 
 import torch.distributed as dist
@@ -20,17 +21,26 @@ from ._heads import Head, holders, is_mixed_by, is_sharded, members
 def watch_all_wrappers() -> None:
     """A wrapper registers its module before it broadcasts the parameters."""
     register_module_module_registration_hook(_on_wrapping)
-    # `PostLocalSGDOptimizer` and every averager end here.
-    average = averaging.average_parameters
+    # `PostLocalSGDOptimizer` and every averager end in this function. A script may have imported it by
+    # name already, so the function itself is changed.
+    average: Any = averaging.average_parameters
+    original = FunctionType(average.__code__, average.__globals__)
+    average.__code__, average.__kwdefaults__ = (
+        _forward.__code__,
+        {"to": functools.partial(_average, original)},
+    )
+
+
+def _forward(params: Any, process_group: Any, *, to: Any) -> None:
+    to(params, process_group)
+
+
+def _average(original: Callable[..., None], parameters: Iterator[nn.Parameter], group: Any) -> None:
     refusal = "averaging the model would mix centres of different classes; average only the backbone"
-
-    @functools.wraps(average)
-    def average_replicas(params: Iterator[nn.Parameter], process_group: Any) -> None:
-        is_member = process_group is not dist.GroupMember.NON_GROUP_MEMBER
-        if is_member and (others := _replicas(list(params), process_group, refusal)):
-            average(iter(others), process_group)
-
-    averaging.average_parameters = average_replicas
+    if group is not dist.GroupMember.NON_GROUP_MEMBER and (
+        others := _replicas(list(parameters), group, refusal)
+    ):
+        original(iter(others), group)
 
 
 def _replicas(parameters: list[nn.Parameter], group: Any, refusal: str) -> list[nn.Parameter]:

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.model_averaging.utils import average_parameters
 from torch.nn.parallel import DistributedDataParallel
 
 from ringops import InvalidError
@@ -239,6 +240,26 @@ def across_ranks_adafactor_keeps_each_rank_s_means(rig):
         assert all(map(torch.equal, rows_of(head, optimizer)[1:], rows_of(*saved)[1:]))
 
 
+def across_ranks_state_of_any_other_shape_stays_with_its_rank(rig):
+    import torch.distributed.checkpoint as dcp
+
+    saved, loaded = trained(rig, "adamw"), trained(rig, "adamw")
+    for head, optimizer in saved, loaded:
+        optimizer.state[head.weight] |= {
+            "rows": head.weight.detach().mean(1),
+            "columns": head.weight.detach().mean(0),
+        }
+    where = {"checkpoint_id": rig.folder / "other", "process_group": rig.group}
+    dcp.save(saved[1].state_dict()["state"], **where)
+    dcp.load((state := loaded[1].state_dict())["state"], **where)
+    loaded[1].load_state_dict(state)
+    assert all(map(torch.equal, rows_of(*loaded)[1:], rows_of(*saved)[1:]))
+    assert loaded[1].state[loaded[0].weight].keys() == saved[1].state[saved[0].weight].keys()
+    state["state"][0]["rows_of_classes_1_2"] = torch.ones(1)
+    with pytest.raises(InvalidError, match="rows_of_classes_1_2 is another rank's"):
+        loaded[1].load_state_dict(state)
+
+
 def across_ranks_averaging_a_model_leaves_the_head_out(rig):
     from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 
@@ -247,6 +268,7 @@ def across_ranks_averaging_a_model_leaves_the_head_out(rig):
     centres, wanted = model.head.weight.clone(), model.backbone.weight + (rig.size - 1) / 2
     model.backbone.weight.data += rig.rank
     PeriodicModelAverager(2, process_group=rig.group).average_parameters(model.parameters())
+    average_parameters(model.parameters(), rig.group)
     close(model.backbone.weight, wanted)
     assert torch.equal(model.head.weight, centres)
 
