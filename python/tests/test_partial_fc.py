@@ -7,6 +7,7 @@ import json
 import os
 import shutil
 import struct
+import warnings
 from contextlib import nullcontext, suppress
 from functools import partial
 from itertools import count, product
@@ -253,6 +254,16 @@ def test_a_save_in_the_middle_of_another_leaves_one_that_loads(moment, has_locks
     loaded.load_checkpoint(tmp_path)
     assert torch.equal(loaded.weight, (second if is_displaced or moment == 2 else first).weight)
     assert len(list(tmp_path.iterdir())) == 2
+
+
+def first_step_on_a_gpu():
+    warnings.simplefilter("error")
+    PartialFC(4, 5, device="cuda")(torch.randn(2, 4, device="cuda"), LABELS.cuda()).backward()
+
+
+@pytest.mark.gpu
+def test_the_first_step_on_a_gpu_gives_no_warning(launch):
+    launch(first_step_on_a_gpu, 1)
 
 
 @pytest.mark.gpu

@@ -50,6 +50,9 @@ def failures(backend, device, folder):
     world, group = Rig(device, folder), dist.new_group(list(members))
     rig = Rig(device, folder, group) if world.rank in members else None
     checks = named("check_") | (named("across_ranks_") if len(members) > 1 else {})
+    if (backend, device.type) == ("gloo", "cuda"):
+        # torch 2.11 itself crashes when it gathers a DTensor on CUDA through Gloo.
+        del checks["across_ranks_dtensors"]
     found = []
 
     def run(name, check, on):

@@ -149,9 +149,19 @@ def own_rows(tensor: Any, classes: range) -> Tensor:
     if not isinstance(tensor, ClassShards):
         is_cut = type(tensor.placements[0]) is _Shares
         rows: Tensor = (
-            tensor.to_local() if is_cut else tensor.full_tensor()[classes.start : classes.stop].clone()
+            tensor.to_local() if is_cut else _gathered(tensor)[classes.start : classes.stop].clone()
         )
         return rows
     if tensor.classes != classes:
         raise InvalidError(f"the state has the classes in {tensor.classes}, and this rank needs {classes}")
     return tensor._local_tensor
+
+
+def _gathered(tensor: DTensor) -> Tensor:
+    """Rows are joined here, since `full_tensor` crashes torch 2.11 for a CUDA tensor on Gloo."""
+    if tensor.placements != (Shard(0),):
+        return tensor.full_tensor()
+    peers = Peers(tensor.device_mesh.get_group(), tensor.device)
+    chunk = -(-len(tensor) // peers.size)
+    lengths = [len(range(len(tensor))[rank * chunk :][:chunk]) for rank in range(peers.size)]
+    return peers.join(tensor.to_local(), lengths)

@@ -45,6 +45,9 @@ class _Cosines(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, saved: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:
         (features, joined, centres), peers = saved, ctx.peers
+        if grad.is_cuda:
+            # Autograd's thread may not have used the GPU yet, and torch would warn of that at the product.
+            torch.cuda.set_device(grad.device)
         centres_grad = grad.T @ joined if ctx.needs_input_grad[1] else None
         if not ctx.needs_input_grad[0]:
             return None, centres_grad, None, None
