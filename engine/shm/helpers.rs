@@ -19,6 +19,8 @@ use crate::monitor::RankTable;
 
 /// How long a helper waits for its next part before it sleeps.
 const SPIN_FOR: Duration = Duration::from_micros(100);
+/// How long calls in quick succession go by one count of the idle cores.
+const COUNT_HOLDS_FOR: Duration = Duration::from_millis(250);
 
 /// Does the part with an index.
 type Job<'a> = &'a dyn Fn(usize, &Stager);
@@ -35,11 +37,30 @@ struct Pool {
     /// A forked child inherits the list, but none of the threads.
     process: u32,
     threads: Vec<(Thread, Arc<Mailbox>)>,
-    /// How many had room when that was last asked, and when the last call ended.
-    last: Option<(usize, Instant)>,
+    room: Option<Room>,
 }
 
-static POOL: Mutex<Pool> = Mutex::new(Pool { process: 0, threads: Vec::new(), last: None });
+/// How many helpers would find a core.
+#[derive(Clone, Copy)]
+struct Room {
+    count: usize,
+    counted: Instant,
+    /// The end of the last call that went by it.
+    used: Instant,
+}
+
+impl Room {
+    fn now(choice: &HelperChoice) -> Self {
+        Self { count: choice.room(), counted: Instant::now(), used: Instant::now() }
+    }
+
+    /// While helpers still spin, a new count would take their cores for busy.
+    fn holds(&self) -> bool {
+        self.count > 0 && self.used.elapsed() < 2 * SPIN_FOR && self.counted.elapsed() < COUNT_HOLDS_FOR
+    }
+}
+
+static POOL: Mutex<Pool> = Mutex::new(Pool { process: 0, threads: Vec::new(), room: None });
 
 /// The helpers of one call, of which there may be none.
 pub(super) struct Helpers<'a> {
@@ -88,12 +109,10 @@ impl<'a> Helpers<'a> {
         }
         let Ok(mut pool) = POOL.try_lock() else { return };
         if pool.process != process::id() {
-            *pool = Pool { process: process::id(), threads: Vec::new(), last: None };
+            *pool = Pool { process: process::id(), threads: Vec::new(), room: None };
         }
-        // Helpers that still spin would take their own cores for busy.
-        let recent = pool.last.filter(|&(room, ended)| room > 0 && ended.elapsed() < 2 * SPIN_FOR);
-        pool.last = Some(recent.unwrap_or_else(|| (choice.room(), Instant::now())));
-        let wanted = pool.last.map_or(0, |(room, _)| room.min(most));
+        let room = pool.room.filter(Room::holds).unwrap_or_else(|| Room::now(choice));
+        let wanted = pool.room.insert(room).count.min(most);
         for index in pool.threads.len()..wanted {
             let mailbox = Arc::<Mailbox>::default();
             let (theirs, builder) =
@@ -143,8 +162,8 @@ impl<'a> Helpers<'a> {
 impl Drop for Helpers<'_> {
     #[inline]
     fn drop(&mut self) {
-        if let Some((_, ended)) = self.pool.as_mut().and_then(|pool| pool.last.as_mut()) {
-            *ended = Instant::now();
+        if let Some(room) = self.pool.as_mut().and_then(|pool| pool.room.as_mut()) {
+            room.used = Instant::now();
         }
     }
 }
