@@ -188,3 +188,10 @@ def test_a_cuda_graph_replays_the_losses_and_refuses_the_sampler():
         graph.replay()
         for found, wanted in zip(replayed, step(), strict=True):
             close(found, wanted, 1e-6)
+
+
+def test_a_loss_lets_go_of_its_scratch_and_can_be_differentiated_again():
+    logits = torch.randn(3, 5, requires_grad=True)
+    loss = vocab_parallel_cross_entropy(logits, torch.tensor([4, 0, 2]))
+    first, second = (torch.autograd.grad(loss, logits, retain_graph=True)[0] for _ in range(2))
+    assert loss.grad_fn.steps is None and torch.equal(first, second) and first.any()

@@ -102,7 +102,7 @@ class _CrossEntropy(torch.autograd.Function):
         result, kept, counts = _forward(steps, logits, labels, loss, peers)
         ctx.save_for_backward(logits, labels, kept)
         # Autograd runs the backward pass on the same stream.
-        ctx.settings = steps, loss, peers.rank, counts
+        ctx.steps, ctx.settings = steps, (loss, peers.rank, counts)
         return (result, entropies_in(kept, logits.shape[:-1], result.dtype)) if loss.has_entropy else result
 
     @staticmethod
@@ -110,7 +110,9 @@ class _CrossEntropy(torch.autograd.Function):
     def backward(
         ctx: Any, saved: Any, result_grad: Tensor, entropies_grad: Tensor | None = None
     ) -> tuple[Tensor, None, None, None]:
-        (logits, labels, kept), (steps, loss, rank, counts) = saved, ctx.settings
+        (logits, labels, kept), (loss, rank, counts) = saved, ctx.settings
+        # A program may keep its losses, which must not keep their scratch.
+        steps, ctx.steps = ctx.steps or LossSteps(logits, labels.numel()), None
         shard = LossShard(loss.kind, loss.extras, labels, rank, counts)
         logits_grad = steps.allocate(tuple(logits.shape), logits.stride(), logits.dtype)
         steps.gradient(shard, logits, kept, result_grad, entropies_grad, logits_grad)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils._pytree import tree_leaves
 
 from .._errors import InvalidError
 from ._arguments import is_dtensor
@@ -20,8 +21,8 @@ from ._kernels import untraced
 FIRST_CLASS = "first_class"
 # Adafactor's one row of means over the classes, which differs between the ranks.
 _PER_RANK = "col_var"
-# State of any other shape has this in its name, and then the rank's classes.
-_OF_CLASSES = "_of_classes_"
+# State of any other shape stands in a dict, under a key with this start and the rank's classes.
+_OF_CLASSES = "of_classes_"
 
 _watched: WeakSet[Optimizer] = WeakSet()
 
@@ -108,22 +109,33 @@ def _has_own_rows(head: Head, value: object) -> bool:
     return isinstance(value, Tensor) and value.ndim == 2 and len(value) == len(head.classes)
 
 
+def _has_other_shape(head: Head, name: str, value: object) -> bool:
+    """Whether it is state that differs between the ranks, and cannot be joined by rows."""
+    has_tensors = any(isinstance(leaf, Tensor) and leaf.ndim > 0 for leaf in tree_leaves(value))
+    return has_tensors and name != _PER_RANK and not _has_own_rows(head, value)
+
+
+def _own_key(head: Head) -> str:
+    return f"{_OF_CLASSES}{head.classes.start}_{head.classes.stop}"
+
+
 def _after_state_dict(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+    """Gives the state a form that no tool takes for the same on all ranks."""
     for key, head in _entries(optimizer, state_dict):
-        if is_sharded(head):
-            state = state_dict["state"][key]
-            placed = dict(_placed(head, name, value) for name, value in state.items())
-            has_shards = any(name == _PER_RANK or _has_own_rows(head, value) for name, value in state.items())
-            state_dict["state"][key] = placed | ({FIRST_CLASS: head.classes.start} if has_shards else {})
-
-
-def _placed(head: Head, name: str, value: object) -> tuple[str, object]:
-    """An entry of the state, in a form that no tool takes for the same on all ranks."""
-    if not isinstance(value, Tensor) or value.ndim == 0:
-        return name, value
-    if name == _PER_RANK or _has_own_rows(head, value):
-        return name, for_state_dict(head, value, name == _PER_RANK)
-    return f"{name}{_OF_CLASSES}{head.classes.start}_{head.classes.stop}", value
+        if not is_sharded(head):
+            continue
+        state: dict[str, Any] = {}
+        for name, value in state_dict["state"][key].items():
+            if _has_other_shape(head, name, value):
+                state |= {name: {_own_key(head): value}, FIRST_CLASS: head.classes.start}
+            elif isinstance(value, Tensor) and value.ndim > 0:
+                state |= {
+                    name: for_state_dict(head, value, name == _PER_RANK),
+                    FIRST_CLASS: head.classes.start,
+                }
+            else:
+                state[name] = value
+        state_dict["state"][key] = state
 
 
 def _before_load(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
@@ -132,32 +144,37 @@ def _before_load(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, 
 
 
 def _own_state(head: Head, stored: dict[str, Any]) -> dict[str, Any]:
-    state = dict(stored)
-    first = state.pop(FIRST_CLASS, None)
-    for name, value in list(state.items()):
-        bare, _, classes = str(name).partition(_OF_CLASSES)
-        if classes and classes != f"{head.classes.start}_{head.classes.stop}":
+    first = stored.get(FIRST_CLASS)
+    return {
+        name: _own_value(head, name, value, first) for name, value in stored.items() if name != FIRST_CLASS
+    }
+
+
+def _own_value(head: Head, name: str, value: Any, first: int | None) -> Any:
+    if isinstance(value, dict) and any(str(key).startswith(_OF_CLASSES) for key in value):
+        if list(value) != [_own_key(head)] or first not in (None, head.classes.start):
             raise InvalidError(
-                f"the optimizer's {name} is another rank's, and this one has {head.classes}; load each rank's own state dict"
+                f"the optimizer's {name} is another rank's, and this one has {head.classes}; load each rank's "
+                "own state dict"
             )
-        if classes:
-            state[bare] = state.pop(name)
-        if classes or not isinstance(value, Tensor) or value.ndim != 2:
-            continue
-        # Earlier releases let SGD's momentum be sparse.
-        value = value.to_dense() if value.is_sparse else value
-        is_per_rank = name == _PER_RANK and len(value) > 1
-        own = from_state_dict(head, value, is_per_rank)
-        if own is None and is_per_rank:
-            raise InvalidError(
-                f"the optimizer's {name} is from {len(value)} ranks, and loads only on as many"
-            )
-        is_foreign = first not in (None, head.classes.start) or len(value) != len(head.classes)
-        if own is None and is_foreign and (len(value) > 1 or (len(head.classes) == 1 and name != _PER_RANK)):
-            raise InvalidError(
-                f"the optimizer's {name} has {len(value)} classes{'' if first is None else f' from {first} on'}, "
-                f"and this rank needs {head.classes}; load each rank's own state dict, or use "
-                "save_checkpoint and load_checkpoint"
-            )
-        state[name] = value if own is None else own
-    return state
+        return value[_own_key(head)]
+    if not isinstance(value, Tensor) or value.ndim != 2:
+        return value
+    # Earlier releases let SGD's momentum be sparse.
+    value = value.to_dense() if value.is_sparse else value
+    is_per_rank = name == _PER_RANK and len(value) > 1
+    if (own := from_state_dict(head, value, is_per_rank)) is not None:
+        return own
+    if is_per_rank:
+        raise InvalidError(f"the optimizer's {name} is from {len(value)} ranks, and loads only on as many")
+    width = head.weight.size(1)
+    has_rows = len(value) not in (1, width) and value.size(1) in (1, width)
+    if name != _PER_RANK and (
+        first not in (None, head.classes.start) or (has_rows and len(value) != len(head.classes))
+    ):
+        raise InvalidError(
+            f"the optimizer's {name} has {len(value)} classes{'' if first is None else f' from {first} on'}, "
+            f"and this rank needs {head.classes}; load each rank's own state dict, or use "
+            "save_checkpoint and load_checkpoint"
+        )
+    return value

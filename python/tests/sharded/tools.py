@@ -242,22 +242,42 @@ def across_ranks_adafactor_keeps_each_rank_s_means(rig):
 
 def across_ranks_state_of_any_other_shape_stays_with_its_rank(rig):
     import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint import state_dict as tools
 
-    saved, loaded = trained(rig, "adamw"), trained(rig, "adamw")
-    for head, optimizer in saved, loaded:
-        optimizer.state[head.weight] |= {
-            "rows": head.weight.detach().mean(1),
-            "columns": head.weight.detach().mean(0),
-        }
+    def with_other_state():
+        head, optimizer = trained(rig, "adamw")
+        centres = head.weight.detach()
+        others = {"rows": centres.mean(1), "square": centres.T @ centres, "nested": [centres.mean(0)]}
+        optimizer.state[head.weight] |= others
+        return (head, optimizer), others
+
+    def assert_has(wanted, head, optimizer):
+        torch.testing.assert_close({name: optimizer.state[head.weight][name] for name in wanted}, wanted)
+
+    (saved, wanted), (loaded, _) = with_other_state(), with_other_state()
     where = {"checkpoint_id": rig.folder / "other", "process_group": rig.group}
     dcp.save(saved[1].state_dict()["state"], **where)
     dcp.load((state := loaded[1].state_dict())["state"], **where)
     loaded[1].load_state_dict(state)
-    assert all(map(torch.equal, rows_of(*loaded)[1:], rows_of(*saved)[1:]))
-    assert loaded[1].state[loaded[0].weight].keys() == saved[1].state[saved[0].weight].keys()
-    state["state"][0]["rows_of_classes_1_2"] = torch.ones(1)
-    with pytest.raises(InvalidError, match="rows_of_classes_1_2 is another rank's"):
-        loaded[1].load_state_dict(state)
+    assert_has(wanted, *loaded)
+
+    for foreign in {"rows": {"of_classes_1_2": torch.ones(1)}}, {"first_class": 1}:
+        with pytest.raises(InvalidError, match="each rank's own state dict"):
+            loaded[1].load_state_dict(state | {"state": {0: {"rows": state["state"][0]["rows"]} | foreign}})
+
+    # As version 1 stored it.
+    earlier, wanted = with_other_state()
+    loaded[1].load_state_dict(state | {"state": {0: earlier[1].state[earlier[0].weight]}})
+    assert_has(wanted, *loaded)
+
+    # torch flattens no list.
+    saved, wanted = with_other_state()
+    del saved[1].state[saved[0].weight]["nested"], wanted["nested"]
+    flat = tools.StateDictOptions(flatten_optimizer_state_dict=True)
+    tools.set_optimizer_state_dict(
+        *loaded, tools.get_optimizer_state_dict(*saved, options=flat), options=flat
+    )
+    assert_has(wanted, *loaded)
 
 
 def across_ranks_averaging_a_model_leaves_the_head_out(rig):
