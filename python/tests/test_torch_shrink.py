@@ -100,7 +100,7 @@ def lose_the_store_and_then_more(hosts):
     return dist.is_initialized()
 
 
-@pytest.mark.parametrize("hosts", ["aaaaa", pytest.param("ababb", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("hosts", ["aaaaa", pytest.param("ababb", marks=pytest.mark.gloo)])
 def test_survivors_keep_their_global_ranks_and_end_with_status_0(launch, hosts):
     outcomes = launch(lose_the_store_and_then_more, 5, hosts, statuses=[KILLED, KILLED, 0, KILLED, 0])
     assert outcomes == [None, None, False, None, True]
