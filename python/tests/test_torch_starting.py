@@ -140,8 +140,10 @@ def two_hosts_without_gloo():
     assert torch.device("cpu") not in dist.group.WORLD._device_types
     with pytest.raises(ringops.UnavailableError, match="group 0 spans hosts, .* need the gloo engine"):
         sums(Rig("cpu", None))
+    with pytest.raises(ringops.UnavailableError, match="need the gloo engine"):
+        dist.barrier()
 
 
 @pytest.mark.without_gloo
 def test_a_build_without_gloo_has_only_cuda_between_hosts(launch):
-    launch(two_hosts_without_gloo, 2)
+    launch(two_hosts_without_gloo, 2, env={"CUDA_VISIBLE_DEVICES": ""})

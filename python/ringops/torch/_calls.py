@@ -204,7 +204,9 @@ class Calls:
 
     def barrier(self, opts: Any) -> Work:
         self.routes.settle_gpus()
-        channel = self.routes.collectives(CPU if self.has_cpu else self._gpu_for_barrier(opts))
+        # Without a GPU either, the CPU's error says what the build lacks.
+        on_cpu = self.has_cpu or not torch.cuda.is_available()
+        channel = self.routes.collectives(CPU if on_cpu else self._gpu_for_barrier(opts))
         limit = max(opts.timeout, _SHORTEST_TIMEOUT) if opts.timeout >= timedelta(0) else None
         plan = channel.plan()
         plan.barrier()
