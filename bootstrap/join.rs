@@ -26,8 +26,8 @@ use crate::device::lock;
 use crate::error::{Error, Result, error};
 use crate::monitor::threads::register_rank;
 use crate::monitor::{
-    JobBarrier, LAYOUT, Monitor, ProcessId, RankSet, RankTable, Relay, RelaySockets, StartNotice, WaitKind,
-    interrupt, read_packet,
+    CloseOnFork, JobBarrier, LAYOUT, Monitor, ProcessId, RankSet, RankTable, Relay, RelaySockets,
+    StartNotice, WaitKind, interrupt, read_packet,
 };
 use crate::shmem::SharedFile;
 
@@ -115,18 +115,18 @@ fn address(job: &str) -> Result<SocketAddrUnix> {
     socket_address(job).map_err(|cause| Error::io("name the job's socket", cause))
 }
 
-fn socket() -> Result<OwnedFd> {
-    net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SOCKET_FLAGS, None)
+fn socket() -> Result<CloseOnFork> {
+    CloseOnFork::open(|| net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SOCKET_FLAGS, None))
         .map_err(|cause| Error::io("make the job's socket", cause))
 }
 
-fn wait_readable<'a>(sockets: impl Iterator<Item = &'a OwnedFd>, limit: Duration) {
+fn wait_readable<'a>(sockets: impl Iterator<Item = &'a CloseOnFork>, limit: Duration) {
     let mut wanted: Vec<_> = sockets.map(|socket| PollFd::new(socket, PollFlags::IN)).collect();
     let _ = poll(&mut wanted, Timespec::try_from(limit).ok().as_ref());
 }
 
 /// A failed send shows at the other end, as a rank that never came or a closed socket.
-fn send(socket: &OwnedFd, message: &impl Serialize, file: Option<BorrowedFd<'_>>) {
+fn send(socket: &CloseOnFork, message: &impl Serialize, file: Option<BorrowedFd<'_>>) {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     if file.is_some() {
@@ -143,7 +143,7 @@ enum Received<T> {
     Message(T, Option<OwnedFd>),
 }
 
-fn receive<T: for<'de> Deserialize<'de>>(socket: &OwnedFd) -> Received<T> {
+fn receive<T: for<'de> Deserialize<'de>>(socket: &CloseOnFork) -> Received<T> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let mut bytes = [0; 4096];
@@ -167,7 +167,7 @@ fn join_leader(
     leader: usize,
     hello: &Hello,
     timeout: Duration,
-) -> Result<(Arc<SharedFile>, u64, OwnedFd)> {
+) -> Result<(Arc<SharedFile>, u64, CloseOnFork)> {
     let (start, rank) = (Instant::now(), hello.rank);
     let late = |state| {
         error!(
@@ -216,11 +216,11 @@ fn join_leader(
 /// The leader's side of the host's socket.
 struct LocalServer<'a> {
     monitor: &'a Monitor,
-    listener: OwnedFd,
+    listener: CloseOnFork,
     /// Connections that have not sent their [`Hello`] yet.
-    pending: Vec<OwnedFd>,
+    pending: Vec<CloseOnFork>,
     /// Takes the admitted ranks' connections, if the job spans hosts.
-    connections: &'a mut Vec<OwnedFd>,
+    connections: &'a mut Vec<CloseOnFork>,
     settings: Settings,
     store_offset: u64,
     /// How many ranks have been answered, and the most that any of them expects.
@@ -235,7 +235,7 @@ impl<'a> LocalServer<'a> {
         monitor: &'a Monitor,
         settings: Settings,
         store_offset: u64,
-        connections: &'a mut Vec<OwnedFd>,
+        connections: &'a mut Vec<CloseOnFork>,
     ) -> Result<Self> {
         let (listener, table) = (socket()?, &monitor.table);
         net::bind(&listener, &address(job)?).and_then(|()| net::listen(&listener, 1024)).map_err(
@@ -285,7 +285,7 @@ impl<'a> LocalServer<'a> {
     fn serve(&mut self, timeout: Duration) -> Result<()> {
         wait_readable(self.pending.iter().chain([&self.listener]), timeout);
         loop {
-            match net::accept_with(&self.listener, SOCKET_FLAGS) {
+            match CloseOnFork::open(|| net::accept_with(&self.listener, SOCKET_FLAGS)) {
                 Ok(client) => self.pending.extend(Some(client).filter(|client| is_same_user(client))),
                 Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => break,
                 Err(cause) => return Err(Error::io("accept a rank", cause)),
@@ -301,7 +301,7 @@ impl<'a> LocalServer<'a> {
         Ok(())
     }
 
-    fn answer(&mut self, client: OwnedFd, hello: &Hello) {
+    fn answer(&mut self, client: CloseOnFork, hello: &Hello) {
         let table = &self.monitor.table;
         self.answered += 1;
         if !table.spans_hosts() {

@@ -3,7 +3,6 @@
 use std::collections::VecDeque;
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::OwnedFd;
 use std::sync::Mutex;
 
 use serde::{Deserialize, Serialize};
@@ -14,6 +13,7 @@ use super::rendezvous::reserve_port;
 use crate::device::lock;
 use crate::error::{Error, Result, error};
 use crate::kernels::random::entropy;
+use crate::monitor::CloseOnFork;
 
 const MAGIC: [u8; 8] = *b"ringopsI";
 const CHECKSUM_BYTES: usize = 8;
@@ -21,12 +21,30 @@ const CHECKSUM_BYTES: usize = 8;
 const MAX_RESERVED: usize = 64;
 
 /// The ports of the latest ids that were made here and not yet used here: bound, but not open.
-static RESERVED: Mutex<VecDeque<(u128, OwnedFd)>> = Mutex::new(VecDeque::new());
+static RESERVED: Mutex<VecDeque<(u128, CloseOnFork)>> = Mutex::new(VecDeque::new());
 
 /// What the members of one new ring need to find each other, as NCCL's `ncclUniqueId` is.
 ///
 /// Any one member makes it, and passes its bytes to the others. They hold an address of its host and
 /// a secret, so whoever has them can join. See [`Ring::from_id`](crate::Ring::from_id).
+///
+/// Some member must run on the maker's host. A port opens there if a member is still missing after 0.2 s.
+/// The members form a job of their own, so a cycle of waits through two such rings ends at the deadline.
+///
+/// ```
+/// use ringops::{Reduction, Ring, RingId};
+///
+/// let bytes: [u8; 128] = RingId::new()?.to_bytes();
+/// let member = move |rank: usize| {
+///     let ring = Ring::from_id(&RingId::from_bytes(&bytes)?, rank, 3)?;
+///     let mut total = [rank as i32 + 1];
+///     ring.all_reduce(&mut total, Reduction::Sum).map(|()| total)
+/// };
+/// for thread in [0, 1, 2].map(|rank| std::thread::spawn(move || member(rank))) {
+///     assert_eq!(thread.join().unwrap()?, [6]);
+/// }
+/// # Ok::<(), ringops::Error>(())
+/// ```
 #[derive(Clone, PartialEq, Eq)]
 pub struct RingId(pub(super) Contents);
 
@@ -52,9 +70,9 @@ impl RingId {
         let (socket, address) = reserve_port(address)
             .map_err(|cause| Error::io(format_args!("reserve a port at {address} for a ring's id"), cause))?;
         let secret = u128::from_le_bytes(entropy()?);
-        let mut reserved = lock(&RESERVED);
-        reserved.truncate(MAX_RESERVED - 1);
-        reserved.push_front((secret, socket));
+        lock(&RESERVED).push_front((secret, socket));
+        // It closes once the lock is free.
+        let _oldest = lock(&RESERVED).remove(MAX_RESERVED);
         Ok(Self(Contents { magic: MAGIC, secret, host: own_host_id(), address }))
     }
 
@@ -85,7 +103,10 @@ impl RingId {
     }
 
     pub(super) fn release_port(&self) {
-        lock(&RESERVED).retain(|(secret, _)| *secret != self.0.secret);
+        let mut reserved = lock(&RESERVED);
+        let index = reserved.iter().position(|(secret, _)| *secret == self.0.secret);
+        let _port = index.and_then(|index| reserved.remove(index));
+        drop(reserved);
     }
 }
 

@@ -1,13 +1,16 @@
 //! Hooks for the tests, the benchmarks and the fuzzer.
 
+use std::io;
 use std::net::{IpAddr, TcpStream};
+use std::os::fd::AsFd;
 use std::time::Duration;
 
 use super::Launched;
 use crate::bootstrap::rendezvous;
 use crate::device::cuda::CudaDevice;
-use crate::error::list;
+use crate::error::{Error, list};
 pub use crate::kernels::cpu::reduce::reduce_slices;
+use crate::monitor::CloseOnFork;
 use crate::operator::OpDef;
 use crate::{Program, Registry, Result, Runtime};
 
@@ -63,11 +66,13 @@ impl Launched {
     /// Goes through the rendezvous alone, without starting a runtime.
     pub fn meet(&self, settings: &[(String, String)], timeout: Duration) -> Result<HostLayout> {
         let rendezvous::Topology { job, hosts, links } = rendezvous::rendezvous(&self.0, settings, timeout)?;
+        let copy = |(host, link): (usize, CloseOnFork)| Ok((host, link.as_fd().try_clone_to_owned()?.into()));
+        let links = links.into_iter().map(copy).collect::<io::Result<_>>();
         Ok(HostLayout {
             job,
             hosts: (0..self.0.size).map(|rank| hosts.of(rank)).collect(),
             address: hosts.address,
-            links,
+            links: links.map_err(|cause| Error::io("copy a link", cause))?,
         })
     }
 }

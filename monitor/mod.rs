@@ -4,6 +4,7 @@
 //! compares, so a mismatch, a death or a cycle ends the wait with an error that names the ranks.
 
 mod cells;
+mod close_on_fork;
 mod deadline;
 pub(crate) mod exec_marker;
 mod history;
@@ -34,6 +35,7 @@ mod wait;
 mod wait_faults;
 mod watchdog;
 
+pub(crate) use close_on_fork::CloseOnFork;
 pub(crate) use hosts::Hosts;
 pub(crate) use in_flight::Marker;
 pub(crate) use job_barrier::JobBarrier;

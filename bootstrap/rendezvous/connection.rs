@@ -14,6 +14,7 @@ use serde::de::DeserializeOwned;
 
 use crate::bootstrap::Endpoint;
 use crate::bootstrap::unix::socket_address;
+use crate::monitor::CloseOnFork;
 
 /// How long one attempt to connect, authenticate or send may take.
 pub(super) const ATTEMPT: Duration = Duration::from_secs(3);
@@ -88,7 +89,7 @@ pub(super) fn connect_unix(name: &str) -> io::Result<OwnedFd> {
 
 /// It never reads past the end of a message, so the stream can be handed on.
 pub(super) struct Connection {
-    socket: OwnedFd,
+    socket: CloseOnFork,
     /// This end's address, or `None` on a Unix socket.
     pub(super) local_address: Option<IpAddr>,
     received: Vec<u8>,
@@ -102,6 +103,7 @@ impl AsFd for Connection {
 
 impl Connection {
     pub(super) fn new(socket: OwnedFd) -> io::Result<Self> {
+        let socket = CloseOnFork::from(socket);
         let address = SocketAddr::try_from(net::getsockname(&socket)?).ok();
         if address.is_some() {
             sockopt::set_tcp_nodelay(&socket, true)?;
@@ -111,9 +113,8 @@ impl Connection {
     }
 
     /// A blocking stream with no time limits, and with Nagle's algorithm off.
-    pub(super) fn into_tcp(self) -> TcpStream {
-        let _ = sockopt::set_socket_timeout(&self.socket, Timeout::Send, None);
-        self.socket.into()
+    pub(super) fn into_socket(self) -> CloseOnFork {
+        self.socket
     }
 
     /// A failure shows at the next read, after whatever the peer sent before it closed.

@@ -1,9 +1,12 @@
 //! Listening sockets that let in only the job's own ranks.
+//!
+//! Garbage and silent connections do not delay the job. An unproven client can send 128 bytes, and later
+//! messages are at most 64 KiB.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,15 +19,19 @@ use super::connection::{Connection, Message, readable};
 use crate::bootstrap::Endpoint;
 use crate::bootstrap::unix::{is_same_user, socket_address};
 use crate::error::{Error, Result};
+use crate::monitor::CloseOnFork;
 
 /// How many connections may wait besides one for each missing rank. A further one ends the oldest.
 const SPARE_CONNECTIONS: usize = 64;
 const BACKLOG: i32 = 4096;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
-fn bind(address: SocketAddr) -> Result<(OwnedFd, SocketAddr), Errno> {
-    let family = if address.is_ipv6() { AddressFamily::INET6 } else { AddressFamily::INET };
-    let socket = net::socket_with(family, SocketType::STREAM, FLAGS, None)?;
+fn stream_socket(family: AddressFamily) -> Result<CloseOnFork, Errno> {
+    CloseOnFork::open(|| net::socket_with(family, SocketType::STREAM, FLAGS, None))
+}
+
+fn bind(address: SocketAddr) -> Result<(CloseOnFork, SocketAddr), Errno> {
+    let socket = stream_socket(if address.is_ipv6() { AddressFamily::INET6 } else { AddressFamily::INET })?;
     sockopt::set_socket_reuseaddr(&socket, true)?;
     if address.is_ipv6() {
         sockopt::set_ipv6_v6only(&socket, false)?;
@@ -35,7 +42,7 @@ fn bind(address: SocketAddr) -> Result<(OwnedFd, SocketAddr), Errno> {
 }
 
 /// Takes a free port without opening it. A [`Listener`] can still listen there.
-pub(in crate::bootstrap) fn reserve_port(address: IpAddr) -> io::Result<(OwnedFd, SocketAddr)> {
+pub(in crate::bootstrap) fn reserve_port(address: IpAddr) -> io::Result<(CloseOnFork, SocketAddr)> {
     Ok(bind(SocketAddr::new(address, 0))?)
 }
 
@@ -43,7 +50,7 @@ pub(in crate::bootstrap) fn reserve_port(address: IpAddr) -> io::Result<(OwnedFd
 ///
 /// Every address is bound only if the name says nothing of how others reach this host: if it is
 /// loopback here, as Debian makes a host's own name, or is no address of this host, as behind NAT.
-fn bind_endpoint(endpoint: &Endpoint) -> Result<(Vec<OwnedFd>, u16), Errno> {
+fn bind_endpoint(endpoint: &Endpoint) -> Result<(Vec<CloseOnFork>, u16), Errno> {
     let (mut sockets, mut port) = (Vec::new(), endpoint.port);
     let mut addresses = endpoint.resolve().unwrap_or_default();
     if !endpoint.is_loopback() && addresses.iter().any(|address| address.ip().is_loopback()) {
@@ -83,7 +90,7 @@ struct Pending {
 /// Dropping it closes its ports.
 #[derive(Default)]
 pub(super) struct Listener {
-    sockets: Vec<(OwnedFd, Arc<Key>)>,
+    sockets: Vec<(CloseOnFork, Arc<Key>)>,
     pending: VecDeque<Pending>,
     /// How many clients knew the job but not the secret.
     pub(super) wrong_secrets: usize,
@@ -105,12 +112,12 @@ impl Listener {
 
     /// Also listens on this user's Unix socket of that name.
     pub(super) fn listen_local(&mut self, name: &str, key: &Arc<Key>) -> io::Result<()> {
-        let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None)?;
+        let socket = stream_socket(AddressFamily::UNIX)?;
         net::bind(&socket, &socket_address(name)?)?;
         self.add(socket, key)
     }
 
-    fn add(&mut self, socket: OwnedFd, key: &Arc<Key>) -> io::Result<()> {
+    fn add(&mut self, socket: CloseOnFork, key: &Arc<Key>) -> io::Result<()> {
         net::listen(&socket, BACKLOG)?;
         self.sockets.push((socket, Arc::clone(key)));
         Ok(())

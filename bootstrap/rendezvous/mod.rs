@@ -21,7 +21,6 @@ mod via_ring_id;
 mod via_store;
 
 use std::collections::BTreeMap;
-use std::net::TcpStream;
 use std::time::Duration;
 
 use authentication::ConnectError;
@@ -32,7 +31,7 @@ use torchrun_store::TorchrunStore;
 use super::RankConfig;
 use super::rank_config::RendezvousAddress;
 use crate::error::{Error, Result, ensure, error};
-use crate::monitor::{Hosts, MAX_HOST_RANKS, StartNotice, interrupt};
+use crate::monitor::{CloseOnFork, Hosts, MAX_HOST_RANKS, StartNotice, interrupt};
 
 /// How long the server waits for its port to be freed, or stays to tell latecomers why the job was
 /// refused, and how long past its deadline a client waits for the server's explanation.
@@ -44,12 +43,12 @@ pub(crate) struct Topology {
     pub(crate) job: String,
     pub(crate) hosts: Hosts,
     /// On a host's first rank, an authenticated, blocking stream to each other host, in their order.
-    pub(crate) links: Vec<(usize, TcpStream)>,
+    pub(crate) links: Vec<(usize, CloseOnFork)>,
 }
 
 impl Topology {
     fn new(session: &str, rank: usize, hosts: Hosts, links: BTreeMap<usize, Connection>) -> Self {
-        let links = links.into_iter().map(|(host, link)| (host, link.into_tcp())).collect();
+        let links = links.into_iter().map(|(host, link)| (host, link.into_socket())).collect();
         Self { job: format!("{session}/{}", hosts.of(rank)), hosts, links }
     }
 }

@@ -23,8 +23,6 @@ mod rings;
 mod sockets;
 mod store_log;
 
-use std::net::TcpStream;
-use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
@@ -36,7 +34,7 @@ pub(super) use memory::{RelayMemory, clock_millis};
 use sockets::Sockets;
 pub(crate) use store_log::{Replica, StoreEntry};
 
-use super::RankTable;
+use super::{CloseOnFork, RankTable};
 use crate::error::{Error, Result};
 
 /// How often a standby thread checks on the relay's process. Each further [`STANDBY_GROUP`] ranks of a
@@ -52,9 +50,9 @@ const LINGER: Duration = Duration::from_secs(2);
 pub(crate) enum RelaySockets {
     /// The host's first rank has a stream to each other host, in their order. It passes them on
     /// through a Unix socket to each other rank of its host.
-    Connected { hosts: Vec<TcpStream>, ranks: Vec<OwnedFd> },
+    Connected { hosts: Vec<CloseOnFork>, ranks: Vec<CloseOnFork> },
     /// The other end of such a Unix socket.
-    FromFirstRank(OwnedFd),
+    FromFirstRank(CloseOnFork),
 }
 
 /// A rank's thread that is the relay or stands by. Dropping it leaves the job, and waits until the

@@ -2,12 +2,9 @@
 //!
 //! A connection closes when its last holder ends, and that is how a host's death is noticed.
 
-use std::cell::Cell;
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::net::TcpStream;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
-use std::sync::{Mutex, MutexGuard, Once};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd};
@@ -18,9 +15,8 @@ use rustix::net::{
 };
 
 use super::active::find_ready;
-use crate::device::lock;
 use crate::error::{Error, Result};
-use crate::monitor::{RankTable, read_packet};
+use crate::monitor::{CloseOnFork, RankTable, read_packet};
 
 /// The most descriptors that Linux passes in one message.
 const PER_MESSAGE: usize = 253;
@@ -29,26 +25,18 @@ const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(PER_MESSAGE));
 /// How often a rank that waits for the sockets checks whether it has left.
 const EXIT_CHECK: Duration = Duration::from_millis(500);
 
-/// One for each other host, in their order. A forked child does not inherit them.
-pub(super) struct Sockets(Vec<OwnedFd>);
+/// One for each other host, in their order.
+pub(super) struct Sockets(Vec<CloseOnFork>);
 
 impl Sockets {
     /// For the host's first rank, which also makes the eventfd that wakes the relay.
-    pub(super) fn new(table: &RankTable, streams: Vec<TcpStream>) -> Result<Self> {
-        let failed = |cause| Error::io("set the connections to the other hosts up", cause);
-        streams.iter().try_for_each(|stream| stream.set_nodelay(true)).map_err(failed)?;
-        let wakeup = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
-        let wakeup = wakeup.map_err(|cause| failed(cause.into()))?;
-        Ok(Self::adopt(table, wakeup, streams.into_iter().map(OwnedFd::from).collect()))
+    pub(super) fn new(table: &RankTable, sockets: Vec<CloseOnFork>) -> Result<Self> {
+        let wakeup = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
+            .map_err(|cause| Error::io("set the connections to the other hosts up", cause))?;
+        Ok(Self::adopt(table, wakeup, sockets))
     }
 
-    fn adopt(table: &RankTable, wakeup: OwnedFd, sockets: Vec<OwnedFd>) -> Self {
-        static REGISTER: Once = Once::new();
-        // SAFETY: the handlers only take a lock and close descriptors.
-        REGISTER.call_once(|| unsafe {
-            libc::pthread_atfork(Some(before_fork), Some(after_fork_in_parent), Some(after_fork_in_child));
-        });
-        lock(&CLOSE_ON_FORK).extend(sockets.iter().map(AsRawFd::as_raw_fd));
+    fn adopt(table: &RankTable, wakeup: OwnedFd, sockets: Vec<CloseOnFork>) -> Self {
         let _ = table.relay_eventfd.set(wakeup);
         // This rank may have published something while it could not wake the relay.
         table.signal_relay();
@@ -62,8 +50,9 @@ impl Sockets {
     }
 
     /// Passes the eventfd and the sockets to another rank of this host, unless it has gone.
-    pub(super) fn send(&self, table: &RankTable, rank: &OwnedFd, timeout: Duration) -> Result<()> {
-        let all = Vec::from_iter(table.relay_eventfd.get().into_iter().chain(&self.0).map(AsFd::as_fd));
+    pub(super) fn send(&self, table: &RankTable, rank: &CloseOnFork, timeout: Duration) -> Result<()> {
+        let wakeup = table.relay_eventfd.get().map(AsFd::as_fd);
+        let all = Vec::from_iter(wakeup.into_iter().chain(self.0.iter().map(AsFd::as_fd)));
         let start = Instant::now();
         all.chunks(PER_MESSAGE).try_for_each(|descriptors| {
             let mut space = [MaybeUninit::uninit(); CONTROL_BYTES];
@@ -85,7 +74,7 @@ impl Sockets {
     /// Waits for what the host's first rank [sends](Self::send), until that has gone or this rank `has_left`.
     pub(super) fn receive(
         table: &RankTable,
-        socket: OwnedFd,
+        socket: CloseOnFork,
         has_left: impl Fn() -> bool,
     ) -> Result<Option<Self>> {
         let failed = |cause| Error::io("receive the connections to the other hosts", cause);
@@ -117,36 +106,6 @@ impl Sockets {
             }
         }
         let wakeup = all.remove(0);
-        Ok(Some(Self::adopt(table, wakeup, all)))
-    }
-}
-
-impl Drop for Sockets {
-    fn drop(&mut self) {
-        let mut listed = lock(&CLOSE_ON_FORK);
-        listed.retain(|&descriptor| self.0.iter().all(|socket| socket.as_raw_fd() != descriptor));
-        self.0.clear();
-    }
-}
-
-/// The descriptors of all [`Sockets`] in this process.
-static CLOSE_ON_FORK: Mutex<Vec<RawFd>> = Mutex::new(Vec::new());
-
-thread_local! {
-    static FORK_GUARD: Cell<Option<MutexGuard<'static, Vec<RawFd>>>> = const { Cell::new(None) };
-}
-
-extern "C" fn before_fork() {
-    let _ = FORK_GUARD.try_with(|guard| guard.set(Some(lock(&CLOSE_ON_FORK))));
-}
-
-extern "C" fn after_fork_in_parent() {
-    let _ = FORK_GUARD.try_with(Cell::take);
-}
-
-extern "C" fn after_fork_in_child() {
-    if let Ok(Some(mut listed)) = FORK_GUARD.try_with(Cell::take) {
-        // SAFETY: their owners are on the stacks of relay threads, which the child does not have.
-        listed.drain(..).for_each(|descriptor| unsafe { rustix::io::close(descriptor) });
+        Ok(Some(Self::adopt(table, wakeup, all.into_iter().map(CloseOnFork::from).collect())))
     }
 }

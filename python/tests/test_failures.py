@@ -2,9 +2,11 @@
 
 import os
 import signal
+import socket
 import sys
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -184,6 +186,44 @@ def fork_workers():
 
 def test_a_forked_child_harms_nothing(launch, unified):
     launch(fork_workers, 2)
+
+
+def is_listening():
+    for number in os.listdir("/proc/self/fd"):
+        with suppress(OSError):
+            if os.readlink(f"/proc/self/fd/{number}").startswith("socket:"):
+                with socket.fromfd(int(number), socket.AF_UNIX, socket.SOCK_STREAM) as copy:
+                    if copy.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+                        return True
+    return False
+
+
+def restart_beside_a_forked_child(forked):
+    rank, (reader, writer) = int(os.environ["RANK"]), os.pipe()
+    if rank == 0:
+        (starting := threading.Thread(target=ringops.init)).start()
+        while not is_listening():
+            time.sleep(0.01)
+        if (child := os.fork()) == 0:
+            os.close(writer)
+            forked.touch()
+            os.read(reader, 1)
+            os._exit(is_listening())
+        starting.join()
+    else:
+        await_file(forked)
+        ringops.init()
+    ringops.shutdown(wait=True)
+    ringops.init(timeout=30)
+    ringops.world().all_reduce(summed := values(rank, 5))
+    np.testing.assert_array_equal(summed, total(2, 5))
+    os.close(writer)
+    assert rank == 1 or os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.parametrize("env", [{}, {"LOCAL_WORLD_SIZE": "", "RINGOPS_TOKEN": "a"}], ids=["local", "port"])
+def test_a_child_that_is_forked_during_start_up_holds_no_name_or_port(launch, tmp_path, env):
+    launch(restart_beside_a_forked_child, 2, tmp_path / "forked", env=env)
 
 
 def data_loader():
