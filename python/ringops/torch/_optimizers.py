@@ -168,7 +168,8 @@ def _own_value(head: Head, name: str, value: Any, first: int | None) -> Any:
     if is_per_rank:
         raise InvalidError(f"the optimizer's {name} is from {len(value)} ranks, and loads only on as many")
     width = head.weight.size(1)
-    has_rows = len(value) not in (1, width) and value.size(1) in (1, width)
+    # Without `first`, it may be state of another shape, which version 1 did not mark.
+    has_rows = first is not None or (len(value) not in (1, width) and value.size(1) in (1, width))
     if name != _PER_RANK and (
         first not in (None, head.classes.start) or (has_rows and len(value) != len(head.classes))
     ):

@@ -141,6 +141,16 @@ def across_ranks_another_rank_s_momentum_is_refused(rig):
         assert all(map(torch.equal, rows_of(head, optimizer), before))
 
 
+def across_ranks_momentum_of_another_share_is_refused(rig):
+    """Also where the share starts at the same class, and has as many rows as a centre has columns, or one."""
+    head, optimizer = trained(rig)
+    state = stored(optimizer.state_dict())
+    for rows in 1, WIDTH, WIDTH + 1:
+        shorter = state["state"][0] | {"momentum_buffer": state["state"][0]["momentum_buffer"][:rows]}
+        with pytest.raises(InvalidError, match=f"has {rows} classes from {head.classes.start} on"):
+            optimizer.load_state_dict(state | {"state": {0: shorter}})
+
+
 def across_ranks_an_optimizer_that_has_not_stepped_gives_all_classes(rig):
     """Otherwise `torch.distributed.checkpoint` would keep one rank's rows."""
     head, optimizer = trained(rig, "adamw")
