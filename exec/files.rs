@@ -77,12 +77,16 @@ impl Files {
 
     /// The library for `LD_AUDIT`, if this platform takes one.
     pub(crate) fn auditor(&self) -> Option<PathBuf> {
-        (!AUDITOR.1.is_empty()).then(|| self.folder.join(AUDITOR.0))
+        self.path_of(AUDITOR)
     }
 
     /// The same for the one that shows a GPU as several.
     pub(crate) fn gpu_auditor(&self) -> Option<PathBuf> {
-        (!GPU_AUDITOR.1.is_empty()).then(|| self.folder.join(GPU_AUDITOR.0))
+        self.path_of(GPU_AUDITOR)
+    }
+
+    fn path_of(&self, (name, bytes): (&str, &[u8])) -> Option<PathBuf> {
+        (!bytes.is_empty()).then(|| self.folder.join(name))
     }
 
     /// A copy of the Python package's extension that loads in a process without Python.
