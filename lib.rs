@@ -75,6 +75,38 @@ pub use tensor::{DType, Element, InOut, Shape, Tensor, TensorSpec, TensorView, T
 
 /// What it takes to write an operator: an [`Operator`](operator::Operator), and an
 /// [`OpDef`](operator::OpDef) for [`Registry::register`].
+///
+/// ```
+/// use ringops::operator::{Args, Inference, OpContext, OpDef, Operator};
+/// use ringops::{DType, OpDesc, Registry, Result, Runtime};
+///
+/// struct Negate;
+///
+/// impl Operator for Negate {
+///     fn infer(&self, cx: &mut Inference<'_>) -> Result<()> {
+///         cx.set_output(0, cx.input_of(0, &[DType::F32])?)
+///     }
+///
+///     fn run(&self, _: &OpContext<'_>, args: &mut Args<'_>) -> Result<()> {
+///         let (x, out) = (args.input(0)?.as_slice::<f32>()?, args.output(0)?.into_slice::<f32>()?);
+///         out.iter_mut().zip(x).for_each(|(out, x)| *out = -x);
+///         Ok(())
+///     }
+/// }
+///
+/// let mut registry = Registry::builtin().clone();
+/// registry.register(OpDef::new("negate", "Minus X", |_| Ok(Negate)).inputs(&["X"]).outputs(&["Out"]))?;
+/// let negate = registry.create(&OpDesc::new("negate"))?;
+/// let largest = registry.create(&OpDesc::new("c_allreduce_max").attr("ring_id", 0))?;
+///
+/// let runtime = Runtime::from_env()?;
+/// runtime.world()?;
+/// let mut out = [0.0_f32; 2];
+/// negate.call(&runtime).input("X", &[1.0_f32, 2.0]).output("Out", &mut out).run()?;
+/// largest.call(&runtime).in_place(&mut out).run()?;
+/// assert_eq!(out, [-1.0, -2.0]);
+/// # Ok::<(), ringops::Error>(())
+/// ```
 pub mod operator {
     pub use crate::monitor::CallKind;
     pub use crate::ops::{Args, Attrs, Inference, OpContext, OpDef, Operator, RingUse, Traffic};
@@ -82,6 +114,10 @@ pub mod operator {
 
 /// What it takes to add hardware: a [`Device`](vendor::Device) for [`RuntimeOptions::register_device`],
 /// and a [`Backend`](vendor::Backend) for [`RuntimeOptions::register_engine`].
+///
+/// Both paths, groups and the checks between ranks work unchanged. Operators that only communicate run on the
+/// device. The others, and the reductions that [`Engine::supports`](vendor::Engine::supports) denies, run their
+/// CPU kernel on copies, which blocks the host.
 pub mod vendor {
     pub use crate::device::{CopyDirection, Device, DeviceEvent, DeviceStream};
     pub use crate::engine::{Backend, Buffers, Call, Engine, Transfer};
@@ -89,5 +125,4 @@ pub mod vendor {
 
 #[cfg(doctest)]
 #[doc = include_str!("docs/library.md")]
-#[doc = include_str!("docs/flags.md")]
 struct Manual;

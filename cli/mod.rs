@@ -44,19 +44,25 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Run an unchanged job, and check its collective calls
+    #[command(after_long_help = include_str!("help/exec.txt"))]
     Exec(exec::Exec),
     /// Run a program
+    #[command(after_long_help = include_str!("help/run.txt"))]
     Run(run::Run),
     /// Check all ranks' programs against each other, without running them
+    #[command(after_long_help = include_str!("help/check.txt"))]
     Check(check::Check),
     /// Print a program of any format as TOML
+    #[command(after_long_help = include_str!("help/show.txt"))]
     Show {
         /// A .toml, .pdmodel or .json file
         program: PathBuf,
     },
     /// Say where a running job's ranks are, and whom they wait for
+    #[command(after_long_help = include_str!("help/status.txt"))]
     Status(status::Status),
     /// Time a collective, the sampler or the executor
+    #[command(after_long_help = include_str!("help/bench.txt"))]
     Bench(bench::Bench),
     /// List the operators, or one's slots and attributes
     Ops {

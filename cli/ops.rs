@@ -14,7 +14,8 @@ pub(super) fn describe(name: Option<&str>) -> Result<String> {
     let def = registry.get(name).ok_or_else(|| registry.unknown(name))?;
     let sections =
         [section("inputs", &def.inputs), section("outputs", &def.outputs), section("attributes", &def.attrs)];
-    Ok(format!("{}: {}\n{}", def.name, def.summary, sections.concat()))
+    let in_place = if def.in_place.is_empty() { "" } else { "  It can write its output over its input.\n" };
+    Ok(format!("{}: {}\n{}{in_place}", def.name, def.summary, sections.concat()))
 }
 
 fn section(title: &str, items: &[impl Display]) -> String {

@@ -37,7 +37,8 @@ pub(crate) enum Issue {
 /// runtime, and the rank stays in the job until the last of them is dropped.
 ///
 /// Ranks' tensors must have one dtype, and shapes that are equal up to axes of length 1 and merged
-/// adjacent axes: `[6]` meets `[2, 3]`, but `[3, 2]` does not.
+/// adjacent axes: `[6]` meets `[2, 3]`, but `[3, 2]` does not. Shapes whose lengths take more than 64 bits,
+/// at 6 bits for each axis plus the length's own, are compared only with shapes that have as many axes.
 ///
 /// After an error that involves other ranks, the ring stays failed and returns that error.
 ///

@@ -138,10 +138,16 @@ impl<'rt> Executor<'rt> {
 
     /// Whether the last run was launched as one CUDA graph.
     ///
-    /// That starts with the third run on the same shapes, if the plan's rings have one rank each
-    /// and none of its operators needs data on the host. It stops for up to two runs when an input
-    /// gets another buffer, as by [`Executor::feed_owned`] on the GPU or by [`Executor::take`], and
-    /// when a ring is made again or a flag selects another.
+    /// That starts with the third run. A replay gives the same bits, and random operators without a seed draw
+    /// anew. A plan is not replayed:
+    ///
+    /// - with a trace, or with an operator that you have registered;
+    /// - if a ring that it uses has several ranks;
+    /// - if an operator needs the host: `Cond`, `global_scatter`, `global_gather`, `c_gen_nccl_id`,
+    ///   `c_comm_init`, or a sampler with more labels than `num_samples` that leaves out some classes;
+    /// - for up to two runs after an input gets another shape, dtype or buffer, as by
+    ///   [`Executor::feed_owned`] on the GPU or by [`Executor::take`], and after a ring is made again or a
+    ///   flag selects another. New values through [`Executor::feed`] are no change.
     pub fn is_replaying(&self) -> bool {
         self.replay.as_ref().is_some_and(|replay| replay.has_graph())
     }

@@ -48,6 +48,24 @@ impl<'a> PlanOptions<'a> {
 
     /// If false, every operator runs as written, on the stream that it names, and every variable
     /// has a buffer of its own. No run is replayed.
+    ///
+    /// By default a plan makes these changes, with the sizes that follow from the inputs' declarations:
+    ///
+    /// - **Shared buffers.** Variables whose lives do not overlap share one, and operators work in place where
+    ///   they can. A result never holds another variable's old values: elements that an operator does not
+    ///   write, such as the rest of a `partial_recv`, are zeros in a variable that had no value yet.
+    /// - **The arena.** On shm, if a collective's input and output take 1 to 64 MiB together, or have a dynamic
+    ///   size, those that other ranks touch come from [`Runtime::shared_allocator`].
+    /// - **Buckets.** Neighbouring all-reduces of up to 256 KiB (4 KiB on shm) become one call of up to 4 MiB
+    ///   (256 KiB on shm), where every rank's program allows it. They need one ring, stream, dtype and
+    ///   reduction, declared sizes and no `Cond`, and nothing between them may communicate, use their outputs
+    ///   or overwrite their inputs.
+    /// - **Overlap.** Where no other ring is used between a collective and the first operator that needs it,
+    ///   the plan chooses its stream, whatever the program names. It takes the comm stream if the operators in
+    ///   between touch 1 MiB or more. On shm the call must be that large too, and each rank needs two cores.
+    ///   Sends and receives stay on their streams.
+    /// - **Fused losses.** `c_softmax_with_cross_entropy` and `margin_cross_entropy` become their `fused_`
+    ///   forms if nothing but their gradient reads `Softmax`, and it is neither fetched nor persistable.
     #[must_use]
     pub fn optimize(self, optimize: bool) -> Self {
         Self { optimize, ..self }

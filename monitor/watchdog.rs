@@ -2,6 +2,10 @@
 //!
 //! A host thread can block inside a device's driver, behind a collective that will never end. So
 //! from a rank's first call on a device, a watchdog thread checks the calls in flight too.
+//!
+//! A failed wait gives the aborted work half a second to end, but it may run later, as behind a long kernel.
+//! Until it has ended, no device memory from before the failure is freed, and later work on the calc stream
+//! waits. In Python, the call's tensors are kept alive too, and the caller's stream waits.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;

@@ -50,6 +50,20 @@ impl Runtime {
 
     /// Makes a group of the members of `ring` that pass the same `color`, ordered by `key` and then
     /// by their old position. All members call this; one that passes no color gets no group.
+    ///
+    /// ```
+    /// use ringops::{Reduction, Runtime};
+    ///
+    /// let runtime = Runtime::from_env()?;
+    /// let color = Some(runtime.rank() as u32 % 2);
+    /// let group = runtime.split(&runtime.world()?, color, 0)?.unwrap();
+    /// let task = group.all_reduce(runtime.upload(&[1_i64])?, Reduction::Sum)?;
+    /// assert_eq!(task.wait()?.as_slice::<i64>()?, [group.ring().size() as i64]);
+    ///
+    /// group.register(5);
+    /// assert_eq!(runtime.ring(5)?.members(), group.ring().members());
+    /// # Ok::<(), ringops::Error>(())
+    /// ```
     #[track_caller]
     pub fn split(
         &self,
@@ -78,7 +92,8 @@ impl ProcessGroup<'_> {
         Ring::blocking(self.context.handle.clone())
     }
 
-    /// Makes it serve `ring_id` for operators and [`Runtime::ring`], ahead of both paths.
+    /// Makes it serve `ring_id` for operators and [`Runtime::ring`], ahead of both paths, until
+    /// [`Runtime::destroy_ring`].
     pub fn register(&self, ring_id: u32) {
         if let Some(stores) = self.stores.upgrade() {
             let _replaced = lock(&stores).groups.insert(ring_id, self.context.handle.clone());

@@ -166,7 +166,7 @@ impl RuntimeOptions {
     /// deadlock at once, whatever else the process runs.
     ///
     /// Otherwise a cycle is only printed, and left to the timeout, while some other thread of the
-    /// process is running or waits for something outside it.
+    /// process, a library's too, is running or waits for something outside it.
     #[must_use]
     pub fn single_threaded(mut self) -> Self {
         self.is_single_threaded = true;

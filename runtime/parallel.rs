@@ -36,6 +36,23 @@ impl ParallelStrategy {
 
 /// Rings over one set of ranks, with explicit control of their streams. They live where the flag
 /// points, so operators can use them too.
+///
+/// ```
+/// use ringops::{ParallelContext, ParallelStrategy, Runtime};
+///
+/// let runtime = Runtime::from_env()?;
+/// let strategy = ParallelStrategy::new(runtime.size(), runtime.rank());
+/// let context = ParallelContext::new(&runtime, strategy, runtime.place())?;
+/// context.init()?;
+///
+/// let gradients = runtime.upload(&[0.5_f32; 1024])?;
+/// context.wait_compute(0)?; // ring 0's comm stream waits for the work that makes the gradients
+/// let task = context.all_reduce_by_stream(gradients, 0, false)?;
+/// // The rest of the backward pass overlaps the sum here.
+/// let gradients = task.join_calc_stream()?;
+/// assert_eq!(runtime.download(&gradients)?.as_slice::<f32>()?[0], 0.5 * runtime.size() as f32);
+/// # Ok::<(), ringops::Error>(())
+/// ```
 pub struct ParallelContext<'rt> {
     runtime: &'rt Runtime,
     strategy: ParallelStrategy,

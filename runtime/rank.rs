@@ -140,6 +140,23 @@ impl Runtime {
     }
 
     /// Changes a flag for this rank. Rings stay where they were made.
+    ///
+    /// ```
+    /// use ringops::{Flag, Runtime};
+    ///
+    /// let runtime = Runtime::from_env()?;
+    /// runtime.set_flag(Flag::DynamicStaticUnifiedComm, true);
+    /// runtime.context_manager().create_comm_context(runtime.store(), "3", runtime.rank(), runtime.size())?;
+    /// runtime.ring(3)?.barrier()?;
+    ///
+    /// runtime.set_flag(Flag::DynamicStaticUnifiedComm, false);
+    /// assert_eq!(
+    ///     runtime.ring(3).err().unwrap().to_string(),
+    ///     "ring 3 is in the context manager, but FLAGS_dynamic_static_unified_comm is false, \
+    ///      which selects the legacy table",
+    /// );
+    /// # Ok::<(), ringops::Error>(())
+    /// ```
     pub fn set_flag(&self, flag: Flag, value: bool) {
         self.flags[flag as usize].store(value, Relaxed);
         if flag == Flag::StrictCheck {
@@ -148,6 +165,11 @@ impl Runtime {
     }
 
     /// The store that all of the job's ranks share.
+    ///
+    /// Each host has a copy. `set` returns before the other hosts have the value, so give `get` a timeout. If two
+    /// hosts set a key at once, all keep the same one of the two values. After [`Runtime::finish`], every rank
+    /// sees every earlier `set`, and any process may exit. Dropping a runtime waits for at most 2 s until the
+    /// other hosts have all that the rank posted.
     pub fn store(&self) -> &dyn Store {
         &*self.store
     }
@@ -170,7 +192,17 @@ impl Runtime {
     /// Memory on the runtime's place for tensors that are communicated again and again.
     ///
     /// On the CPU, tensors from 32 KiB on lie in an arena that the host's ranks share. A collective
-    /// in which all ranks use such tensors works on them directly, without staging.
+    /// in which all ranks use such tensors works on them directly, without staging, from its second
+    /// call on. No peer writes a tensor after the call has returned, even if it failed.
+    ///
+    /// ```
+    /// use ringops::{DType, Reduction, Runtime, Tensor};
+    ///
+    /// let runtime = Runtime::from_env()?;
+    /// let mut gradients = Tensor::zeros_in(&runtime.shared_allocator(), DType::F32, &[1 << 18])?;
+    /// runtime.world()?.all_reduce(&mut gradients, Reduction::Sum)?;
+    /// # Ok::<(), ringops::Error>(())
+    /// ```
     pub fn shared_allocator(&self) -> Allocator {
         match self.place() {
             Place::Cpu => Allocator::drawing_on(self.monitor.arena.clone()),

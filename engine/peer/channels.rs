@@ -1,4 +1,6 @@
 //! Sends and receives. Each direction between two members is a channel with slots of its own.
+//!
+//! A stream that waits for a peer takes one of its process's 8 hardware queues. Further streams queue behind those.
 
 use std::collections::{BTreeMap, HashMap};
 use std::iter;

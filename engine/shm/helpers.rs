@@ -2,6 +2,8 @@
 //!
 //! They only move data. The caller's thread does all signalling and waiting, so ranks need not agree on
 //! how many they have. It takes back a part that no helper has begun, and so never waits for one to wake.
+//! They sleep between calls, and last as long as the process. A thread that flushes subnormals gets none,
+//! since their sums would have other bits.
 
 use std::hint::{self, black_box};
 use std::process;

@@ -1,4 +1,4 @@
-//! A job's status for programs. docs/status.md lists the fields.
+//! A job's status for programs. cli/help/status.txt lists the fields.
 
 use serde_json::{Value, json};
 

@@ -6,6 +6,26 @@ Under any launcher, this sums an array over all ranks:
     ringops.world().all_reduce(gradients)
 
 `ringops.torch` has a backend for torch.distributed, and PartialFC.
+
+These tensors work:
+
+- Contiguous row-major tensors, including a range of rows, a scalar or an empty one. Read-only ones work
+  only as inputs.
+- An output that is the input, where the call can work in place, and an input of `all_gather` that is the
+  rank's own block of the output.
+- CPU tensors for a rank on a GPU, in rings and executors, through copies.
+- In a `Ring`'s calls, numpy arrays in Fortran order, through a row-major copy, so ranks may differ in
+  their order.
+- In a `Ring`'s calls that only move data, numpy's records, strings and dates. Ranks compare their shapes
+  and item sizes, but not their fields.
+
+These get an `InvalidError` before anything is sent:
+
+- Tensors that are sliced with gaps, otherwise transposed, reversed, expanded or misaligned, or overlap an
+  output in any other way.
+- Any other dtype that ringops lacks.
+- Sparse or `meta` tensors, lazily negated or conjugated views, wrappers such as a `DTensor`, and tensors on
+  another GPU than the rank's.
 """
 
 from ._errors import (

@@ -82,7 +82,8 @@ class CommContextManager:
     """The rings of the unified path, by key. A ring's key is its id in decimal.
 
     If this process has joined no job, the first context joins that of its store's ranks, so all of
-    them must make one.
+    them must make one. It joins on that context's kind of device, so make a GPU context before any other,
+    or call `ringops.init("cuda")`. On a GPU, call `set_device_id` and then `create_nccl_comm_context`.
     """
 
     _device: ClassVar[str] = "cuda"

@@ -28,7 +28,11 @@ def save_paddle_job(
 
     The files are `main{rank}` and `startup{rank}` (.pdmodel, or .json for PIR), `rings{rank}.toml` and
     `inputs{rank}.npz`. The last holds `feed`, and whatever values the main program's persistable
-    variables have by now. A run returns those variables, after `fetch_list`.
+    variables have by now. A run returns those variables, after `fetch_list`. A PIR value with no name
+    is called `fetch0`, `fetch1` and so on, by its place in that list.
+
+    In PIR, auto_parallel takes its weights from the dynamic model and shards them outside any program.
+    They and the sharded optimiser state are only in `inputs{rank}.npz`.
 
     Args:
         folder: It is made if need be.

@@ -24,6 +24,10 @@ def serve_as(*names: str) -> None:
 
     Every rank must do the same. Each call replaces the names of the last; none gives torch its backends back.
     `torch.distributed.get_backend` still returns the name that was asked for.
+
+    A group on "cpu:gloo,cuda:nccl" needs both names; with one, it keeps torch's backends, and warns. A backend
+    that is built by its class, such as `ProcessGroupGloo(store, rank, size)`, stays torch's. The profiler and
+    DDP's logs do not name a served group's calls "gloo" or "nccl".
     """
     _serve(names, "serve_as")
 

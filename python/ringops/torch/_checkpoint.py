@@ -1,4 +1,4 @@
-"""Checkpoints of a sharded weight and its optimiser state, in the format that docs/partial-fc.md describes.
+"""Checkpoints of a sharded weight and its optimiser state, in the format that `PartialFC.save_checkpoint` gives.
 
 Every later release must read what this one writes.
 

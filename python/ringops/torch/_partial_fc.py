@@ -33,7 +33,17 @@ class PartialFC(nn.Module):
     Each rank of `group` holds the centres of the classes in `classes`, as `weight`. A training step
     uses the batch's own classes and random others, `sample_rate` of them in all. The gradient of
     `weight` is then sparse, so train it with `SparseSGD` or `torch.optim.SparseAdam`. The margins and
-    `scale` are those of `margin_cross_entropy`.
+    `scale` are those of `margin_cross_entropy`. They and `sample_rate` are attributes that may change
+    between steps. `weight` is float32 or float64.
+
+    Each rank samples `sample_rate` of the smallest share. From 1,024 on, that count is rounded down to a
+    multiple of 8, which the fastest matrix products need. If all ranks' batches have more of its classes
+    than that, it takes them all, and in `eval()` mode it uses every class. `torch.manual_seed` repeats a
+    run, and ranks draw differently even if all have one seed.
+
+    Under `torch.autocast` the cosines have 16 bits, while the normalisation, the softmax's sums and the
+    loss keep at least 32. With `GradScaler`, an overflow in one rank's centres also makes every rank's
+    feature gradient NaN, so all skip the backbone's step and keep one scale.
 
     Make it after `init_process_group`, and keep it out of FSDP. All ranks of the group call its
     methods together.
@@ -108,6 +118,7 @@ class PartialFC(nn.Module):
 
         The gradient of `weight` is that of this loss. The gradient of `features` is that times the
         number of ranks, so that DDP's average gives the backbone the gradient of this loss too.
+        Accumulation and `retain_graph` work as usual.
         """
         peers = self._peers()
         loss = margin_loss(self.margin1, self.margin2, self.margin3, self.scale, "mean")
@@ -140,7 +151,19 @@ class PartialFC(nn.Module):
         return peers.own_rows(classes, batches)
 
     def save_checkpoint(self, folder: str | os.PathLike[str], optimizer: Optimizer | None = None) -> None:
-        """Writes all ranks' centres, and what `optimizer` holds for them, to a folder that all ranks see."""
+        """Writes all ranks' centres, and what `optimizer` holds for them, to a folder that all ranks see.
+
+        The format, version 1, is a file for each rank and the index `partial_fc.json`, with these keys:
+
+            format, version: "ringops.PartialFC" and 1.
+            num_classes, in_features: The shape of all centres together.
+            optimizer: null, or `type` (the class's name) and `settings` (the parameter group).
+            shards: In order of class: `file`, and the classes from `start` up to `stop` that it holds.
+            checksum: Optional. The SHA-256 of the other keys, as JSON with sorted keys and no spaces.
+
+        `torch.load(file, weights_only=True)` gives `{"weight": centres, "state": {name: value}}`. A value of
+        the state is a tensor with the shape of the centres, or else a scalar that holds for all classes.
+        """
         _checkpoint.save(Path(folder), self._shard(), optimizer, self._peers())
 
     def load_checkpoint(self, folder: str | os.PathLike[str], optimizer: Optimizer | None = None) -> None:

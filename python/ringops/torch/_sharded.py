@@ -167,7 +167,13 @@ def linear_cross_entropy(
     on all ranks, and the gradient of `hidden` is summed over them. With `sharded=False`, as under DDP,
     each rank has all classes and a batch of its own, and does not communicate.
 
-    `chunk_size` is the number of tokens in a chunk.
+    `chunk_size` is the number of tokens in a chunk: by default a quarter of them and at least 1,024; or
+    2,048, where that takes less memory. A 16-bit weight's gradient is rounded once for each chunk, up to
+    four times. With more chunks, or a float32 weight, it is summed in float32.
+
+    It follows `torch.autocast`. For a sum or a mean, the forward pass makes the gradients too, so a step has
+    the usual three matrix products. With `reduction="none"`, `return_entropy` or float16, the backward pass
+    computes the logits again, which is a fourth.
     """
     loss = softmax_loss(ignore_index, label_smoothing, z_loss, softcap, reduction, return_entropy)
     if group is not None and not sharded:

@@ -141,6 +141,7 @@ fn ops_describes_every_operator() {
         "c_allgather: Every rank's X, joined along axis 0\n  inputs:     X\n  outputs:    Out\n  \
          attributes: ring_id = 0, use_calc_stream = false, nranks (the ring's)\n"
     );
+    assert!(folder.succeed("ops relu").ends_with("  It can write its output over its input.\n"));
     folder.fail(1, "ops c_algather", &["did you mean `c_allgather`?"]);
 }
 
