@@ -6,6 +6,10 @@ use std::cell::Cell;
 use std::ptr;
 use std::time::{Duration, Instant};
 
+pub(super) use arch::favours_string_copies;
+
+/// On AMD's processors, glibc gives up `rep movsb` for copies that outgrow the L2 cache, which is at least this large.
+const LONG_FROM: usize = 512 << 10;
 /// Smaller pieces are staged through the caches without measuring.
 const MEASURED_FROM: usize = 4 << 10;
 /// Pieces from this size on may do better the other way than smaller ones.
@@ -84,7 +88,13 @@ pub(super) unsafe fn start_output_copy(from: *const u8, to: *mut u8, bytes: usiz
     if !ptr::eq(from, to) {
         // SAFETY: the caller's.
         unsafe {
-            if streams { arch::stream(from, to, bytes) } else { ptr::copy_nonoverlapping(from, to, bytes) }
+            if streams {
+                arch::stream(from, to, bytes);
+            } else if bytes >= LONG_FROM && favours_string_copies() {
+                arch::fill_lines(from, to, bytes);
+            } else {
+                ptr::copy_nonoverlapping(from, to, bytes);
+            }
         }
     }
 }
@@ -103,6 +113,13 @@ mod arch {
     use std::ptr;
 
     type Line = [__m256i; 2];
+
+    /// Whether `rep movsb` beats vector stores for any copy of several KiB. That is measured on Zen 5, the
+    /// only server processor with this feature.
+    #[inline]
+    pub(in super::super) fn favours_string_copies() -> bool {
+        is_x86_feature_detected!("avx512vp2intersect")
+    }
 
     /// `rep movsb` takes whole lines without reading them, but crawls if the sides are misaligned.
     pub(super) unsafe fn fill_lines(from: *const u8, to: *mut u8, bytes: usize) {
@@ -153,6 +170,10 @@ mod arch {
     pub(super) use std::ptr::{copy_nonoverlapping as fill_lines, copy_nonoverlapping as stream};
 
     pub(super) fn fence_streams() {}
+
+    pub(in super::super) fn favours_string_copies() -> bool {
+        false
+    }
 }
 
 #[cfg(test)]
@@ -174,6 +195,14 @@ mod tests {
             check(bytes, [shift * 7 % 64, shift], |from, to| unsafe {
                 copy_to_output(from, to, bytes, true)
             });
+        }
+    }
+
+    #[test]
+    fn a_long_copy_takes_any_range_and_no_more() {
+        for (bytes, shifts) in [(LONG_FROM, [0, 0]), (LONG_FROM + 77, [37, 5]), (LONG_FROM + 1, [3, 60])] {
+            // SAFETY: as above.
+            check(bytes, shifts, |from, to| unsafe { copy_to_output(from, to, bytes, false) });
         }
     }
 

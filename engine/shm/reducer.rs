@@ -2,7 +2,7 @@
 
 use std::mem::MaybeUninit;
 
-use super::copy::{fence_output_copies, start_output_copy};
+use super::copy::{favours_string_copies, fence_output_copies, start_output_copy};
 use super::slot::LINE;
 use crate::kernels::Reduction;
 use crate::kernels::cpu::reduce;
@@ -11,9 +11,11 @@ use crate::tensor::DType;
 
 /// What is reduced at a time when the result is copied on, from the nearest cache.
 const BLOCK_BYTES: usize = 2 << 10;
+/// Long enough for glibc to copy it with `rep movsb`, which does not first fetch a peer's lines.
+const LONG_BLOCK_BYTES: usize = 8 << 10;
 
 #[repr(align(64))]
-struct Block(MaybeUninit<[u8; BLOCK_BYTES]>);
+struct Block(MaybeUninit<[u8; LONG_BLOCK_BYTES]>);
 
 #[derive(Clone, Copy)]
 pub(super) struct Reducer {
@@ -59,6 +61,8 @@ impl Reducer {
     ///
     /// # Safety
     /// As for [`reduce::Reduce`], for each target.
+    // Inlined, its block would cost every small call a probe of the stack.
+    #[inline(never)]
     pub(super) unsafe fn reduce_to_each(
         self,
         source: &impl Fn(usize) -> *mut u8,
@@ -68,12 +72,13 @@ impl Reducer {
     ) {
         let Some(first) = targets.clone().next() else { return };
         let (kernel, mut block) = (self.kernel(), Block(MaybeUninit::uninit()));
+        let block_bytes = if favours_string_copies() { LONG_BLOCK_BYTES } else { BLOCK_BYTES };
         let mut offset = 0;
         while offset < bytes {
             // Blocks end on the first target's cache lines, so that whole lines are streamed, unless
             // that would cut a complex number.
             let excess = ((first.addr() + offset) % LINE) & !(self.dtype.size() - 1);
-            let len = (BLOCK_BYTES - excess).min(bytes - offset);
+            let len = (block_bytes - excess).min(bytes - offset);
             // SAFETY: a block is whole elements within `bytes`, and is read before it is written.
             unsafe {
                 let result = if streams { block.0.as_mut_ptr().cast() } else { first.add(offset) };
