@@ -40,6 +40,8 @@ pub(super) enum RingUpdate {
     Member {
         position: usize,
         state: MemberState,
+        /// Its rank's, if it has closed the ring. The rank's own record may come later.
+        first_error: Option<Error>,
     },
     Failure(Error),
     /// The sender's members have all closed the ring, so their claims can be forgotten.
@@ -260,16 +262,20 @@ impl LocalRing {
         self.is_complete && self.members.iter().all(has_ended)
     }
 
+    fn state_of(&self, position: usize) -> MemberState {
+        let member = self.memory.member(position);
+        let [closed, last_lane] = [&member.closed, &member.last_lane].map(|word| word.load(Acquire));
+        MemberState { last_lane, closed, data_progress: member.data_progress.load(Acquire) }
+    }
+
+    /// A member posts its calls, then meets a failure, then closes the ring. These are read in the opposite
+    /// order and sent in that one, so that no host sees one of them without those before it.
     fn collect(&self, table: &RankTable, host: usize, sent: &mut SentRing, send: &mut dyn FnMut(RingUpdate)) {
         let memory = &self.memory;
+        let states = Vec::from_iter(self.members.iter().map(|claim| self.state_of(claim.position)));
         let failure = (!sent.has_failure).then(|| memory.failure().get()).flatten();
         let is_on_host = |peer| memory.rank_at(peer).is_some_and(|rank| table.hosts.of(rank) == host);
         for (&Claim { position, .. }, sent) in self.members.iter().zip(&mut sent.members) {
-            // Read before the lanes and sent after them, so that a member never seems to have closed
-            // the ring before its last call.
-            let member = memory.member(position);
-            let [closed, last_lane] = [&member.closed, &member.last_lane].map(|word| word.load(Acquire));
-            let state = MemberState { last_lane, closed, data_progress: member.data_progress.load(Acquire) };
             let known = sent.lanes.last().map(|(lane, _)| *lane);
             let new = Vec::from_iter(memory.open_lanes(position).take_while(|&lane| Some(lane) != known));
             sent.lanes.extend(new.into_iter().rev().map(|lane| (lane, Counters::default())));
@@ -281,13 +287,18 @@ impl LocalRing {
                     send(RingUpdate::Lane { position, lane: *lane, copy });
                 }
             }
-            if std::mem::replace(&mut sent.state, state) != state {
-                send(RingUpdate::Member { position, state });
-            }
         }
         if let Some(cause) = failure {
             sent.has_failure = true;
             send(RingUpdate::Failure(cause));
+        }
+        for ((&Claim { position, rank }, sent), state) in
+            self.members.iter().zip(&mut sent.members).zip(states)
+        {
+            if std::mem::replace(&mut sent.state, state) != state {
+                let first_error = (state.closed != 0).then(|| table.record(rank).first_error.get()).flatten();
+                send(RingUpdate::Member { position, state, first_error });
+            }
         }
     }
 
@@ -308,9 +319,12 @@ impl LocalRing {
                 }
                 memory.log(position, lane).replay(&copy, memory.depth(lane), history);
             }
-            RingUpdate::Member { position, state }
+            RingUpdate::Member { position, state, first_error }
                 if is_theirs(position) && state.last_lane as usize <= Lane::count(size) =>
             {
+                if let Some((rank, cause)) = memory.rank_at(position).zip(first_error) {
+                    table.record(rank).first_error.put(rank, &cause);
+                }
                 let member = memory.member(position);
                 member.data_progress.fetch_max(state.data_progress, Release);
                 member.last_lane.store(state.last_lane, Release);
@@ -320,5 +334,49 @@ impl LocalRing {
             _ => {}
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv4Addr;
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::error::error;
+    use crate::monitor::{Hosts, RingControl};
+    use crate::shmem::SharedFile;
+
+    /// One of two ranks that each have a host, and its side of their ring.
+    fn member(rank: usize) -> (Arc<RankTable>, RingControl) {
+        let (file, hosts) =
+            (SharedFile::create().unwrap(), Hosts::new(vec![0, 1], Ipv4Addr::LOCALHOST.into()));
+        file.reserve(RankTable::bytes(2)).unwrap();
+        let shape = RingShape { offset: file.reserve(RingShape::bytes(2)).unwrap(), size: 2, queued: false };
+        let table = Arc::new(RankTable::open(file, rank, hosts).unwrap());
+        let ring = RingControl::join(&table, shape, "ring 0".to_owned(), rank).unwrap();
+        (table, ring)
+    }
+
+    fn updates_for(host: usize, rings: &mut Rings<'_>) -> Vec<(u64, RingUpdate)> {
+        let mut updates = Vec::new();
+        rings.collect(host, &mut SentRings::default(), &mut updates);
+        updates
+    }
+
+    #[test]
+    fn another_host_learns_why_a_member_closed_a_ring_before_that_it_did() {
+        let [(near_table, near), (far_table, far)] = [0, 1].map(member);
+        let (mut near_rings, mut far_rings) = (Rings::new(&near_table), Rings::new(&far_table));
+        updates_for(1, &mut near_rings).into_iter().for_each(|(id, update)| far_rings.apply(0, id, update));
+        let cause = far.fail(error!(Mismatch, "the roots differ")).to_string();
+        far.close();
+
+        let known = updates_for(0, &mut far_rings).into_iter().find_map(|(id, update)| {
+            near_rings.apply(1, id, update);
+            let is_closed = near_rings.local[&id].state_of(1).closed != 0;
+            is_closed.then(|| [near.check().err(), near_table.record(1).first_error.get()])
+        });
+        assert_eq!(known.unwrap().map(|error| error.unwrap().to_string()), [cause.as_str(); 2]);
     }
 }

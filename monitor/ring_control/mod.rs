@@ -265,24 +265,25 @@ impl RingControl {
     /// Fails the ring, for all members unless this one has abandoned it, and returns its first error.
     #[cold]
     pub(crate) fn fail(&self, cause: Error) -> Error {
-        let first = self.check().err().unwrap_or_else(|| self.in_common_words(cause));
+        let first = self.check().err().unwrap_or_else(|| self.publish(cause));
         let first = self.failure.get_or_init(|| first);
-        if !self.is_abandoned() {
-            self.memory.failure().put(self.table.rank, first);
-        }
         self.post_first_error(first);
         self.table.flush_relay();
         first.clone()
     }
 
+    /// Returns once the members can read a failure, which may be another's, so that none finds the ring
+    /// closed without one.
+    ///
     /// Members that find a mismatch at the same moment each describe it from their own side. They all take
     /// the first description, so that it is known as one error when it comes back through another ring.
-    fn in_common_words(&self, cause: Error) -> Error {
-        if cause.kind() != ErrorKind::Mismatch || self.is_abandoned() {
+    fn publish(&self, cause: Error) -> Error {
+        if self.is_abandoned() {
             return cause;
         }
         self.memory.failure().put(self.table.rank, &cause);
-        self.memory.failure().get_soon().filter(|first| first.kind() == cause.kind()).unwrap_or(cause)
+        let is_same_mismatch = |first: &Error| [first.kind(), cause.kind()] == [ErrorKind::Mismatch; 2];
+        self.memory.failure().get_soon().filter(is_same_mismatch).unwrap_or(cause)
     }
 
     fn post_first_error(&self, cause: &Error) {
