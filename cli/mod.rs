@@ -29,7 +29,7 @@ use tracing_subscriber::filter::LevelFilter;
 use crate::Program;
 use crate::error::printable;
 
-/// Runs and checks static ML graphs across ranks, with PaddlePaddle's collective operators.
+/// Runs and checks the collective operators of ML jobs.
 #[derive(Parser)]
 #[command(
     name = "ringops",
