@@ -25,6 +25,8 @@ for group in dist.group.WORLD, dist.new_group([0, 1]):
     sys.stdout.write(f"served by {type(group).__module__.split('.')[0]}\\n")
 dist.new_group([1])
 """
+# torch now and then aborts a process that exits while Gloo's threads still run.
+SUMS_ON_GLOO = SUMS + "del group\ndist.destroy_process_group()\n"
 
 
 @pytest.fixture
@@ -111,7 +113,7 @@ def test_around_torchrun_gloo_is_switched_and_a_mistake_is_named(start, tmp_path
 
 @pytest.mark.slow
 def test_ranks_that_are_not_all_switched_stay_on_gloo(start):
-    script = [sys.executable, "-c", SUMS, 20]
+    script = [sys.executable, "-c", SUMS_ON_GLOO, 20]
     ranks = start_ranks(start, [*EXEC, "--keep-gloo", *script], [*EXEC, *script])
     kept, willing = map(finish, ranks)
     for output in kept, willing:
@@ -155,14 +157,15 @@ def test_groups_on_nccl_are_served_only_on_a_shared_gpu(start):
 
 @pytest.mark.slow
 def test_without_the_package_groups_stay_on_gloo(start):
-    script = [sys.executable, "-c", "import sys; sys.modules['ringops'] = None\n" + SUMS, 200]
+    script = [sys.executable, "-c", "import sys; sys.modules['ringops'] = None\n" + SUMS_ON_GLOO, 200]
     for output in map(finish, start_ranks(start, [*EXEC, *script], [*EXEC, *script])):
         assert output.count("groups stay on Gloo, unchecked") == 1 and output.count("served by torch") == 2
 
 
 @pytest.mark.without_gloo
 def test_a_build_without_gloo_leaves_several_hosts_on_gloo(start):
-    commands = [["env", f"RINGOPS_HOST={host}", *EXEC, sys.executable, "-c", SUMS, 200] for host in "ab"]
+    script = [sys.executable, "-c", SUMS_ON_GLOO, 200]
+    commands = [["env", f"RINGOPS_HOST={host}", *EXEC, *script] for host in "ab"]
     first, second = map(finish, start_ranks(start, *commands))
     assert "are on several hosts and the build lacks Gloo" in first
     assert (first + second).count("served by torch") == 4
