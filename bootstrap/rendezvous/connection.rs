@@ -112,7 +112,7 @@ impl Connection {
         Ok(Self { socket, local_address: address.map(|own| own.ip().to_canonical()), received: Vec::new() })
     }
 
-    /// A blocking stream with no time limits, and with Nagle's algorithm off.
+    /// Nagle's algorithm stays off, and a send that blocks still gives up after [`ATTEMPT`].
     pub(super) fn into_socket(self) -> CloseOnFork {
         self.socket
     }
