@@ -86,7 +86,7 @@ mod tests {
                     copies.flush()
                 })?;
                 assert!(by_pieces == by_columns && by_pieces[width] == 1, "width {width}");
-                Ok::<_, crate::Error>(by_pieces)
+                Ok::<_, crate::error::Error>(by_pieces)
             });
             assert!(gpu? == cpu?, "width {width}");
         }

@@ -60,6 +60,7 @@ impl Lane {
     }
 
     /// The members, and the lane of each, that face this lane of member `own`.
+    #[inline]
     pub(super) fn facing(self, own: usize, size: usize) -> impl Iterator<Item = (usize, Lane)> {
         let (peers, lane) = match self {
             Self::Collective => (0..size, self),
@@ -176,6 +177,14 @@ impl Log {
         record
     }
 
+    /// Whether both logs have posted one signature from one site as their entry with this `number`.
+    #[inline]
+    pub(super) fn has_same_call(&self, other: &Self, number: u64, depth: usize) -> bool {
+        let words =
+            |entry: &Entry| [&entry.packed, &entry.count, &entry.shape].map(|word| word.load(Relaxed));
+        words(self.entry(number, depth)) == words(other.entry(number, depth))
+    }
+
     #[inline]
     fn entry(&self, number: u64, depth: usize) -> &Entry {
         &self.entries[number as usize & (depth - 1) & (LANE_DEPTH - 1)]
@@ -185,6 +194,7 @@ impl Log {
         self.finished.load(Acquire) > number
     }
 
+    #[inline]
     pub(super) fn unfinished(&self) -> std::ops::Range<u64> {
         self.finished.load(Acquire)..self.posted.load(Acquire)
     }

@@ -41,7 +41,7 @@ pub(crate) use in_flight::Marker;
 pub(crate) use job_barrier::JobBarrier;
 pub(crate) use lanes::{LANE_DEPTH, Lane};
 pub(crate) use membership::Membership;
-pub(crate) use observer::{ObservedRing, Observer, Ticket};
+pub(crate) use observer::{ObservedRing, Observer, PostedCall};
 pub(crate) use packets::read_packet;
 pub(crate) use pending_wait::PendingWait;
 pub(crate) use process::ProcessId;

@@ -103,8 +103,8 @@ impl Call {
 
 fn issue(comm: Comm, stream: Stream, call: Call, real: impl FnOnce() -> Status) -> Status {
     let request = communicators::ring_of(comm).and_then(|ring| {
-        let (lane, signature) = call.entry(ring.position, ring.members.len())?;
-        Some(Request { comm, ring, stream, lane, signature })
+        let entry = call.entry(ring.position, ring.members.len())?;
+        Some(Request { comm, ring, stream, entry })
     });
     match request {
         Some(request) => group::issue(request, real),

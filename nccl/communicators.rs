@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 use std::{ptr, slice, thread};
 
@@ -106,10 +106,13 @@ intercept! {
     };
 }
 
+#[derive(Default)]
 pub(super) struct Communicator {
     /// Otherwise it is a child of another.
     is_from_id: bool,
     state: Mutex<State>,
+    /// Unset while it is being made, and empty if the communicator goes unchecked. It is set under `state`'s lock.
+    ring: OnceLock<Option<Arc<Ring>>>,
     changed: Condvar,
     /// Set when nobody wants its ring any more.
     is_cancelled: AtomicBool,
@@ -131,8 +134,6 @@ struct State {
     /// Communicators of that GPU whose rings were being made by then, perhaps with the job that this one
     /// should be in.
     earlier: Vec<Arc<Communicator>>,
-    /// Absent while it is being made, and empty if the communicator goes unchecked.
-    ring: Option<Option<Arc<Ring>>>,
 }
 
 /// NCCL may write a child's handle from a thread of its own, at any time. It writes to us, and we to
@@ -174,7 +175,14 @@ fn abort(communicator: Option<Arc<Communicator>>, real: impl FnOnce() -> Status)
 }
 
 /// The ring that a call on `comm` is checked on.
+#[inline]
 pub(super) fn ring_of(comm: Comm) -> Option<Arc<Ring>> {
+    let made = lock(&KNOWN).get(&comm.addr())?.ring.get().cloned();
+    made.unwrap_or_else(|| first_ring_of(comm))
+}
+
+#[cold]
+fn first_ring_of(comm: Comm) -> Option<Arc<Ring>> {
     let communicator = find(comm)?;
     communicator.ask_if_made();
     communicator.ring()
@@ -275,7 +283,7 @@ fn note_state(comm: Comm, state: &mut Status) {
         IN_PROGRESS => lock(&communicator.state).is_awaited = true,
         _ => {}
     }
-    let Some(ring) = lock(&communicator.state).ring.clone().flatten() else { return };
+    let Some(Some(ring)) = communicator.ring.get() else { return };
     match *state {
         SUCCESS if ring.observed.has_lost_a_peer() => *state = REMOTE_ERROR,
         SUCCESS => group::note_completion(comm),
@@ -321,8 +329,7 @@ impl Communicator {
     ) -> Arc<Self> {
         static COUNT: AtomicU64 = AtomicU64::new(0);
         let number = COUNT.fetch_add(1, Relaxed);
-        let (state, changed, is_cancelled, splits, shrinks) = Default::default();
-        let communicator = Arc::new(Self { is_from_id, state, changed, is_cancelled, splits, shrinks });
+        let communicator = Arc::new(Self { is_from_id, ..Self::default() });
         let own = Arc::clone(&communicator);
         let run = move || {
             let _site = site.enter();
@@ -364,7 +371,7 @@ impl Communicator {
     fn ask_if_made(&self) {
         let own = lock(&self.state);
         let (comm, is_open) =
-            (own.handle as Comm, self.is_from_id && own.gpu.is_none() && own.ring.is_none());
+            (own.handle as Comm, self.is_from_id && own.gpu.is_none() && self.ring.get().is_none());
         drop(own);
         let (mut state, mut gpu) = (IN_PROGRESS, 0);
         // SAFETY: the communicator lives while the program is in a call on it.
@@ -375,10 +382,7 @@ impl Communicator {
             };
         if is_made {
             let (gpu, mut earlier) = (Some(gpu as u32), Vec::from_iter(lock(&KNOWN).values().cloned()));
-            earlier.retain(|other| {
-                let other = lock(&other.state);
-                other.gpu == gpu && other.ring.is_none()
-            });
+            earlier.retain(|other| lock(&other.state).gpu == gpu && other.ring.get().is_none());
             let mut own = lock(&self.state);
             if own.gpu.is_none() {
                 (own.gpu, own.earlier) = (gpu, earlier);
@@ -410,35 +414,36 @@ impl Communicator {
         {
             rings::note_unchecked(cause);
         }
-        let (ring, mut state) = (made.ok().flatten().map(Arc::new), lock(&self.state));
-        match (&state.ring, &ring) {
-            (None, _) => state.ring = Some(ring.clone()),
-            (Some(_), Some(late)) => late.observed.stop_checking(format_args!("its ring was made too late")),
-            (Some(_), None) => {}
+        let (ring, state) = (made.ok().flatten().map(Arc::new), lock(&self.state));
+        if let Err(Some(late)) = self.ring.set(ring.clone()) {
+            late.observed.stop_checking(format_args!("its ring was made too late"));
         }
         drop(state);
         self.changed.notify_all();
         ring.filter(|_| self.is_cancelled.load(Relaxed)).inspect(|ring| ring.observed.close());
     }
 
-    /// Returns [`State::ring`].
-    fn wait_for_ring(&self, limit: Duration) -> Option<Option<Arc<Ring>>> {
-        let waited = self.changed.wait_timeout_while(lock(&self.state), limit, |state| state.ring.is_none());
-        waited.unwrap_or_else(PoisonError::into_inner).0.ring.clone()
+    fn wait_for_ring(&self, limit: Duration) {
+        drop(self.changed.wait_timeout_while(lock(&self.state), limit, |_| self.ring.get().is_none()));
     }
 
     fn ring(&self) -> Option<Arc<Ring>> {
-        self.wait_for_ring(2 * PATIENCE).unwrap_or_else(|| {
+        self.wait_for_ring(2 * PATIENCE);
+        if self.ring.get().is_none() {
             self.set_ring(Err(error!(Timeout, "its ranks did not meet within {:?}", 2 * PATIENCE)));
             self.is_cancelled.store(true, Relaxed);
-            lock(&self.state).ring.clone()?
-        })
+        }
+        self.ring.get()?.clone()
     }
 
     /// No more calls will be made on it.
     fn close(&self) {
         self.is_cancelled.store(true, Relaxed);
-        let ring = lock(&self.state).ring.clone().flatten();
+        // With the lock, either this sees the ring or `set_ring` sees the flag.
+        let ring = {
+            let _state = lock(&self.state);
+            self.ring.get().cloned().flatten()
+        };
         ring.inspect(|ring| ring.observed.close());
     }
 }

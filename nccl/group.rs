@@ -11,22 +11,21 @@ use super::communicators::{self, Communicator};
 use super::functions::{Comm, Opaque, Status, Stream};
 use super::rings::Ring;
 use super::{IN_PROGRESS, SUCCESS, intercept, is_accepted, site};
-use crate::monitor::{Lane, Signature, Ticket};
+use crate::monitor::{Lane, PostedCall, Signature, Site};
 
 /// One call that is to be checked.
 pub(super) struct Request {
     pub(super) comm: Comm,
     pub(super) ring: Arc<Ring>,
     pub(super) stream: Stream,
-    pub(super) lane: Lane,
-    pub(super) signature: Signature,
+    pub(super) entry: (Lane, Signature),
 }
 
 /// The calls of one group on one communicator.
 struct Launch {
     comm: Comm,
     ring: Arc<Ring>,
-    ticket: Ticket,
+    call: PostedCall,
 }
 
 #[derive(Default)]
@@ -37,6 +36,9 @@ struct Group {
     /// Launches on non-blocking communicators, which NCCL may not have queued on their streams yet.
     in_progress: Vec<Launch>,
 }
+
+/// Counts the launches of all threads.
+static GROUPS: AtomicU64 = AtomicU64::new(0);
 
 thread_local! {
     static DEPTH: Cell<u32> = const { Cell::new(0) };
@@ -64,8 +66,11 @@ fn end(launches: bool, real: impl FnOnce() -> Status) -> Status {
     let (mut requests, new_communicators) = with_group(|group| {
         (std::mem::take(&mut group.requests), std::mem::take(&mut group.new_communicators))
     });
-    requests.sort_by_key(|request| request.comm);
-    let status = if launches && !requests.is_empty() { launch(&requests, real) } else { real() };
+    let status = match &mut requests[..] {
+        [request] if launches => launch_one(request, real),
+        several @ [_, ..] if launches => launch(several, real),
+        _ => real(),
+    };
     conclude_creation(&new_communicators, status);
     requests.clear();
     with_group(|group| group.requests = requests);
@@ -75,7 +80,7 @@ fn end(launches: bool, real: impl FnOnce() -> Status) -> Status {
 /// Runs a call that `real` passes to NCCL.
 pub(super) fn issue(request: Request, real: impl FnOnce() -> Status) -> Status {
     if DEPTH.get() == 0 {
-        return launch(&[request], real);
+        return launch_one(&request, real);
     }
     let status = real();
     if is_accepted(status) {
@@ -107,53 +112,74 @@ fn conclude_creation(communicators: &[Arc<Communicator>], status: Status) {
     }
 }
 
-/// Posts the requests, which are sorted by communicator, and has `real` launch them if they agree.
-fn launch(requests: &[Request], real: impl FnOnce() -> Status) -> Status {
-    static GROUPS: AtomicU64 = AtomicU64::new(0);
+/// Posts the requests, and has `real` launch them if they agree.
+fn launch(requests: &mut [Request], real: impl FnOnce() -> Status) -> Status {
+    requests.sort_by_key(|request| request.comm);
     let (site, order) = (site(), GROUPS.fetch_add(1, Relaxed));
     requests.iter().for_each(|request| forget(request.comm));
     let post = |requests: &[Request]| {
-        let Request { comm, ring, stream, .. } = &requests[0];
-        let entries: SmallVec<[_; 4]> = requests.iter().map(|each| (each.lane, each.signature)).collect();
-        // SAFETY: the program has passed NCCL this stream for that GPU. NCCL joins a group's streams.
-        let ticket = unsafe { ring.observed.post(&entries, stream.addr(), order, site) }?;
-        Some(Launch { comm: *comm, ring: Arc::clone(ring), ticket })
+        let entries: SmallVec<[_; 4]> = requests.iter().map(|each| each.entry).collect();
+        requests[0].post(&entries, order, site)
     };
-    let launches: SmallVec<[_; 2]> = requests.chunk_by(|a, b| a.comm == b.comm).filter_map(post).collect();
+    let chunks = requests.chunk_by(|a, b| a.comm == b.comm);
+    let posted: SmallVec<[_; 2]> = chunks.filter_map(|chunk| Some((&chunk[0], post(chunk)?))).collect();
     let status = real();
-    for launch in launches {
-        match status {
-            SUCCESS => launch.note_queued(),
-            IN_PROGRESS => {
-                launch.ring.observed.note_returned(&launch.ticket);
-                with_group(|group| group.in_progress.push(launch));
-            }
-            _ => communicators::note_failed_launch(&launch.ring, status),
-        }
-    }
+    posted.into_iter().for_each(|(request, call)| request.note_status(call, status));
     status
 }
 
-fn take_in_progress(comm: Comm) -> Vec<Launch> {
-    with_group(|group| group.in_progress.extract_if(.., |launch| launch.comm == comm).collect())
+/// As [`launch`], for the usual case. NCCL has emptied the caches by each call, so every line of code counts.
+#[inline]
+fn launch_one(request: &Request, real: impl FnOnce() -> Status) -> Status {
+    let (site, order) = (site(), GROUPS.fetch_add(1, Relaxed));
+    forget(request.comm);
+    let (posted, status) = (request.post(&[request.entry], order, site), real());
+    posted.into_iter().for_each(|call| request.note_status(call, status));
+    status
+}
+
+impl Request {
+    /// Posts the entries of its group that are on its communicator.
+    #[inline]
+    fn post(&self, entries: &[(Lane, Signature)], order: u64, site: Site) -> Option<PostedCall> {
+        // SAFETY: the program has passed NCCL this stream for that GPU. NCCL joins a group's streams.
+        unsafe { self.ring.observed.post(entries, self.stream.addr(), order, site) }
+    }
+
+    /// Takes the status with which NCCL has just returned from launching `call`.
+    #[inline]
+    fn note_status(&self, call: PostedCall, status: Status) {
+        match status {
+            // SAFETY: the program's call has not returned, so its stream lives.
+            SUCCESS => unsafe { self.ring.observed.note_queued(call) },
+            IN_PROGRESS => {
+                self.ring.observed.note_returned(&call);
+                let launch = Launch { comm: self.comm, ring: Arc::clone(&self.ring), call };
+                with_group(|group| group.in_progress.push(launch));
+            }
+            _ => communicators::note_failed_launch(&self.ring, status),
+        }
+    }
+}
+
+/// Removes this thread's launches in progress on a communicator, and gives each to `action`.
+#[inline]
+fn take_in_progress(comm: Comm, action: impl Fn(Launch)) {
+    if with_group(|group| !group.in_progress.is_empty()) {
+        let take = |group: &mut Group| group.in_progress.extract_if(.., |each| each.comm == comm).collect();
+        with_group::<Vec<_>>(take).into_iter().for_each(action);
+    }
 }
 
 /// For when this thread learns that NCCL has no work in progress on a communicator.
 pub(super) fn note_completion(comm: Comm) {
-    take_in_progress(comm).into_iter().for_each(Launch::note_queued);
+    // SAFETY: a stream lives until NCCL has queued the work for it, and its thread has learnt that.
+    take_in_progress(comm, |launch| unsafe { launch.ring.observed.note_queued(launch.call) });
 }
 
 /// For when the program goes on with a communicator, and has not asked on this thread whether its last
 /// launch is complete. That launch's stream may be gone.
+#[inline]
 pub(super) fn forget(comm: Comm) {
-    take_in_progress(comm)
-        .into_iter()
-        .for_each(|launch| launch.ring.observed.note_unobservable(launch.ticket));
-}
-
-impl Launch {
-    fn note_queued(self) {
-        // SAFETY: a stream lives until NCCL has queued the work for it, and its thread has learnt that.
-        unsafe { self.ring.observed.note_queued(self.ticket) }
-    }
+    take_in_progress(comm, |launch| launch.ring.observed.note_unobservable(launch.call));
 }

@@ -84,7 +84,7 @@ impl Coalesce {
     pub(crate) fn fused(&self, mut shapes: impl Iterator<Item = Result<Shape>>) -> Result<TensorSpec> {
         let total = shapes.try_fold(Some(0_usize), |total, shape| {
             let both = total.zip(shape?.numel());
-            Ok::<_, crate::Error>(
+            Ok::<_, crate::error::Error>(
                 both.map(|(total, numel)| (total + self.padded(numel)).min(Shape::MAX_NUMEL + 1)),
             )
         })?;

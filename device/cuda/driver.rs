@@ -126,6 +126,7 @@ impl Context {
         Ok(Arc::new(Self { device, handle: Handle(handle), host_steps: AtomicU64::new(0) }))
     }
 
+    #[inline]
     pub(super) fn make_current(&self) -> Result<ContextGuard> {
         // SAFETY: it writes the handle.
         let previous = unsafe { obtain("select the GPU", |current| api::cuCtxGetCurrent(current)) }?;
@@ -147,6 +148,7 @@ impl Context {
 }
 
 impl Drop for ContextGuard {
+    #[inline]
     fn drop(&mut self) {
         if let Some(previous) = self.previous {
             // SAFETY: it was current on this thread.

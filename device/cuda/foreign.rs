@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use super::api::{CUevent_flags, CUstream};
+use super::api::{self, CUevent_flags, CUresult, CUstream};
 use super::driver::Context;
-use super::{CudaEvent, CudaStream, RelaxedCapture};
+use super::stream::is_capturing;
+use super::{CudaEvent, RelaxedCapture};
 use crate::error::Result;
 
 pub(crate) struct ForeignGpu(Arc<Context>);
@@ -20,8 +21,21 @@ impl ForeignGpu {
     }
 
     /// # Safety
-    /// `handle` is 0 or a stream of this GPU, which lives while the result does.
-    pub(crate) unsafe fn stream(&self, handle: usize) -> CudaStream {
-        CudaStream::wrap(&self.0, handle as CUstream, false)
+    /// `stream` is 0 or a live stream of this GPU.
+    #[inline]
+    pub(crate) unsafe fn is_capturing(&self, stream: usize) -> bool {
+        // SAFETY: the caller's.
+        unsafe { is_capturing(stream as CUstream) }
+    }
+
+    /// Records one of this GPU's events on `stream`, and says whether that worked.
+    ///
+    /// # Safety
+    /// As for [`Self::is_capturing`].
+    #[inline]
+    pub(crate) unsafe fn record(&self, event: &CudaEvent, stream: usize) -> bool {
+        let Ok(_current) = self.0.make_current() else { return false };
+        // SAFETY: both handles live.
+        unsafe { api::cuEventRecord(event.handle.0, stream as CUstream) == CUresult::CUDA_SUCCESS }
     }
 }

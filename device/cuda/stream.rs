@@ -158,15 +158,20 @@ impl DeviceStream for CudaStream {
     }
 
     fn is_capturing(&self) -> bool {
-        // CUDA cannot capture the default stream.
-        if self.is_owned || self.handle.0.is_null() {
-            return false;
-        }
-        // SAFETY: the stream lives, and the call writes the status.
-        let status =
-            unsafe { obtain("query a stream", |status| api::cuStreamIsCapturing(self.handle.0, status)) };
-        status.is_ok_and(|status| status != api::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
+        // SAFETY: the stream lives.
+        !self.is_owned && unsafe { is_capturing(self.handle.0) }
     }
+}
+
+/// # Safety
+/// `stream` is null or lives.
+#[inline]
+pub(super) unsafe fn is_capturing(stream: CUstream) -> bool {
+    // CUDA cannot capture the default stream.
+    !stream.is_null()
+        // SAFETY: the caller's, and the call writes the status.
+        && unsafe { obtain("query a stream", |status| api::cuStreamIsCapturing(stream, status)) }
+            .is_ok_and(|status| status != api::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
 }
 
 /// CUDA reads pinned memory after a copy call has returned, and ordinary memory before.
@@ -187,7 +192,7 @@ impl Drop for CudaStream {
 }
 
 pub(crate) struct CudaEvent {
-    handle: Handle<CUevent>,
+    pub(super) handle: Handle<CUevent>,
     context: Arc<Context>,
 }
 

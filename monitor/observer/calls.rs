@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Instant;
 
-use super::faults::Loss;
 use crate::device::DeviceEvent;
 use crate::device::cuda::{CudaEvent, RelaxedCapture};
 use crate::error::Result;
@@ -19,6 +18,7 @@ thread_local! {
     static THREAD: LazyCell<i32> = const { LazyCell::new(|| rustix::thread::gettid().as_raw_pid()) };
 }
 
+#[inline]
 fn current_thread() -> i32 {
     THREAD.with(|id| **id)
 }
@@ -27,12 +27,14 @@ fn current_thread() -> i32 {
 pub(super) struct StreamId(usize, i32);
 
 impl StreamId {
+    #[inline]
     pub(super) fn of(handle: usize) -> Self {
         Self(handle, if handle == PER_THREAD_STREAM { current_thread() } else { 0 })
     }
 }
 
 /// Whether these calls cannot end before every member has begun its own, however much is buffered.
+#[inline]
 pub(super) fn needs_all_peers(entries: &[(Lane, Signature)]) -> bool {
     use CallKind::*;
     entries.iter().all(|(_, call)| matches!(call.kind, AllReduce | ReduceScatter | AllGather | AllToAll))
@@ -65,6 +67,7 @@ pub(super) struct Call {
 }
 
 impl Call {
+    #[inline]
     pub(super) fn new(
         number: u64,
         order: u64,
@@ -86,6 +89,13 @@ impl Call {
     }
 }
 
+/// Since when a ring's first call has seemed to need a peer that has gone.
+#[derive(Clone, Copy)]
+pub(super) struct Loss {
+    pub(super) call: u64,
+    pub(super) since: Instant,
+}
+
 pub(super) struct RingCalls {
     pub(super) control: Arc<RingControl>,
     /// The library runs them in this order, whichever streams they are on.
@@ -104,11 +114,13 @@ impl RingCalls {
         Self { control, calls, sites, loss, has_lost_a_peer, is_explained, ended }
     }
 
+    #[inline]
     pub(super) fn next_number(&self) -> u64 {
         self.ended + self.calls.len() as u64 + 1
     }
 
     /// Whether a new call on `ring` and `stream` could wait for one of these, by way of the program's events.
+    #[inline]
     pub(super) fn may_hold_up(&self, ring: &Arc<RingControl>, stream: StreamId) -> bool {
         !Arc::ptr_eq(&self.control, ring) && self.calls.back().is_some_and(|last| last.stream != stream)
     }

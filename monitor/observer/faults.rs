@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::calls::{Call, End, RingCalls};
+use super::calls::{Call, End, Loss, RingCalls};
 use super::{GIVEN_UP, Observer, State, summary};
 use crate::device::cuda::RelaxedCapture;
 use crate::device::{DeviceEvent, lock};
@@ -24,13 +24,6 @@ const LOSS_DELAY: Duration = Duration::from_millis(200);
 const RECOVERY_LIMIT: Duration = Duration::from_secs(5);
 /// A library sees a dying peer's sockets close a moment before its process ends.
 const ROOT_CAUSE_LIMIT: Duration = Duration::from_millis(300);
-
-/// Since when a ring's first call has seemed to need a peer that has gone.
-#[derive(Clone, Copy)]
-pub(super) struct Loss {
-    call: u64,
-    since: Instant,
-}
 
 /// What is known of whether a rank can go on.
 #[derive(Default)]
@@ -112,7 +105,7 @@ impl State {
         for RingCalls { calls, control, .. } in &self.rings {
             let Some(first) = calls.front() else { continue };
             if first.running_since.is_none() {
-                // Otherwise it may only be behind compute, and then start by itself.
+                // A call that is behind nothing but compute will start by itself.
                 are_all_queued &= self.is_behind_another(first);
                 continue;
             }

@@ -21,7 +21,7 @@ use calls::{Call, End, RingCalls, StreamId};
 
 use super::{LANE_DEPTH, Label, Lane, Monitor, RingControl, Signature, Site, print_notice};
 use crate::device::cuda::{CudaEvent, ForeignGpu};
-use crate::device::{DeviceStream, lock};
+use crate::device::lock;
 use crate::error::{Error, ErrorKind, Result};
 
 const POLL_INTERVAL: Duration = Duration::from_micros(50);
@@ -34,8 +34,7 @@ const COMPARISON_LIMIT: Duration = Duration::from_secs(1);
 /// deadline, and this kind reaches other ranks unchanged.
 const GIVEN_UP: ErrorKind = ErrorKind::Timeout;
 
-/// How many there are in this process.
-static COUNT: AtomicUsize = AtomicUsize::new(0);
+static OBSERVER_COUNT: AtomicUsize = AtomicUsize::new(0);
 /// Each with the id of its process, since a forked child inherits the list.
 static OBSERVERS: Mutex<Vec<(u32, Weak<Observer>)>> = Mutex::new(Vec::new());
 
@@ -60,7 +59,7 @@ pub(crate) struct ObservedRing {
 }
 
 /// Stands for a call from its posting until the library has queued it.
-pub(crate) struct Ticket {
+pub(crate) struct PostedCall {
     number: u64,
     stream: usize,
     /// Absent for a call that goes into a graph.
@@ -77,7 +76,7 @@ impl Observer {
         static AT_EXIT: Once = Once::new();
         monitor.is_observer.store(true, Relaxed);
         let (monitor, gpu) = (Arc::clone(monitor), ForeignGpu::open(gpu)?);
-        COUNT.fetch_add(1, Relaxed);
+        OBSERVER_COUNT.fetch_add(1, Relaxed);
         let observer = Arc::new(Self { monitor, gpu, state: Mutex::default() });
         faults::start_thread(&observer)?;
         // SAFETY: the library is never unloaded. CUDA has set its own handlers, which run after this one.
@@ -110,6 +109,7 @@ impl Observer {
     }
 
     /// Ends the process if `outcome`, or a peer, has found the ring's calls to be wrong.
+    #[inline(never)]
     fn react<T>(&self, control: &RingControl, outcome: Result<T>) -> Option<T> {
         let is_fatal = |cause: &Error| matches!(cause.kind(), ErrorKind::Mismatch | ErrorKind::Deadlock);
         match (control.check(), outcome) {
@@ -137,7 +137,7 @@ impl Observer {
 
 impl Drop for Observer {
     fn drop(&mut self) {
-        COUNT.fetch_sub(1, Relaxed);
+        OBSERVER_COUNT.fetch_sub(1, Relaxed);
     }
 }
 
@@ -157,6 +157,7 @@ extern "C" fn leave_at_exit() {
 }
 
 impl State {
+    #[inline]
     fn ring(&mut self, control: &Arc<RingControl>) -> Option<&mut RingCalls> {
         self.rings.iter_mut().find(|ring| Arc::ptr_eq(&ring.control, control))
     }
@@ -165,8 +166,9 @@ impl State {
         self.rings.extract_if(.., |ring| Arc::ptr_eq(&ring.control, control)).next()
     }
 
-    fn call(&mut self, control: &Arc<RingControl>, number: u64) -> Option<&mut Call> {
-        self.ring(control)?.calls.iter_mut().rfind(|call| call.number == number)
+    #[inline]
+    fn take_event(&mut self, gpu: &ForeignGpu) -> Option<CudaEvent> {
+        self.spare_events.pop().or_else(|| gpu.create_event().ok())
     }
 }
 
@@ -188,44 +190,51 @@ impl ObservedRing {
         stream: usize,
         order: u64,
         site: Site,
-    ) -> Option<Ticket> {
-        let (Observer { monitor, gpu, state }, control) = (&*self.observer, &self.control);
+    ) -> Option<PostedCall> {
+        let (Observer { monitor, gpu, state: shared }, control) = (&*self.observer, &self.control);
         // SAFETY: the caller's.
-        let (native, id) = (unsafe { gpu.stream(stream) }, StreamId::of(stream));
-        let (is_captured, needs_all) = (native.is_capturing(), calls::needs_all_peers(entries));
-        let (start, end) = {
-            let mut state = self.make_room(entries)?;
-            // Any other call is known to run once those before it have ended.
-            let may_wait_unseen = !needs_all
-                || COUNT.load(Relaxed) > 1
-                || state.rings.iter().any(|ring| ring.may_hold_up(control, id));
-            let mut event = || state.spare_events.pop().or_else(|| gpu.create_event().ok());
-            (
-                (may_wait_unseen && !is_captured).then(&mut event).flatten(),
-                (!is_captured).then(event).flatten(),
-            )
-        };
-        // The driver blocks this while the stream is full, so no lock is held.
-        let start = start.filter(|event| native.record(event).is_ok());
+        let (is_captured, id) = (unsafe { gpu.is_capturing(stream) }, StreamId::of(stream));
+        let (needs_all, mut state) = (calls::needs_all_peers(entries), lock(shared));
+        if !entries.iter().all(|&(lane, _)| control.has_room(lane, entries.len())) {
+            drop(state);
+            state = self.make_room(entries)?;
+        }
+        // Any other call is known to run once those before it have ended.
+        let may_wait_unseen = !needs_all
+            || OBSERVER_COUNT.load(Relaxed) > 1
+            || state.rings.iter().any(|ring| ring.may_hold_up(control, id));
+        let mut start = None;
+        if may_wait_unseen && !is_captured {
+            let event = state.take_event(gpu);
+            // The driver blocks this while the stream is full, so no lock is held.
+            drop(state);
+            // SAFETY: the caller's.
+            start = event.filter(|event| unsafe { gpu.record(event, stream) });
+            state = lock(shared);
+        }
 
-        let mut state = lock(state);
         let ring = state.ring(control)?;
         let (number, site) =
             (ring.next_number(), ring.sites.id_of(site, |site| monitor.table.publish_site(site)));
-        let post =
-            |(lane, signature): &(_, _)| control.post(*lane, number, signature, &Label::default(), site);
-        if let Err(cause) = entries.iter().try_for_each(post) {
-            drop(state);
-            self.stop_checking(format_args!("{cause}"));
-            return None;
+        for (lane, signature) in entries {
+            if let Err(cause) = control.post(*lane, number, signature, &Label::default(), site) {
+                drop(state);
+                self.stop_checking(format_args!("{cause}"));
+                return None;
+            }
         }
         ring.calls.push_back(Call::new(number, order, id, start, needs_all));
-        self.observer.react(control, control.compare_posted(number));
+        let end = if is_captured { None } else { state.take_event(gpu) };
+        let is_plainly_right = matches!(entries, [(lane, _)] if control.is_last_entry_unopposed(*lane));
+        if !is_plainly_right || control.check().is_err() {
+            self.observer.react(control, control.compare_posted(number));
+        }
         monitor.table.flush_relay();
-        Some(Ticket { number, stream, end })
+        Some(PostedCall { number, stream, end })
     }
 
     /// Returns once the lanes can take these entries, unless the ring is no longer checked.
+    #[cold]
     fn make_room(&self, entries: &[(Lane, Signature)]) -> Option<MutexGuard<'_, State>> {
         let count = |lane: Lane| entries.iter().filter(|entry| entry.0 == lane).count();
         let fits =
@@ -259,28 +268,32 @@ impl ObservedRing {
     }
 
     /// The library's function has returned, and another thread will queue the call.
-    pub(crate) fn note_returned(&self, ticket: &Ticket) {
-        if let Some(call) = lock(&self.observer.state).call(&self.control, ticket.number) {
-            call.end = End::NotQueued;
-        }
+    pub(crate) fn note_returned(&self, call: &PostedCall) {
+        self.set_end(call.number, End::NotQueued);
     }
 
     /// The library has queued the call on its stream.
     ///
     /// # Safety
     /// That stream still lives.
-    pub(crate) unsafe fn note_queued(&self, Ticket { number, stream, end }: Ticket) {
+    #[inline]
+    pub(crate) unsafe fn note_queued(&self, PostedCall { number, stream, end }: PostedCall) {
         // SAFETY: the caller's.
-        let end = end.filter(|event| unsafe { self.observer.gpu.stream(stream) }.record(event).is_ok());
-        if let Some(call) = lock(&self.observer.state).call(&self.control, number) {
-            call.end = end.map_or(End::Unobservable, End::Event);
-        }
+        let end = end.filter(|event| unsafe { self.observer.gpu.record(event, stream) });
+        self.set_end(number, end.map_or(End::Unobservable, End::Event));
     }
 
     /// Nothing will tell when the call ends, so it is only compared.
-    pub(crate) fn note_unobservable(&self, ticket: Ticket) {
-        if let Some(call) = lock(&self.observer.state).call(&self.control, ticket.number) {
-            call.end = End::Unobservable;
+    pub(crate) fn note_unobservable(&self, call: PostedCall) {
+        self.set_end(call.number, End::Unobservable);
+    }
+
+    #[inline]
+    fn set_end(&self, number: u64, end: End) {
+        let mut state = lock(&self.observer.state);
+        let ring = state.ring(&self.control);
+        if let Some(call) = ring.and_then(|ring| ring.calls.iter_mut().rfind(|call| call.number == number)) {
+            call.end = end;
         }
     }
 

@@ -115,6 +115,7 @@ impl RelayMemory {
 /// On one host, these do nothing.
 impl RankTable {
     /// Has the relay send what this rank has published, at once.
+    #[inline]
     pub(crate) fn flush_relay(&self) {
         self.poll_relay_by(NextPoll::Now);
     }
@@ -124,6 +125,7 @@ impl RankTable {
         self.poll_relay_by(NextPoll::Soon);
     }
 
+    #[inline]
     fn poll_relay_by(&self, next: NextPoll) {
         if self.spans_hosts() && self.relay().polls_later_than(next) {
             self.relay().set_next_poll(NextPoll::Now);

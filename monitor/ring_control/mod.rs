@@ -126,6 +126,7 @@ impl RingControl {
     }
 
     /// Whether `lane` can take `entries` more.
+    #[inline]
     pub(crate) fn has_room(&self, lane: Lane, entries: usize) -> bool {
         !self.used[lane.index()].load(Relaxed)
             || self.log(self.position, lane).unfinished().count() + entries <= self.memory.depth(lane)
