@@ -182,11 +182,27 @@ pub(crate) struct Label {
 }
 
 impl Label {
+    /// All that a lane's entry has room for, in one cache line.
+    const NAME_BYTES: usize = 32;
+    /// Every built-in operator's name fits once this part of it takes one byte.
+    const ABBREVIATION: (&str, &str) = ("_cross_entropy", "\x01");
+
     pub(crate) fn new(name: &str, index: Option<usize>) -> Self {
+        if name.len() > Self::NAME_BYTES {
+            return Self::new(&Self::shorten(name), index);
+        }
         let mut label = Self { position: index.map_or(0, |index| index as u32 + 1), ..Self::default() };
-        let bytes: &mut [u8] = bytemuck::cast_slice_mut(&mut label.name);
-        bytes.iter_mut().zip(name.bytes()).for_each(|(to, from)| *to = from);
+        bytemuck::cast_slice_mut(&mut label.name)[..name.len()].copy_from_slice(name.as_bytes());
         label
+    }
+
+    #[cold]
+    fn shorten(name: &str) -> String {
+        let name = name.replace(Self::ABBREVIATION.0, Self::ABBREVIATION.1);
+        if name.len() <= Self::NAME_BYTES {
+            return name;
+        }
+        format!("{}...", &name[..name.floor_char_boundary(Self::NAME_BYTES - 3)])
     }
 
     pub(crate) fn at(self, site: Site) -> Self {
@@ -209,11 +225,11 @@ impl Label {
 impl fmt::Display for Label {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let name = String::from_utf8_lossy(bytemuck::cast_slice(&self.name));
-        let name = name.trim_end_matches('\0');
+        let name = name.trim_end_matches('\0').replace(Self::ABBREVIATION.1, Self::ABBREVIATION.0);
         match self.position.checked_sub(1) {
             Some(index) => write!(f, "op {index} ({name})"),
             None if self.is_empty() => f.write_str("a direct call"),
-            None => f.write_str(name),
+            None => f.write_str(&name),
         }
     }
 }

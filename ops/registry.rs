@@ -168,3 +168,16 @@ impl OpDef {
         Ok(lists)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn messages_give_a_built_in_name_whole_and_mark_a_longer_one_as_cut() {
+        for def in Registry::builtin().iter() {
+            assert_eq!(Label::new(def.name, Some(3)).to_string(), format!("op 3 ({})", def.name));
+        }
+        assert_eq!(Label::new(&"é".repeat(17), None).to_string(), "é".repeat(14) + "...");
+    }
+}
