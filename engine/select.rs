@@ -64,7 +64,7 @@ impl Engines {
             (Some("nccl"), Place::Cuda(_)) => Ok(Arc::new(NcclBackend::open(table.hosts.address)?)),
             (None | Some("peer"), Place::Cuda(_)) => {
                 let obstacle = match members.iter().all(|&rank| table.is_local(rank)) {
-                    true => PeerBackend::obstacle(locations),
+                    true => PeerBackend::obstacle(members, locations),
                     false => Some(format!("the job spans {} hosts", table.hosts.count())),
                 };
                 match (obstacle, name) {

@@ -41,9 +41,10 @@ impl Monitor {
         let table = &self.table;
         let own = table.record(table.rank);
         let round = own.barriers.load(Relaxed) + 1;
-        // Nobody enters the round after next before everybody has read this one's values.
+        // Nobody enters the round after next before everybody has read this one's values. The round comes
+        // first in a value, so that the relay can keep the newer of two.
         let value = |rank| &table.record(rank).barrier_values[round as usize % 2];
-        value(table.rank).store((purpose as u64) << 32 | u64::from(votes), Relaxed);
+        value(table.rank).store(round << 34 | (purpose as u64) << 32 | u64::from(votes), Relaxed);
         own.barriers.store(round, Release);
         table.flush_relay();
         let left_out =
@@ -67,8 +68,9 @@ impl Monitor {
             .inspect_err(|cause| self.abort(cause))?;
         members.iter().try_fold(0, |union, rank| {
             let theirs = value(rank).load(Relaxed);
-            match JobBarrier::WORDS.get((theirs >> 32) as usize) {
-                Some(other) if theirs >> 32 != purpose as u64 => Err(error!(
+            let their_purpose = (theirs >> 32 & 3) as usize;
+            match JobBarrier::WORDS.get(their_purpose) {
+                Some(other) if their_purpose != purpose as usize => Err(error!(
                     Mismatch,
                     "rank {} is about {}, but rank {rank} is about {other}",
                     table.rank,

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::authentication::{ConnectError, Key};
 use super::connection::{Connection, Deadline, readable};
-use super::listener::Listener;
+use super::listener::{Listener, allow_connections};
 use super::messages::{Command, FromHost, Hello, HostAddress, RankInfo, Reply};
 use super::{GRACE, Rendezvous, Topology};
 use crate::bootstrap::Endpoint;
@@ -109,6 +109,7 @@ impl Client {
     }
 
     fn link(&mut self, key: &Key, own: usize, earlier: &[HostAddress], later: usize) -> Result<()> {
+        allow_connections(earlier.len() + later);
         for &HostAddress { host, leader, address } in earlier {
             let link = self.connect(&address.into(), key).map_err(|cause| {
                 error!(Io, "cannot link to the host of rank {leader} at {address}, {cause}")

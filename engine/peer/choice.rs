@@ -32,15 +32,15 @@ impl PeerBackend {
         [&self.gpu, bytemuck::bytes_of(&ProcessId::own().words())].concat()
     }
 
-    /// Why ranks of one host with these locations cannot use the engine, if so.
-    pub(crate) fn obstacle(locations: &[Vec<u8>]) -> Option<String> {
-        let gpu = |rank: usize| locations[rank].get(..size_of::<Uuid>());
-        if let Some(rank) = (1..locations.len()).find(|&rank| gpu(rank) != gpu(0)) {
-            return Some(format!("ranks 0 and {rank} are on different GPUs"));
+    /// Why these ranks of one host cannot use the engine, if so. `locations` has each one's [`Self::location`].
+    pub(crate) fn obstacle(ranks: &[usize], locations: &[Vec<u8>]) -> Option<String> {
+        let gpu = |index: usize| locations[index].get(..size_of::<Uuid>());
+        if let Some(index) = (1..locations.len()).find(|&index| gpu(index) != gpu(0)) {
+            return Some(format!("ranks {} and {} are on different GPUs", ranks[0], ranks[index]));
         }
-        locations.iter().enumerate().find_map(|(rank, location)| {
-            let first = locations[..rank].iter().position(|other| other == location)?;
-            Some(format!("ranks {first} and {rank} are threads of one process"))
+        locations.iter().enumerate().find_map(|(index, location)| {
+            let first = locations[..index].iter().position(|other| other == location)?;
+            Some(format!("ranks {} and {} are threads of one process", ranks[first], ranks[index]))
         })
     }
 }
@@ -84,5 +84,21 @@ mod tests {
         assert_eq!(obstacle(&[(7, 1), (7, 2), (7, 3)]), None);
         assert_eq!(obstacle(&[(7, 1), (7, 2), (8, 3)]).unwrap(), "ranks 0 and 2 are on different GPUs");
         assert_eq!(obstacle(&[(7, 1), (7, 2), (7, 2)]).unwrap(), "ranks 1 and 2 are threads of one process");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_obstacle_names_ranks_of_the_job() {
+        let obstacle = |places: [(u8, u8); 3]| {
+            let locations = places.map(|(gpu, process)| [&[gpu; size_of::<Uuid>()][..], &[process]].concat());
+            PeerBackend::obstacle(&[7, 2, 5], &locations)
+        };
+        assert_eq!(obstacle([(0, 1), (0, 2), (0, 3)]), None);
+        assert_eq!(obstacle([(0, 1), (0, 2), (1, 3)]).unwrap(), "ranks 7 and 5 are on different GPUs");
+        assert_eq!(obstacle([(0, 1), (0, 2), (0, 2)]).unwrap(), "ranks 2 and 5 are threads of one process");
     }
 }

@@ -96,7 +96,7 @@ impl RankUpdate {
             .barrier_values
             .iter()
             .zip(summary.barrier_values)
-            .for_each(|(to, from)| to.store(from, Relaxed));
+            .for_each(|(to, from)| _ = to.fetch_max(from, Relaxed));
         record.barriers.fetch_max(summary.barriers, Release);
         record.data_progress.fetch_max(summary.data_progress, Relaxed);
         record.stall.replay(summary.counters, self.stall.as_ref());
