@@ -85,6 +85,26 @@ def test_graphs_and_an_unmet_receive(launch, engine, size):
     launch(use_graphs, size, engine, env=GPU_ENGINES[engine])
 
 
+def send_after_an_interrupted_batch():
+    def interrupted(*arguments, **named):
+        raise KeyboardInterrupt
+
+    rig = start()
+    data, got = rig.tensor((5,)), torch.zeros(5, device="cuda")
+    batch = [dist.P2POp(dist.isend, data, rig.next) for _ in range(3)]
+    batch[0].op = interrupted
+    with pytest.raises(KeyboardInterrupt):
+        dist.batch_isend_irecv(batch)
+    dist.send(data, 1) if rig.rank == 0 else dist.recv(got, 0)
+    same(got, rig.rank * rig.of_all((5,))[0])
+    dist.destroy_process_group()
+
+
+@pytest.mark.skipif(torch.__version__ >= "2.14", reason="torch itself then starts and ends a batch")
+def test_an_interrupted_batch_does_not_swallow_later_sends(launch):
+    launch(send_after_an_interrupted_batch, 2, env=GPU_ENGINES["peer"])
+
+
 def read_after_a_failure(cause):
     """Rank 0 reads its output, and rank 1 handles the error, which must not let rank 0's call end."""
     rig = start()

@@ -1,10 +1,11 @@
 """A group's calls, under the names and with the arguments that c10d gives a backend."""
 
+import inspect
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from types import SimpleNamespace
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -44,8 +45,19 @@ class _Batch(threading.local):
         self.work: JointWork | None = None
         # The sends and receives on a GPU, which wait for the batch's end.
         self.transfers: list[Transfer] = []
-        # If the batch ends by itself, the number of transfers that it then has.
+        # If the batch ends by itself: the number of transfers that it then has, and the frame that makes them.
         self.length: int | None = None
+        self.maker: FrameType | None = None
+
+    def clear(self) -> None:
+        self.work, self.transfers, self.length, self.maker = None, [], None, None
+
+    def is_cut_short(self) -> bool:
+        """Whether an exception has left its maker before the last transfer."""
+        frame = inspect.currentframe()
+        while frame is not None and frame is not self.maker:
+            frame = frame.f_back
+        return frame is not self.maker
 
 
 class Calls:
@@ -249,22 +261,25 @@ class Calls:
 
     def _transfer(self, tensor: Tensor, peer: int | None, tag: int, sends: bool) -> Work | None:
         batch = self._batch
+        if batch.maker is not None and batch.is_cut_short():
+            batch.clear()
         if batch.work is None:
             return self.routes.transfer(tensor, peer, tag, sends)
         if batch.length is None and not tensor.is_cuda:
             batch.work.parts.append(work := self.routes.transfer(tensor, peer, tag, sends))
             return work
         if peer is None:
-            batch.work, batch.transfers = None, []
+            batch.clear()
             raise InvalidError("a receive on CUDA must name its source, as with NCCL")
         batch.transfers.append((tensor, peer, sends))
         if batch.length is None:
             return batch.work
         return self.end_coalescing() if len(batch.transfers) == batch.length else None
 
-    def start_coalescing(self, length: int | None = None) -> None:
-        """With a `length`, that many sends and receives make a batch, whose last returns the work of all."""
-        self._batch.work, self._batch.transfers, self._batch.length = JointWork(), [], length
+    def start_coalescing(self, length: int | None = None, maker: FrameType | None = None) -> None:
+        """With a `length`, that many transfers from `maker` are a batch, whose last returns the work of all."""
+        batch = self._batch
+        batch.work, batch.transfers, batch.length, batch.maker = JointWork(), [], length, maker
 
     def end_coalescing(self) -> Work:
         """On a GPU, the batch's sends and receives are one call on the group's own ring, as with NCCL."""
@@ -279,4 +294,4 @@ class Calls:
                 )
             return batch.work or Work()
         finally:
-            batch.work, batch.transfers = None, []
+            batch.clear()

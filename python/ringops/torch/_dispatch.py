@@ -7,6 +7,7 @@ call there: a dispatch mode, a tracer, the profiler, a tensor subclass, or a hoo
 # mypy: disable-error-code="no-untyped-call"
 
 import functools
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -76,7 +77,7 @@ class _Dispatched(threading.local):
     """The dispatcher wraps a work in a C++ object with fewer methods, so the work itself comes back here."""
 
     works: list[Work | None] | None = None
-    # Those of the group's method.
+    # What the caller has passed to the group's method.
     arguments: Sequence[Any] = ()
 
 
@@ -266,6 +267,6 @@ def announce_batches() -> None:
         check(ops)
         calls = getattr(ops[0].group or dist.group.WORLD, "_calls", None)
         if isinstance(calls, Calls) and ops[0].tensor.is_cuda:
-            calls.start_coalescing(len(ops))
+            calls.start_coalescing(len(ops), sys._getframe(1))
 
     c10d._check_p2p_op_list = check_and_announce
