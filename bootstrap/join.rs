@@ -6,11 +6,10 @@
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
@@ -19,7 +18,7 @@ use rustix::net::{
 use serde::{Deserialize, Serialize};
 
 use super::id_checksum::IdChecksum;
-use super::rendezvous::{Topology, disagreement, rendezvous};
+use super::rendezvous::{GRACE, Topology, disagreement, readable, rendezvous};
 use super::unix::{is_same_user, socket_address};
 use super::{JobStore, RankConfig};
 use crate::device::lock;
@@ -31,8 +30,6 @@ use crate::monitor::{
 };
 use crate::shmem::SharedFile;
 
-/// How long the leader stays to tell latecomers why the job was refused.
-const GRACE: Duration = Duration::from_secs(2);
 const SOCKET_FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 const RETRY: Duration = Duration::from_millis(2);
 
@@ -120,11 +117,6 @@ fn socket() -> Result<CloseOnFork> {
         .map_err(|cause| Error::io("make the job's socket", cause))
 }
 
-fn wait_readable<'a>(sockets: impl Iterator<Item = &'a CloseOnFork>, limit: Duration) {
-    let mut wanted: Vec<_> = sockets.map(|socket| PollFd::new(socket, PollFlags::IN)).collect();
-    let _ = poll(&mut wanted, Timespec::try_from(limit).ok().as_ref());
-}
-
 /// A failed send shows at the other end, as a rank that never came or a closed socket.
 fn send(socket: &CloseOnFork, message: &impl Serialize, file: Option<BorrowedFd<'_>>) {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
@@ -200,7 +192,7 @@ fn join_leader(
             Received::Message(Err(refusal), _) => return Err(error!(Mismatch, "{refusal}")),
             Received::NothingYet => {
                 let rest = timeout.checked_sub(start.elapsed()).ok_or_else(|| late("is stopped"))?;
-                wait_readable([&socket].into_iter(), rest.min(interrupt::CHECK_EVERY));
+                readable([socket.as_fd()], rest.min(interrupt::CHECK_EVERY));
                 interrupt::check(rank)?;
             }
             _ => {
@@ -283,7 +275,7 @@ impl<'a> LocalServer<'a> {
     }
 
     fn serve(&mut self, timeout: Duration) -> Result<()> {
-        wait_readable(self.pending.iter().chain([&self.listener]), timeout);
+        readable(self.pending.iter().chain([&self.listener]).map(AsFd::as_fd), timeout);
         loop {
             match CloseOnFork::open(|| net::accept_with(&self.listener, SOCKET_FLAGS)) {
                 Ok(client) => self.pending.extend(Some(client).filter(|client| is_same_user(client))),

@@ -134,9 +134,7 @@ impl Communicator {
         });
         let shared = Arc::new(Shared { state, interrupter });
         let _ = control.engine.set(Arc::downgrade(&shared) as Weak<dyn Abortable>);
-        let spans_hosts = (0..size)
-            .filter_map(|position| control.rank_at(position))
-            .any(|rank| !monitor.table.is_local(rank));
+        let spans_hosts = control.joined().any(|rank| !monitor.table.is_local(rank));
         Ok(Self {
             control,
             monitor: Arc::clone(monitor),

@@ -10,6 +10,10 @@ use crate::device::{Event, Stream};
 use crate::error::{Result, error};
 use crate::monitor::Monitor;
 
+/// Indices of [`Parts::events`], named after the stream that records each.
+const COMPUTE_EVENT: usize = 0;
+const COMM_EVENT: usize = 1;
+
 /// What the legacy table, the context manager and process groups keep for a ring.
 #[derive(Clone)]
 pub(crate) struct CommHandle(Arc<Parts>);
@@ -17,7 +21,7 @@ pub(crate) struct CommHandle(Arc<Parts>);
 struct Parts {
     communicator: Arc<Communicator>,
     comm_stream: Stream,
-    /// A context's own: one for the comm stream to wait on, and one for the calc stream.
+    /// Only a context of the context manager has events of its own.
     events: Option<[Event; 2]>,
 }
 
@@ -63,13 +67,18 @@ impl CommHandle {
     /// The comm stream waits for the calc stream. On the CPU, that work is already done.
     pub(crate) fn wait_compute(&self) -> Result<()> {
         let (comm, calc) = (self.comm_stream(), self.calc_stream());
-        if calc.device().is_some() { self.follow(comm, calc, 0) } else { Ok(()) }
+        if calc.device().is_some() { self.follow(comm, calc, COMPUTE_EVENT) } else { Ok(()) }
     }
 
     /// The calc stream waits for the comm stream. On the CPU, that blocks the calling thread.
     pub(crate) fn wait_comm(&self) -> Result<()> {
         let (comm, calc) = (self.comm_stream(), self.calc_stream());
-        if comm.is_started() { self.follow(calc, comm, 1) } else { self.monitor().synchronize(comm) }
+        if comm.is_started() { self.follow(calc, comm, COMM_EVENT) } else { self.synchronize_comm() }
+    }
+
+    /// Blocks the host until the comm stream is idle.
+    pub(crate) fn synchronize_comm(&self) -> Result<()> {
+        self.monitor().synchronize(self.comm_stream())
     }
 
     fn follow(&self, stream: &Stream, other: &Stream, event: usize) -> Result<()> {
@@ -83,7 +92,7 @@ impl CommHandle {
     /// so do those of peers that wait for this member.
     pub(crate) fn abandon(&self) {
         let (control, monitor) = (&self.communicator().control, self.monitor());
-        let is_queued = self.comm_stream().host_queue().is_some_and(|queue| !queue.is_idle());
+        let is_queued = self.comm_stream().has_host_work();
         if is_queued || monitor.is_in_flight(control) {
             let (rank, name) = (monitor.table.rank, &control.name);
             let cause = error!(PeerLost, "rank {rank} began to shrink {name} before its calls had ended");
@@ -91,9 +100,9 @@ impl CommHandle {
         }
         control.abandon();
         if is_queued {
-            let _ended_anyway = monitor.synchronize(self.comm_stream());
+            let _ended_anyway = self.synchronize_comm();
         }
-        // The caller knows, and a device's failed work must end before another ring connects.
+        // Whoever shrinks has seen the failure. Taking it lets a device's failed work end, as a new ring needs.
         let _ = monitor.take_unreported();
         control.close();
     }

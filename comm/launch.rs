@@ -11,9 +11,9 @@ use crate::error::{Result, ensure};
 /// work outside it, so its calls have an order of their own.
 #[derive(Default)]
 pub(super) struct LastStreams {
-    /// That of the last call that was queued to run.
+    /// The stream of the last call that was queued to run.
     pub(super) queued: Option<Stream>,
-    /// That of the last call that was captured.
+    /// The stream of the last call that was captured.
     pub(super) captured: Option<Stream>,
 }
 
@@ -52,7 +52,7 @@ impl Communicator {
             return run();
         }
         // The monitor retires a ring's calls in order, so a captured one stands behind the last queued one.
-        let place = streams.queued.get_or_insert_with(|| self.calc.clone());
-        monitor.track_launch(place, control, number, is_captured, run)
+        let queued = streams.queued.get_or_insert_with(|| self.calc.clone());
+        monitor.track_launch(queued, control, number, is_captured, run)
     }
 }

@@ -97,7 +97,7 @@ impl Ring<'_> {
 
     /// The members' ranks in the job, in ring order.
     pub fn members(&self) -> Vec<usize> {
-        (0..self.size()).filter_map(|position| self.handle.communicator().control.rank_at(position)).collect()
+        self.handle.communicator().control.joined().collect()
     }
 
     /// Changes how long this rank's calls on the ring may wait without progress.
@@ -222,21 +222,6 @@ impl Ring<'_> {
         if on_device { self.synchronize() } else { Ok(()) }
     }
 
-    /// Makes the comm stream wait for the calc stream.
-    pub(crate) fn wait_compute(&self) -> Result<()> {
-        self.handle.wait_compute()
-    }
-
-    /// Makes the calc stream wait for the comm stream.
-    pub(crate) fn wait_comm(&self) -> Result<()> {
-        self.handle.wait_comm()
-    }
-
-    /// Blocks the host until the comm stream is idle.
-    pub(crate) fn synchronize_comm(&self) -> Result<()> {
-        self.handle.monitor().synchronize(self.handle.comm_stream())
-    }
-
     #[inline]
     pub(super) fn place(&self) -> Place {
         self.handle.calc_stream().place()
@@ -274,10 +259,8 @@ impl Ring<'_> {
         posted: Posted<'_>,
         run: impl FnOnce(&mut dyn Engine, &Call<'_>) -> Result<()>,
     ) -> Result<()> {
-        if self.issue != Issue::Background
-            && self.handle.comm_stream().host_queue().is_some_and(|queue| !queue.is_idle())
-        {
-            self.synchronize_comm()?;
+        if self.issue != Issue::Background && self.handle.comm_stream().has_host_work() {
+            self.handle.synchronize_comm()?;
         }
         self.handle.communicator().submit(self.stream(), &self.label, self.label.site(), posted, run)
     }

@@ -68,9 +68,8 @@ impl<'a> RingSpec<'a> {
         let control = Arc::new(control.inspect_err(|cause| monitor.abort(cause))?);
         *lock(&control.timeout) = self.timeout;
         monitor.watch(&control);
-        let joined = || (0..self.size).filter_map(|position| control.rank_at(position));
         let waiting_for = || {
-            let present: RankSet = joined().collect();
+            let present: RankSet = control.joined().collect();
             self.candidates(monitor).iter().filter(|&rank| !present.contains(rank)).collect()
         };
         let what = || format!("to join {}", self.name);
@@ -78,11 +77,11 @@ impl<'a> RingSpec<'a> {
         let is_over = || {
             if start.elapsed() > CHECK_AFTER
                 && let Err(cause) = (self.check)()
-                && joined().count() < self.size
+                && control.joined().count() < self.size
             {
                 control.fail(cause);
             }
-            joined().count() == self.size || control.check().is_err()
+            control.joined().count() == self.size || control.check().is_err()
         };
         let wait = self.wait_for(monitor, &what, &waiting_for);
         monitor
@@ -90,7 +89,7 @@ impl<'a> RingSpec<'a> {
             .map_err(|cause| control.fail(cause))?;
         // A failure after all have joined is that of a quicker member's first call. It is left for our
         // first call to return, unless the others had given up before we came.
-        if control.is_late || joined().count() < self.size {
+        if control.is_late || control.joined().count() < self.size {
             control.check()?;
         }
         Ok(control)

@@ -109,8 +109,8 @@ pub struct Work {
     source: Arc<dyn WorkSource>,
     /// On the CPU, whoever runs the calls completes it. On a device, whoever finds them done.
     completion: Arc<Completion>,
-    /// Their place in a stream; absent for calls that ended before they returned, or whose
-    /// completion tracks it.
+    /// Their place in a stream. It is absent for calls that ended before they returned, and for those that
+    /// move from one callback to the next; see [`Completion::serve_by`].
     marker: Option<Arc<Marker>>,
 }
 

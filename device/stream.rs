@@ -89,6 +89,12 @@ impl Stream {
         self.0.host.as_ref()
     }
 
+    /// Whether it is a CPU comm stream with callbacks left to run.
+    #[inline]
+    pub(crate) fn has_host_work(&self) -> bool {
+        self.host_queue().is_some_and(|queue| !queue.is_idle())
+    }
+
     pub(crate) fn is(&self, other: &Stream) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }

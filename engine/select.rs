@@ -6,8 +6,9 @@ use std::sync::{Arc, Mutex};
 use super::nccl::NcclBackend;
 use super::peer::PeerBackend;
 use super::shm::ShmBackend;
-use super::spanning::{SharedStore, SpanningBackend};
+use super::spanning::SpanningBackend;
 use super::{Backend, gloo_network};
+use crate::bootstrap::JobStore;
 use crate::device::{Place, Stream, lock};
 use crate::error::{Result, ensure, error, list};
 use crate::monitor::Monitor;
@@ -17,7 +18,7 @@ pub(crate) const BUILT_IN_ENGINES: [&str; 4] = ["shm", "gloo", "nccl", "peer"];
 /// The engines that one rank can use.
 pub(crate) struct Engines {
     monitor: Arc<Monitor>,
-    store: SharedStore,
+    store: Arc<JobStore>,
     registered: BTreeMap<String, Arc<dyn Backend>>,
     /// Backends have state that their rings share, so each is opened once for the name asked for.
     cpu: Mutex<HashMap<Option<String>, Arc<dyn Backend>>>,
@@ -28,7 +29,7 @@ pub(crate) struct Engines {
 impl Engines {
     pub(crate) fn new(
         monitor: Arc<Monitor>,
-        store: SharedStore,
+        store: Arc<JobStore>,
         registered: BTreeMap<String, Arc<dyn Backend>>,
     ) -> Self {
         Self { monitor, store, registered, cpu: Mutex::default(), peers: Mutex::default() }

@@ -10,8 +10,6 @@ use crate::bootstrap::JobStore;
 use crate::error::{Result, error};
 use crate::monitor::Hosts;
 
-pub(crate) type SharedStore = Arc<JobStore>;
-
 /// Makes the engine of a ring that lies on several hosts. It gets the members' positions by host,
 /// and the engine of those on this host unless this rank is alone there.
 pub(crate) type Network =
@@ -22,7 +20,7 @@ pub(crate) struct SpanningBackend {
     local: Option<(Arc<dyn Backend>, Hosts)>,
     /// Its absence matters only to a ring that leaves its host.
     network: Result<Box<Network>>,
-    store: SharedStore,
+    store: Arc<JobStore>,
     /// The next ring's id. Ranks start far apart, so that no two make the same.
     next_id: AtomicU64,
 }
@@ -31,7 +29,7 @@ impl SpanningBackend {
     pub(crate) fn new(
         local: Option<(Arc<dyn Backend>, Hosts)>,
         network: Result<Box<Network>>,
-        store: SharedStore,
+        store: Arc<JobStore>,
         rank: usize,
     ) -> Self {
         Self { local, network, store, next_id: AtomicU64::new((rank as u64) << 40) }

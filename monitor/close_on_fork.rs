@@ -20,7 +20,8 @@ thread_local! {
     static FORK_GUARD: Cell<Option<MutexGuard<'static, BTreeSet<RawFd>>>> = const { Cell::new(None) };
 }
 
-/// A child can only drop it. That waits for a fork on another thread, so hold no lock that a child needs.
+/// A descriptor that is closed in a forked child, which may drop this value but not use it. Dropping waits for
+/// any fork on another thread, so the caller must hold no lock that the child needs.
 pub(crate) struct CloseOnFork {
     descriptor: RawFd,
     generation: u32,

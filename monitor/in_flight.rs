@@ -75,7 +75,7 @@ struct DeviceCall {
 pub(super) struct InFlightCalls {
     entries: VecDeque<Entry>,
     heads: StreamHeads,
-    /// That of the last entry that was added.
+    /// The sequence number of the last entry that was added.
     pub(super) sequence: u64,
 }
 

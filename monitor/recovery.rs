@@ -34,8 +34,7 @@ impl Monitor {
             *left_out
         };
         for ring in self.rings() {
-            let mut ranks = (0..ring.size).filter_map(|position| ring.rank_at(position));
-            if ring.check().is_err() && ranks.any(|rank| left_out.contains(rank)) {
+            if ring.check().is_err() && ring.joined().any(|rank| left_out.contains(rank)) {
                 ring.abandon();
             }
         }

@@ -12,8 +12,8 @@
 //! Another thread could still break such a cycle with a new call. The cycle is a deadlock only if
 //! no rank has such a thread, or if that call would queue behind one that is stuck.
 
+use std::sync::MutexGuard;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use super::report::{Mark, Notes, print_notice};
@@ -45,7 +45,6 @@ pub(super) struct CycleSearch<'a> {
     monitor: &'a Monitor,
     table: &'a RankTable,
     /// A rank has one record, which only the holder of this lock writes.
-    writer_lock: &'a Mutex<()>,
     writer: Option<MutexGuard<'a, ()>>,
     /// What the record says, with the rank's count of progress at the time.
     published: Option<(Stall, u64)>,
@@ -60,20 +59,10 @@ pub(super) struct CycleSearch<'a> {
 }
 
 impl<'a> CycleSearch<'a> {
-    pub(super) fn new(monitor: &'a Monitor, writer_lock: &'a Mutex<()>) -> Self {
+    pub(super) fn new(monitor: &'a Monitor) -> Self {
         let table = &*monitor.table;
         let (writer, published, seen_epochs, suspects, suspected_since, has_warned) = Default::default();
-        Self {
-            monitor,
-            table,
-            writer_lock,
-            writer,
-            published,
-            seen_epochs,
-            suspects,
-            suspected_since,
-            has_warned,
-        }
+        Self { monitor, table, writer, published, seen_epochs, suspects, suspected_since, has_warned }
     }
 
     /// Whether it is worth finding out about the rank's other threads.
@@ -89,7 +78,7 @@ impl<'a> CycleSearch<'a> {
     /// Publishes this rank's stall and progress, and returns the deadlock once it is certain.
     pub(super) fn check(&mut self, stall: Option<(Stall, u64)>) -> Option<Error> {
         if stall.is_some() && self.writer.is_none() {
-            self.writer = self.writer_lock.try_lock().ok();
+            self.writer = self.monitor.stall_writer.try_lock().ok();
         }
         self.publish(stall);
         self.table.heartbeat();
@@ -155,7 +144,7 @@ impl<'a> CycleSearch<'a> {
     /// Returns the suspects' cycle if it is a deadlock. Otherwise their first rank prints it, once.
     fn judge(&mut self, suspected_for: Duration) -> Option<Error> {
         let read =
-            |suspect: &Snapshot| Some((suspect.rank, self.table.stall_in(suspect.rank, suspect.epoch)?));
+            |&Snapshot { rank, epoch, .. }| Some((rank, self.table.record(rank).stall.read_in(epoch)?));
         let mut stalls: Vec<_> = self.suspects.iter().map(read).collect::<Option<_>>()?;
         let is_certain = stalls.iter().all(|(_, stall)| stall.is_only_caller)
             || stalls.iter().all(|(_, stall)| stall.is_behind_queued_calls);
@@ -199,10 +188,6 @@ impl RankTable {
     pub(super) fn stall_of(&self, rank: usize) -> Option<Stall> {
         let record = &self.record(rank).stall;
         (record.epoch.load(SeqCst) % 2 == 1).then(|| record.read())
-    }
-
-    fn stall_in(&self, rank: usize, epoch: u64) -> Option<Stall> {
-        self.record(rank).stall.read_in(epoch)
     }
 
     pub(super) fn heartbeat(&self) {

@@ -14,7 +14,7 @@ pub(super) struct Stall {
     pub(super) waiting_for: RankSet,
     /// Completes "rank 0 ...".
     pub(super) calls: String,
-    /// That of the first of them.
+    /// Where the first of those calls was made.
     pub(super) site: SiteId,
     /// No other thread of this rank could make a call.
     pub(super) is_only_caller: bool,

@@ -22,8 +22,8 @@ const YIELD_FOR: Duration = Duration::from_millis(2);
 /// Naps double up to a millisecond for each rank of the job, within these bounds. That bounds how late a
 /// death is noticed.
 const LONGEST_NAP: [usize; 2] = [10, 25];
-/// Looking for a fault reads every rank's state, at about a tenth of this for each. Ranks that share a core look
-/// so rarely that they leave most of it to those that they wait for.
+/// A check for faults takes about 2 µs for each rank of the job. Ranks that share a core nap ten times as long as
+/// their checks take, which leaves most of the core to the ranks that they wait for.
 const NAP_PER_LOOK: Duration = Duration::from_micros(20);
 /// A [`Stopwatch`] would take a much longer one for a suspension.
 const LONGEST_CROWDED_NAP: Duration = Duration::from_millis(300);
@@ -263,7 +263,7 @@ impl Monitor {
         start: Instant,
         attempt: &mut dyn FnMut(Duration) -> Result<bool>,
     ) -> Result<()> {
-        let (mut search, mut stalled) = (CycleSearch::new(self, &self.stall_writer), None);
+        let (mut search, mut stalled) = (CycleSearch::new(self), None);
         let mut entry = WaitEntry::new(self, kind, start);
         let shortest = self.shortest_nap();
         if shortest > YIELD_FOR && sleep_through(shortest, attempt)? {

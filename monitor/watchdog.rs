@@ -92,7 +92,7 @@ impl Monitor {
             let first = ring.fail(cause);
             self.abort_in_flight(&first);
             lock(&self.devices.state).unreported = None;
-            self.abandon(stream, mark());
+            self.quarantine_buffers(stream, mark());
             first
         })
     }
@@ -229,7 +229,7 @@ impl Monitor {
 
     /// For a caller who gets its buffers back with an error, while `stream` may use them until `end`.
     /// They are not freed before then, and work on the calc stream, which may reuse them, waits.
-    fn abandon(&self, stream: &Stream, end: Result<Event>) {
+    fn quarantine_buffers(&self, stream: &Stream, end: Result<Event>) {
         self.quarantine(stream.place(), end.clone());
         let _ = end.and_then(|end| stream.calc_waits_for(&end));
     }
@@ -252,7 +252,8 @@ impl Monitor {
         lock(&self.devices.state).unreported.take().map_or(Ok(()), Err)
     }
 
-    /// For a caller who has got `cause` elsewhere: calls that were aborted for such a cause are no news.
+    /// For a caller who has got `cause` elsewhere, so that its next wait does not fail for calls that were aborted
+    /// with an error of that kind.
     pub(crate) fn mark_reported(&self, cause: &Error) {
         self.check_in_flight();
         lock(&self.devices.state).unreported.take_if(|other| other.kind() == cause.kind());
@@ -374,13 +375,13 @@ impl Monitor {
             thread::sleep(POLL_INTERVAL);
         }
         if !matches!(marker.is_passed(), Ok(true)) {
-            self.abandon(&marker.stream, marker.end());
+            self.quarantine_buffers(&marker.stream, marker.end());
         }
     }
 
     /// Blocks until all that `stream` has queued is done.
     pub(crate) fn synchronize(&self, stream: &Stream) -> Result<()> {
-        let has_work = stream.is_started() || stream.host_queue().is_some_and(|queue| !queue.is_idle());
+        let has_work = stream.is_started() || stream.has_host_work();
         match stream.place() {
             _ if !has_work => Ok(()),
             Place::Cuda(_) => self.wait_for(&self.marker(stream, None)),

@@ -47,9 +47,9 @@ impl Operator for Wait {
             Self::Nobody => Ok(()),
             Self::ForRanks(ring_id) => cx.ring(ring_id)?.barrier(),
             Self::HostForCalc => cx.synchronize(),
-            Self::HostForComm(ring_id) => cx.ring(ring_id)?.synchronize_comm(),
-            Self::CommForCalc(ring_id) => cx.ring(ring_id)?.wait_compute(),
-            Self::CalcForComm(ring_id) => cx.ring(ring_id)?.wait_comm(),
+            Self::HostForComm(ring_id) => cx.ring(ring_id)?.handle().synchronize_comm(),
+            Self::CommForCalc(ring_id) => cx.ring(ring_id)?.handle().wait_compute(),
+            Self::CalcForComm(ring_id) => cx.ring(ring_id)?.handle().wait_comm(),
         }?;
         if args.has_output(0) { cx.stream().pass_through(args.in_out()?).map(drop) } else { Ok(()) }
     }

@@ -33,7 +33,7 @@ use crate::tensor::{DType, InOut, Shape, Tensor, TensorSpec};
 #[derive(Clone)]
 pub struct ProcessGroup<'rt> {
     context: Arc<Context>,
-    /// Its runtime's, which it may outlive.
+    /// Where it registers itself. The group may outlive the runtime that owns them.
     stores: Weak<Mutex<RingStores>>,
     lifetime: PhantomData<&'rt ()>,
 }

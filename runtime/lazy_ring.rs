@@ -194,14 +194,14 @@ impl LazyRing {
     pub fn close(&self) {
         let (monitor, mut stage) = (self.monitor(), lock(&self.stage));
         if let Stage::Announced(_) = &*stage {
-            // The others have seen this member come. Once the stage changes, its thread would tell them less.
+            // The other members wait for this one. This comes before the ring's thread can send them a vaguer error.
             RingSpec::share_failure(self.runtime.store(), &self.id_key(), &self.cut_short());
         }
         let last = std::mem::replace(&mut *stage, Stage::Ended(self.destroyed()));
         drop(stage);
         if let Stage::Connected(handle) = &last
             && let control = &handle.communicator().control
-            && (!self.is_idle() || monitor.is_in_flight(control))
+            && (self.queue.has_host_work() || monitor.is_in_flight(control))
         {
             if self.options.place != Place::Cpu && control.only_receives() {
                 control.withdraw();
@@ -229,7 +229,7 @@ impl LazyRing {
                 Ok(self.runtime.store.get(&key, Duration::ZERO)?.is_some())
             }
             Stage::Connected(handle) => {
-                Ok(self.is_idle() && handle.communicator().control.has_unmatched_send(sender))
+                Ok(!self.queue.has_host_work() && handle.communicator().control.has_unmatched_send(sender))
             }
             _ => Ok(false),
         }
@@ -261,10 +261,6 @@ impl LazyRing {
 
     fn handle(&self) -> Option<CommHandle> {
         if let Stage::Connected(handle) = self.stage() { Some(handle) } else { None }
-    }
-
-    fn is_idle(&self) -> bool {
-        self.queue.host_queue().is_none_or(|queue| queue.is_idle())
     }
 
     fn member_key(&self, rank: usize) -> String {

@@ -114,13 +114,13 @@ impl Runtime {
     /// The agreement of [`Runtime::shrink`], for a group of [`LazyRing`](super::LazyRing)s. Returns the
     /// survivors' ranks in the job.
     ///
-    /// The caller has closed the rings that end with the group. `closed` has what their keys begin
-    /// with, up to a slash.
+    /// The caller has closed the rings that end with the group. Each of their keys is one of the prefixes
+    /// in `closed`, a slash, and more.
     #[doc(hidden)]
     pub fn agree_on_survivors(&self, options: &ShrinkOptions, closed: &[String]) -> Result<Vec<usize>> {
         RingSpec::listed(&self.monitor, options.name.clone(), &options.members)?;
         let (candidates, mut keys) = (options.candidates(self.rank())?, self.begin_shrink()?);
-        // The caller knows, and a device's failed calls hold their streams until this is taken.
+        // Whoever shrinks has seen the failure, and a device's failed calls hold their streams until this is taken.
         let _ = self.monitor.take_unreported();
         let notice = (&options.name, closed);
         self.store.set(&closed_key(self.rank()), &postcard::to_stdvec(&notice).unwrap_or_default())?;
@@ -152,7 +152,7 @@ impl Runtime {
         self.shrink_keys.try_lock().map_err(busy)
     }
 
-    /// The group's next one.
+    /// The group's next agreement on who is left.
     fn agreement<'a>(&'a self, options: &'a ShrinkOptions) -> Agreement<'a> {
         let group_key = format!("shrink/{}", options.key);
         let key = format!("{group_key}/{}", self.next_generation(group_key.clone()));

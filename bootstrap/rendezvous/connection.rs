@@ -58,7 +58,10 @@ pub(super) trait Message: Serialize + DeserializeOwned {
 }
 
 /// Waits until any of `sockets` has something to read or has closed, and says which.
-pub(super) fn readable<'a>(sockets: impl IntoIterator<Item = BorrowedFd<'a>>, limit: Duration) -> Vec<bool> {
+pub(in crate::bootstrap) fn readable<'a>(
+    sockets: impl IntoIterator<Item = BorrowedFd<'a>>,
+    limit: Duration,
+) -> Vec<bool> {
     let mut wanted: Vec<_> =
         sockets.into_iter().map(|socket| PollFd::from_borrowed_fd(socket, PollFlags::IN)).collect();
     let _ = poll(&mut wanted, Timespec::try_from(limit).ok().as_ref());

@@ -24,6 +24,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use authentication::ConnectError;
+pub(super) use connection::readable;
 use connection::{Connection, Deadline};
 pub(super) use listener::reserve_port;
 use torchrun_store::TorchrunStore;
@@ -35,7 +36,7 @@ use crate::monitor::{CloseOnFork, Hosts, MAX_HOST_RANKS, StartNotice, interrupt}
 
 /// How long the server waits for its port to be freed, or stays to tell latecomers why the job was
 /// refused, and how long past its deadline a client waits for the server's explanation.
-const GRACE: Duration = Duration::from_secs(2);
+pub(super) const GRACE: Duration = Duration::from_secs(2);
 
 /// What a rank knows after the rendezvous.
 pub(crate) struct Topology {

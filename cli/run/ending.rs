@@ -11,7 +11,6 @@ use crate::cli::signals::{DeferredSignals, LOOK_EVERY, die_of};
 use crate::device::lock;
 use crate::error::{Error, Result, error};
 use crate::graph::trace::Trace;
-use crate::internal::Aborter;
 
 /// How long an interrupted rank gets to leave the step that it is in, which then shows in the trace.
 const LEAVE_STEP: Duration = Duration::from_millis(200);
@@ -54,9 +53,9 @@ impl<'a> Ending<'a> {
         let outcome = thread::scope(|scope| {
             let (_is_working, ended) = mpsc::channel::<()>();
             if trace.is_some() {
-                let (ending, signals, aborter) = (&ending, ending.defer_signals()?, Aborter::new(runtime));
+                let (ending, signals) = (&ending, ending.defer_signals()?);
                 thread::Builder::new()
-                    .spawn_scoped(scope, move || ending.watch(signals, &aborter, &ended))
+                    .spawn_scoped(scope, move || ending.watch(signals, runtime, &ended))
                     .map_err(|cause| Error::io("start a thread", cause))?;
             }
             work(&ending)
@@ -89,13 +88,13 @@ impl<'a> Ending<'a> {
     }
 
     /// Aborts the rank at a signal, and writes its trace if it does not get there by itself.
-    fn watch(&self, signals: &DeferredSignals, aborter: &Aborter, ended: &mpsc::Receiver<()>) {
+    fn watch(&self, signals: &DeferredSignals, runtime: &Runtime, ended: &mpsc::Receiver<()>) {
         let goes_on = |time| ended.recv_timeout(time) == Err(mpsc::RecvTimeoutError::Timeout);
         while goes_on(LOOK_EVERY) {
             let mut phase = lock(&self.phase);
             let Some(signal) = (*phase == Phase::Working).then(|| signals.take()).flatten() else { continue };
             let cause = error!(PeerLost, "rank {} was interrupted by signal {signal}", self.rank);
-            aborter.abort(&cause);
+            runtime.abort(&cause);
             *phase = Phase::Interrupted(signal);
             drop(phase);
             if goes_on(LEAVE_STEP) {

@@ -125,8 +125,8 @@ impl Nccl {
         NCCL.as_ref().map_err(Clone::clone)
     }
 
-    /// Our rings have their own checks. `ringops exec` leaves alone a communicator whose making it has not
-    /// seen, and it does not redirect the second name that NCCL gives each function for profilers.
+    /// Makes communicators through the second name that NCCL gives each function for profilers. `ringops exec`
+    /// does not redirect those, and so leaves alone our rings, which have their own checks.
     fn bypassing_exec(mut self) -> Self {
         // SAFETY: both names stand for one function.
         unsafe {

@@ -109,7 +109,7 @@ struct NcclEngine {
 }
 
 impl NcclEngine {
-    /// Returns once the work is on the call's stream, unless there are no elements to move.
+    /// Returns once the work is on the call's stream. A call with no elements launches nothing.
     fn launch_collective(
         &mut self,
         call: &Call<'_>,
@@ -133,8 +133,8 @@ impl NcclEngine {
             return self.comm.call(|nccl, comm| launch(nccl, comm, guard.stream));
         }
         let start = Instant::now();
-        let have_come = || call.ring().map_or(Ok(true), |ring| ring.agrees(u64::MAX));
-        call.wait(|| Ok(have_come()? || start.elapsed() > PEER_LIMIT))?;
+        let have_peers_posted = || call.ring().map_or(Ok(true), |ring| ring.agrees(u64::MAX));
+        call.wait(|| Ok(have_peers_posted()? || start.elapsed() > PEER_LIMIT))?;
         let (comm, stream) = (Arc::clone(&self.comm), Handle(guard.stream));
         let launch = move || {
             let (_current, stream) = (comm.make_current()?, stream);

@@ -36,7 +36,7 @@ struct Waiting {
 /// The thread ends with the observer.
 pub(super) fn start_thread(observer: &Arc<Observer>) -> Result<()> {
     let (observer, monitor) = (Arc::downgrade(observer), Arc::clone(&observer.monitor));
-    let thread = thread::Builder::new().name("ringops-watchdog".into());
+    let thread = thread::Builder::new().name("ringops-exec".into());
     thread
         .spawn(move || watch(&observer, &monitor))
         .map(drop)
@@ -52,7 +52,7 @@ fn watch(observer: &Weak<Observer>, monitor: &Monitor) {
         let Waiting { stall, blocked_threads } = state.waiting().unwrap_or_default();
         drop(state);
         if let Some(mut stall) = stall {
-            let search = search.get_or_insert_with(|| CycleSearch::new(monitor, &monitor.stall_writer));
+            let search = search.get_or_insert_with(|| CycleSearch::new(monitor));
             let _stalled = Vec::from_iter(blocked_threads.iter().copied().map(StalledThread::with_id));
             stall.is_only_caller =
                 !blocked_threads.is_empty() && search.suspects_a_cycle() && !another_thread_may_call(monitor);

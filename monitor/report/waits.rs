@@ -93,7 +93,7 @@ impl<'a> WaitEntry<'a> {
             | WaitKind::Members(&MemberWait { what, waiting_for, .. }) => {
                 other(self.monitor.wait_outside_call(what(), waiting_for()))
             }
-            // Another thread lists the former, and the reporter watches devices itself.
+            // The thread that runs the work lists its wait, and the reporter watches devices itself.
             WaitKind::Work | WaitKind::Device { .. } => None,
         }
     }

@@ -14,7 +14,7 @@ use crate::monitor::{Lane, RankSet, SiteId};
 
 impl RingControl {
     pub(in crate::monitor) fn members(&self) -> RankSet {
-        (0..self.size).filter_map(|position| self.rank_at(position)).collect()
+        self.joined().collect()
     }
 
     fn describe(&self, lane: Lane, record: &CallRecord) -> String {

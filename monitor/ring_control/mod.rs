@@ -108,6 +108,11 @@ impl RingControl {
         self.memory.rank_at(position)
     }
 
+    /// The ranks in the job of the members that have joined, in ring order.
+    pub(crate) fn joined(&self) -> impl Iterator<Item = usize> {
+        (0..self.size).filter_map(|position| self.rank_at(position))
+    }
+
     fn rank_of(&self, position: usize) -> usize {
         self.rank_at(position).unwrap_or(position)
     }
@@ -233,10 +238,7 @@ impl RingControl {
         };
         let is_held_up =
             || crate::device::lock(&self.is_held_up).as_ref().is_some_and(|is_running| is_running());
-        self.comm_stream
-            .get()
-            .and_then(Stream::host_queue)
-            .is_some_and(|queue| !queue.is_idle() && !is_held_up())
+        (self.comm_stream.get().is_some_and(Stream::has_host_work) && !is_held_up())
             || self.used_lanes().any(running)
     }
 

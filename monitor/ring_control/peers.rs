@@ -199,9 +199,8 @@ impl RingControl {
     /// For a ring that needs every member, whatever calls are posted. One that has left has done its part.
     pub(in crate::monitor) fn find_lost_member(&self, activity: &str) -> Result<()> {
         let waiter = || format!("rank {} {activity} {}", self.table.rank, self.name);
-        let members = (0..self.size).filter_map(|position| self.rank_at(position));
         let lost = |rank| self.table.absence(rank, waiter).filter(|_| !self.table.has_left(rank));
-        members.filter(|&rank| rank != self.table.rank).find_map(lost).map_or(Ok(()), Err)
+        self.joined().filter(|&rank| rank != self.table.rank).find_map(lost).map_or(Ok(()), Err)
     }
 
     /// The call that is running on this ring, and the ranks that have not started their side.

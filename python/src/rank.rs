@@ -57,13 +57,9 @@ impl Rank {
         lock_unless_interrupted(try_lock).ok_or_else(|| {
             let number = self.0.get().map_or(0, |shared| shared.number);
             let cause = Error::new(ErrorKind::PeerLost, format!("rank {number} was interrupted"));
-            self.abort(&cause).err().unwrap_or(cause)
+            // That also ends the call that the other thread is in.
+            self.0.get().map(|shared| shared.aborter.abort(&cause)).err().unwrap_or(cause)
         })
-    }
-
-    /// Fails the rank's rings, which also ends a call that another thread is in.
-    pub fn abort(&self, cause: &Error) -> Result<()> {
-        self.0.get().map(|shared| shared.aborter.abort(cause))
     }
 
     /// Aborts the rank if another thread is inside a call.
@@ -79,12 +75,7 @@ impl Rank {
         }
     }
 
-    /// Leaves the job now, instead of when dropped. In a forked child it does nothing.
-    pub fn close(&self, py: Python<'_>) -> Outcome<()> {
-        self.close_after(py, || {})
-    }
-
-    /// As [`Rank::close`], and first ends what borrows the runtime.
+    /// Leaves the job now, once `release` has ended what borrows the runtime. In a forked child it does nothing.
     pub fn close_after(&self, py: Python<'_>, release: impl FnOnce() + Send) -> Outcome<()> {
         let Ok(shared) = self.0.get() else { return Ok(()) };
         detach(py, || {

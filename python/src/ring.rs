@@ -192,7 +192,7 @@ impl Ring {
         self.exchange(tensor.py(), vec![(tensor.clone(), peer)], Vec::new())
     }
 
-    /// Receives what `peer` sends next, which must have the same dtype and number of elements.
+    /// Receives what `peer` sends next, which must have the same dtype and a shape that agrees.
     fn recv(&self, tensor: &Object<'_>, peer: usize) -> Outcome<()> {
         self.exchange(tensor.py(), Vec::new(), vec![(tensor.clone(), peer)])
     }

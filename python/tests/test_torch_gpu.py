@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch_rig import GPU_ENGINES, TIMEOUT, Rig, same
 
 import ringops
+from ringops.torch._dispatch import HAS_PYTHON_BACKENDS
 
 pytestmark = pytest.mark.gpu
 
@@ -100,7 +101,7 @@ def send_after_an_interrupted_batch():
     dist.destroy_process_group()
 
 
-@pytest.mark.skipif(torch.__version__ >= "2.14", reason="torch itself then starts and ends a batch")
+@pytest.mark.skipif(HAS_PYTHON_BACKENDS, reason="torch itself then starts and ends a batch")
 def test_an_interrupted_batch_does_not_swallow_later_sends(launch):
     launch(send_after_an_interrupted_batch, 2, env=GPU_ENGINES["peer"])
 

@@ -18,9 +18,9 @@ use crate::monitor::{MemberWait, RankSet, WaitKind};
 /// One agreement, as one member takes part in it.
 pub(super) struct Agreement<'a> {
     pub(super) runtime: &'a Runtime,
-    /// The group's, for messages.
+    /// The group's name, for messages.
     pub(super) name: &'a str,
-    /// The group's. One that is left out may still come, and must then find that out.
+    /// The group's members. One that is left out may still come, and must then find that out.
     pub(super) members: RankSet,
     /// The same in all agreements of the group.
     pub(super) group_key: String,

@@ -28,7 +28,7 @@ class Call:
         self.end: torch.cuda.Event | None = None
 
     def precedes(self, plan: Plan) -> bool:
-        """Whether it is over by the time that the calls of a later `plan` start, with nothing done about it."""
+        """Whether it ends before the calls of a later `plan` start, even if they do not wait for it."""
         return plan.lane is not None and plan.lane == self.plan.lane and self.plan.is_direct
 
     def is_over(self) -> bool:

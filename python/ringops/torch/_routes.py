@@ -5,6 +5,7 @@ sends and receives on the CPU, and on a GPU a channel for each direction between
 import threading
 from collections.abc import Sequence
 from datetime import timedelta
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -17,21 +18,10 @@ from ._order import gate_of
 from ._plan import Plan, span
 from ._work import CpuWork, Finisher, Work
 
+if TYPE_CHECKING:
+    from .._native import Mailbox
+
 CPU = torch.device("cpu")
-
-
-class _Mailbox:
-    """The native mailbox, as something that the job closes."""
-
-    def __init__(self, job: Job, name: str, key: str, members: Sequence[int], timeout: timedelta) -> None:
-        self.native = job.runtime.mailbox(name, key, members, timeout)
-        job.channels.append(self)
-
-    def settle(self) -> None:
-        self.native.settle()
-
-    def close(self) -> None:
-        self.native.close()
 
 
 class Routes:
@@ -41,7 +31,7 @@ class Routes:
         self.rank = members.index(job.rank)
         self._channels: dict[str, Channel] = {}
         self._collectives: dict[torch.device, Channel] = {}
-        self._mailbox: _Mailbox | None = None
+        self._mailbox: Mailbox | None = None
         self._loopback: Loopback | None = None
         self._opening = threading.Lock()
         self._is_closed = False
@@ -108,17 +98,19 @@ class Routes:
         check_cpu_engine(self.job, self.name, self.members if peer is None else [self.members[peer]])
         job = self.job
         with self._opening:
-            self._mailbox = self._mailbox or _Mailbox(
-                job, self.name, f"{self.key}/mailbox", self.members, self.timeout
-            )
+            if self._mailbox is None:
+                self._mailbox = job.runtime.mailbox(
+                    self.name, f"{self.key}/mailbox", self.members, self.timeout
+                )
+                job.channels.append(self._mailbox)
         mailbox = self._mailbox
         lane = None if peer is None else (mailbox, peer, tag, sends)
         plan = Plan(self.rank, len(self.members), CPU, job.in_flight, lane, job.checks_nan)
         data = plan.read(tensor) if sends else plan.write(tensor)
         if sends and peer is not None:
-            native = mailbox.native.send(span(data), data, peer, tag, gate_of(plan))
+            native = mailbox.send(span(data), data, peer, tag, gate_of(plan))
         else:
-            native = mailbox.native.recv(span(data), data, peer, tag)
+            native = mailbox.recv(span(data), data, peer, tag)
         # Transfers end in any order, so none may queue behind another's callbacks.
         work = CpuWork([tensor], native, plan, Finisher(linger=0))
         work._source = self.rank
@@ -167,7 +159,7 @@ class Routes:
     def set_timeout(self, timeout: timedelta) -> None:
         self.timeout = timeout
         if self._mailbox:
-            self._mailbox.native.set_timeout(timeout)
+            self._mailbox.set_timeout(timeout)
         for channel in list(self._channels.values()):
             channel.ring.set_timeout(timeout)
 
