@@ -25,8 +25,8 @@ const LIBRARIES: [(&CStr, &CStr); 2] = [
     (c"RINGOPS_EXEC_LIBRARY", c"ringops_check_nccl"),
 ];
 
-const NO_LIBRARY: &CStr = c"the command lacks libringops-nccl; use the Python package's command, \
-    or add `--features nccl-library --profile no-lto` to `cargo install`";
+const NO_LIBRARY: &CStr = c"the command lacks libringops-nccl, which cargo puts beside it with the \
+    default feature `nccl-library`";
 
 type Entry = unsafe extern "C" fn(real: *const Functions) -> *const Functions;
 

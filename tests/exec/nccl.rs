@@ -7,6 +7,20 @@ use std::process::Command;
 use crate::{NOTHING_SEEN, RINGOPS, exec, stderr, stdout};
 
 #[test]
+#[cfg(feature = "nccl-library")]
+fn the_command_finds_its_library_and_names_a_mismatch() {
+    let folder = tempfile::tempdir().unwrap();
+    assert!(Command::new("tests/exec/fake/build").arg(folder.path()).status().unwrap().success());
+    let run = |arguments: &[&str]| {
+        exec().args(arguments).current_dir(&folder).env("LD_LIBRARY_PATH", folder.path()).output().unwrap()
+    };
+    let (right, wrong) = (run(&["./client"]), run(&["./client", "wrong"]));
+    assert_eq!((stdout(&right).as_str(), stderr(&right).as_str()), ("3 42\n3 42\n", ""));
+    assert_eq!((right.status.code(), wrong.status.code()), (Some(0), Some(1)));
+    assert!(stderr(&wrong).contains("ranks disagree on the reduction"), "{}", stderr(&wrong));
+}
+
+#[test]
 fn without_its_library_the_command_says_that_nccl_runs_unchecked() {
     let folder = tempfile::tempdir_in(Path::new(env!("CARGO_TARGET_TMPDIR"))).unwrap();
     assert!(Command::new("tests/exec/fake/build").arg(folder.path()).status().unwrap().success());
