@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Times a job on torch's NCCL backend with and without `ringops exec`, and prints a Markdown table.
 
-The two jobs take turns. Each has two ranks that share GPU 0, and uses NCCL over loopback.
+The two jobs take turns. Each has two ranks that share GPU 0, and uses NCCL over loopback. A job's speed depends
+on where its threads land, so several pairs of jobs run, and the rounds of all make up a median.
 """
 
 import os
@@ -13,8 +14,8 @@ from statistics import median
 
 RANKS, CALLS = 2, 16
 LAUNCH, STEP = "The host's part of an all-reduce of 1 KiB", "A DDP step of a transformer encoder"
-ROUNDS = {LAUNCH: 30, STEP: 20}
-WARM_UP_ROUNDS = 3
+ROUNDS = {LAUNCH: 30, STEP: 40}
+PAIRS, WARM_UP_ROUNDS = 6, 3
 
 
 def run_rank(rank: int, store: str) -> None:
@@ -67,19 +68,35 @@ def measure(job: list[subprocess.Popen[bytes]], case: str) -> float:
     return max(float(rank.stdout.readline()) for rank in job if rank.stdout)
 
 
-def main() -> None:
+def run_pair() -> dict[str, list[list[float]]]:
+    """Each case's rounds, with the seconds of the plain job and of the checked one."""
     with tempfile.TemporaryDirectory() as folder:
         wrappers: list[list[str]] = [[], [sys.executable, "-m", "ringops", "exec"]]
         jobs = [start_job(wrapper, f"{folder}/{index}") for index, wrapper in enumerate(wrappers)]
-        print("| Work | Plain, µs | Under `exec`, µs | Ratio |\n|---|---:|---:|---:|")
+        found = {}
         for case, count in ROUNDS.items():
             rounds = [[measure(job, case) for job in jobs] for _ in range(WARM_UP_ROUNDS + count)]
-            plain, checked = (median(times[WARM_UP_ROUNDS:]) * 1e6 for times in zip(*rounds, strict=True))
-            print(f"| {case} | {plain:,.1f} | {checked:,.1f} | {checked / plain:.3f}x |", flush=True)
+            found[case] = rounds[WARM_UP_ROUNDS:]
         for rank in jobs[0] + jobs[1]:
             assert rank.stdin
             rank.stdin.close()
-        sys.exit(any(rank.wait() for rank in jobs[0] + jobs[1]))
+        if any(rank.wait() for rank in jobs[0] + jobs[1]):
+            sys.exit("a rank has failed")
+        return found
+
+
+def microseconds(rounds: list[list[float]]) -> list[float]:
+    return [median(times) * 1e6 for times in zip(*rounds, strict=True)]
+
+
+def main() -> None:
+    pairs = [run_pair() for _ in range(PAIRS)]
+    print("| Work | Plain, µs | Under `exec`, µs | Ratio | In single pairs |\n|---|---:|---:|---:|---:|")
+    for case in ROUNDS:
+        ratios = [checked / plain for plain, checked in (microseconds(pair[case]) for pair in pairs)]
+        plain, checked = microseconds([times for pair in pairs for times in pair[case]])
+        spread = f"{min(ratios):.3f}x to {max(ratios):.3f}x"
+        print(f"| {case} | {plain:,.1f} | {checked:,.1f} | {checked / plain:.3f}x | {spread} |")
 
 
 if __name__ == "__main__":
