@@ -309,15 +309,19 @@ impl Ring<'_> {
         let posted = Posted { collective: Some(&signature), transfers: &[] };
         let applied =
             reduction.map_or(Ok(Reduction::Sum), |reduction| reduction.applied_to(buffers.dtype))?;
-        self.submit(posted, |engine, call| match kind {
-            CallKind::AllGather => engine.all_gather(call, &buffers),
-            CallKind::ReduceScatter => engine.reduce_scatter(call, &buffers, applied),
-            CallKind::Broadcast => engine.broadcast(call, &buffers, root.unwrap_or(0)),
-            CallKind::AllToAll if engine.all_to_all(call, &buffers)? => Ok(()),
-            CallKind::AllToAll => self.exchange().all_to_all(engine, call, data.views()),
-            CallKind::Scatter => self.exchange().scatter(engine, call, data.views(), root.unwrap_or(0)),
-            _ => engine.reduce(call, &buffers, applied, root),
-        })?;
+        self.submit(
+            posted,
+            #[inline(always)]
+            |engine, call| match kind {
+                CallKind::AllGather => engine.all_gather(call, &buffers),
+                CallKind::ReduceScatter => engine.reduce_scatter(call, &buffers, applied),
+                CallKind::Broadcast => engine.broadcast(call, &buffers, root.unwrap_or(0)),
+                CallKind::AllToAll if engine.all_to_all(call, &buffers)? => Ok(()),
+                CallKind::AllToAll => self.exchange().all_to_all(engine, call, data.views()),
+                CallKind::Scatter => self.exchange().scatter(engine, call, data.views(), root.unwrap_or(0)),
+                _ => engine.reduce(call, &buffers, applied, root),
+            },
+        )?;
         self.complete()
     }
 
