@@ -1,5 +1,6 @@
 //! One rank's end of a ring: an engine whose every call is posted for the other ranks to compare.
 //!
+//! A *ring* is any group of ranks, whatever the algorithm, and a member's *position* is its rank within it.
 //! A call's *signature* (kind, dtype, count, shape, reduction, root) is posted in a *lane*, a log in the
 //! ring's shared memory. A member has one lane for collectives, and one for each direction with each peer.
 //! Most engines also carry a digest of the signature with the data, so a healthy call reads no lane.
@@ -147,7 +148,8 @@ impl Communicator {
         })
     }
 
-    /// Whether a CUDA graph can repeat its calls. A replay posts no signatures, so only without peers.
+    /// Whether a plan may replay its calls as a CUDA graph. A replay posts no signatures, so only without peers.
+    /// A framework that captures calls itself accepts that they go unchecked.
     pub(crate) fn is_recordable(&self) -> bool {
         self.control.size == 1 && self.control.check().is_ok()
     }

@@ -1,7 +1,7 @@
 //! Finds ranks that wait for each other in a cycle.
 //!
 //! A rank is *stalled* while a thread of it waits and each of its running calls needs a peer to
-//! make its own. It then publishes whom it waits for, under an epoch that changes whenever it makes
+//! make the matching one. It then publishes whom it waits for, under an epoch that changes whenever it makes
 //! progress, and counts a heartbeat each time that it checks again. If all the ranks that it depends
 //! on have two heartbeats in one epoch, none of their calls can end first. A stopped rank has no
 //! heartbeats, so it is left to the deadline. An epoch is odd during a stall, and even otherwise.
@@ -195,7 +195,7 @@ impl RankTable {
         self.wake_relay();
     }
 
-    /// Grows while the rank is in a long wait, and stands still if it is stopped or elsewhere.
+    /// Grows while the rank is in a long wait, and stands still if it is suspended or in the program's own code.
     pub(super) fn heartbeats_of(&self, rank: usize) -> u64 {
         self.record(rank).stall.heartbeats.load(SeqCst)
     }

@@ -128,7 +128,7 @@ fn launch(requests: &mut [Request], real: impl FnOnce() -> Status) -> Status {
     status
 }
 
-/// As [`launch`], for the usual case. NCCL has emptied the caches by each call, so every line of code counts.
+/// As [`launch`], for the usual case. It is kept short, since NCCL's code evicts ours from the CPU's caches.
 #[inline]
 fn launch_one(request: &Request, real: impl FnOnce() -> Status) -> Status {
     let (site, order) = (site(), GROUPS.fetch_add(1, Relaxed));

@@ -73,26 +73,10 @@ unsafe impl Backend for PeerBackend {
 
 #[cfg(test)]
 mod tests {
-    #[test]
-    fn only_separate_processes_on_one_gpu_suit() {
-        let obstacle = |locations: &[(u8, u8)]| {
-            super::PeerBackend::obstacle(&Vec::from_iter(
-                locations.iter().map(|&(gpu, process)| [[gpu; 16], [process; 16]].concat()),
-            ))
-        };
-        assert_eq!(obstacle(&[(7, 1)]), None);
-        assert_eq!(obstacle(&[(7, 1), (7, 2), (7, 3)]), None);
-        assert_eq!(obstacle(&[(7, 1), (7, 2), (8, 3)]).unwrap(), "ranks 0 and 2 are on different GPUs");
-        assert_eq!(obstacle(&[(7, 1), (7, 2), (7, 2)]).unwrap(), "ranks 1 and 2 are threads of one process");
-    }
-}
-
-#[cfg(test)]
-mod tests {
     use super::*;
 
     #[test]
-    fn an_obstacle_names_ranks_of_the_job() {
+    fn only_separate_processes_on_one_gpu_suit() {
         let obstacle = |places: [(u8, u8); 3]| {
             let locations = places.map(|(gpu, process)| [&[gpu; size_of::<Uuid>()][..], &[process]].concat());
             PeerBackend::obstacle(&[7, 2, 5], &locations)

@@ -105,7 +105,8 @@ impl<'a> Helpers<'a> {
 
     #[inline(never)]
     fn enlist(&mut self, most: usize, choice: &HelperChoice) {
-        // A helper may not flush subnormals to zero as this thread does, and a result must not depend on which thread has which part.
+        // Helpers might not flush subnormals to zero as this thread does, and a result must not depend on
+        // which thread has which part.
         if most == 0 || flushes_subnormals() {
             return;
         }

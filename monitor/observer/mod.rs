@@ -195,7 +195,9 @@ impl ObservedRing {
         // SAFETY: the caller's.
         let (is_captured, id) = (unsafe { gpu.is_capturing(stream) }, StreamId::of(stream));
         let (needs_all, mut state) = (calls::needs_all_peers(entries), lock(shared));
-        if !entries.iter().all(|&(lane, _)| control.has_room(lane, entries.len())) {
+        state.ring(control)?;
+        let has_room = |&(lane, _): &(Lane, _)| control.has_room(lane, entries.len());
+        if entries.len() > LANE_DEPTH || !entries.iter().all(has_room) {
             drop(state);
             state = self.make_room(entries)?;
         }

@@ -52,12 +52,13 @@ class _Batch(threading.local):
     def clear(self) -> None:
         self.work, self.transfers, self.length, self.maker = None, [], None, None
 
-    def is_cut_short(self) -> bool:
-        """Whether an exception has left its maker before the last transfer."""
+    def clear_if_cut_short(self) -> None:
+        """An exception may have left its maker before the last transfer."""
         frame = inspect.currentframe()
         while frame is not None and frame is not self.maker:
             frame = frame.f_back
-        return frame is not self.maker
+        if frame is not self.maker:
+            self.clear()
 
 
 class Calls:
@@ -89,6 +90,8 @@ class Calls:
         work = channel.run(label, plan, outputs, is_async)
         if self._batch.work is not None:
             self._batch.work.parts.append(work)
+            if self._batch.maker is not None:
+                self._batch.clear_if_cut_short()
         return work
 
     def allreduce(self, tensors: Tensors, opts: Any) -> Work:
@@ -261,8 +264,8 @@ class Calls:
 
     def _transfer(self, tensor: Tensor, peer: int | None, tag: int, sends: bool) -> Work | None:
         batch = self._batch
-        if batch.maker is not None and batch.is_cut_short():
-            batch.clear()
+        if batch.maker is not None:
+            batch.clear_if_cut_short()
         if batch.work is None:
             return self.routes.transfer(tensor, peer, tag, sends)
         if batch.length is None and not tensor.is_cuda:

@@ -269,4 +269,5 @@ def announce_batches() -> None:
         if isinstance(calls, Calls) and ops[0].tensor.is_cuda:
             calls.start_coalescing(len(ops), sys._getframe(1))
 
+    _skip_frames(check_and_announce)
     c10d._check_p2p_op_list = check_and_announce
