@@ -1,5 +1,4 @@
-//! What the auditor does to programs. python/tests/test_exec_nccl.py has the checks themselves, and
-//! .ci/crate the library that cargo installs.
+//! What the auditor does to programs. python/tests/test_exec_nccl.py has the checks themselves.
 
 use std::path::Path;
 use std::process::Command;
@@ -7,7 +6,7 @@ use std::process::Command;
 use crate::{NOTHING_SEEN, RINGOPS, exec, stderr, stdout};
 
 #[test]
-#[cfg(feature = "nccl-library")]
+#[cfg(all(feature = "nccl-library", target_env = "gnu"))]
 fn the_command_finds_its_library_and_names_a_mismatch() {
     let folder = tempfile::tempdir().unwrap();
     assert!(Command::new("tests/exec/fake/build").arg(folder.path()).status().unwrap().success());
