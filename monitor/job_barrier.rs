@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::{MemberWait, Monitor, RankSet, WaitKind};
+use super::{MemberWait, Monitor, RankSet, RankTable, WaitKind};
 use crate::device::lock;
 use crate::error::{Result, error};
 
@@ -16,6 +16,20 @@ pub(crate) enum JobBarrier {
 
 impl JobBarrier {
     const WORDS: [&'static str; 3] = ["to start the job", "to build a plan", "to finish"];
+}
+
+impl RankTable {
+    /// Publishes this rank's part in the next round, and returns that round's number.
+    pub(super) fn enter_job_barrier(&self, purpose: JobBarrier, votes: u32) -> u64 {
+        let own = self.record(self.rank);
+        let round = own.barriers.load(Relaxed) + 1;
+        // The round comes first, so that the relay can keep the newer of two values.
+        let value = round << 34 | (purpose as u64) << 32 | u64::from(votes);
+        // Nobody enters the round after next before everybody has read this one's values.
+        own.barrier_values[round as usize % 2].store(value, Relaxed);
+        own.barriers.store(round, Release);
+        round
+    }
 }
 
 impl Monitor {
@@ -39,13 +53,7 @@ impl Monitor {
 
     fn barrier_round(&self, purpose: JobBarrier, votes: u32) -> Result<u32> {
         let table = &self.table;
-        let own = table.record(table.rank);
-        let round = own.barriers.load(Relaxed) + 1;
-        // Nobody enters the round after next before everybody has read this one's values. The round comes
-        // first in a value, so that the relay can keep the newer of two.
-        let value = |rank| &table.record(rank).barrier_values[round as usize % 2];
-        value(table.rank).store(round << 34 | (purpose as u64) << 32 | u64::from(votes), Relaxed);
-        own.barriers.store(round, Release);
+        let round = table.enter_job_barrier(purpose, votes);
         table.flush_relay();
         let left_out =
             if matches!(purpose, JobBarrier::Finish) { *lock(&self.left_out) } else { RankSet::default() };
@@ -67,7 +75,7 @@ impl Monitor {
         self.wait_for_all_at(table.wakeup(), WaitKind::Members(&wait), || waiting_for().is_empty())
             .inspect_err(|cause| self.abort(cause))?;
         members.iter().try_fold(0, |union, rank| {
-            let theirs = value(rank).load(Relaxed);
+            let theirs = table.record(rank).barrier_values[round as usize % 2].load(Relaxed);
             let their_purpose = (theirs >> 32 & 3) as usize;
             match JobBarrier::WORDS.get(their_purpose) {
                 Some(other) if their_purpose != purpose as usize => Err(error!(

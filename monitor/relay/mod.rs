@@ -10,8 +10,9 @@
 //! - All that is to be sent lies in shared memory, so a new relay sends the present state again.
 //! - Frames are delimited, numbered and checksummed. A receiver that misses one, since a relay died
 //!   halfway through it, asks for the state again.
-//! - Applying an update twice or late changes nothing. A stopped relay that resumes may apply or send
-//!   one more frame before it sees that it has been replaced.
+//! - Applying an update twice or late changes no call, vote or status, though it can put back an old
+//!   detail of a wait. A stopped relay that resumes may apply or send one more frame before it sees that
+//!   it has been replaced.
 
 mod active;
 mod connection;

@@ -108,3 +108,31 @@ impl RankUpdate {
         record.set_status(summary.status);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv4Addr;
+
+    use super::*;
+    use crate::monitor::Hosts;
+    use crate::monitor::job_barrier::JobBarrier;
+    use crate::shmem::SharedFile;
+
+    #[test]
+    fn a_late_update_does_not_put_back_an_old_vote() {
+        let [near, far] = [0, 1].map(|rank| {
+            let file = SharedFile::create().unwrap();
+            file.reserve(RankTable::bytes(2)).unwrap();
+            RankTable::open(file, rank, Hosts::new(vec![0, 1], Ipv4Addr::LOCALHOST.into())).unwrap()
+        });
+        let mut sent = SentRank::new(1);
+        let rounds = [(JobBarrier::Finish, u32::MAX), (JobBarrier::Plan, 7), (JobBarrier::Plan, 5)];
+        let updates = rounds.map(|(purpose, votes)| {
+            far.enter_job_barrier(purpose, votes);
+            sent.changes(&far).unwrap()
+        });
+        [0, 1, 2, 0].into_iter().for_each(|index| updates[index].apply(&near, 1));
+        let votes = near.record(1).barrier_values.each_ref().map(|value| value.load(Relaxed) as u32);
+        assert_eq!(votes, [7, 5]);
+    }
+}
