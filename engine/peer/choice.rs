@@ -81,6 +81,7 @@ mod tests {
             let locations = places.map(|(gpu, process)| [&[gpu; size_of::<Uuid>()][..], &[process]].concat());
             PeerBackend::obstacle(&[7, 2, 5], &locations)
         };
+        assert_eq!(PeerBackend::obstacle(&[7], &[vec![1; 32]]), None);
         assert_eq!(obstacle([(0, 1), (0, 2), (0, 3)]), None);
         assert_eq!(obstacle([(0, 1), (0, 2), (1, 3)]).unwrap(), "ranks 7 and 5 are on different GPUs");
         assert_eq!(obstacle([(0, 1), (0, 2), (0, 2)]).unwrap(), "ranks 2 and 5 are threads of one process");
